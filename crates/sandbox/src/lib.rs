@@ -1,0 +1,7 @@
+//! Stand-ins for the services that Muster talks to. They follow those services' documented behaviour and
+//! share no code with Muster, so that they refuse what the real ones refuse.
+
+#[cfg(feature = "servers")]
+pub mod aws;
+pub mod faults;
+pub mod forge;
