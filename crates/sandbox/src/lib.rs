@@ -5,3 +5,5 @@
 pub mod aws;
 pub mod faults;
 pub mod forge;
+#[cfg(feature = "servers")]
+pub mod serve;
