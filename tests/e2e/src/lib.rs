@@ -1,1 +1,3 @@
-//! Muster.
+//! What the end-to-end tests and benchmarks share.
+
+pub mod tools;
