@@ -1,1 +1,17 @@
-//! Muster.
+//! What Muster knows and how it decides. Nothing here does I/O or reads a clock.
+
+pub mod allowance;
+pub mod brake;
+pub mod config;
+pub mod facts;
+pub mod job;
+pub mod ledger;
+pub mod notes;
+pub mod plan;
+pub mod repo;
+pub mod route;
+pub mod runner;
+pub mod size;
+pub mod spend;
+pub mod text;
+pub mod time;

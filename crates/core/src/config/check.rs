@@ -1,0 +1,271 @@
+//! Settings that cannot work, and settings that work but may surprise.
+
+use std::collections::BTreeSet;
+
+use super::error::{Problem, require};
+use super::{Config, Forge, ForgeKind, Pool, ScopeLevel, Stack, is_generic_label};
+
+fn made_of(text: &str, longest: usize, extra: &str) -> bool {
+    (1..=longest).contains(&text.len())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))
+}
+
+/// Names go into URLs, resource names and variable names.
+pub(super) fn name(name: &str) -> Result<String, Problem> {
+    require(
+        made_of(name, 32, "-_") && name.starts_with(|c: char| c.is_ascii_alphanumeric()),
+        "",
+        "a name is up to 32 letters, digits, `-` and `_`, and starts with a letter or digit",
+    )?;
+    Ok(name.to_ascii_lowercase())
+}
+
+pub(super) fn sections(config: &Config) -> Result<(), Problem> {
+    require(!config.forges.is_empty(), "forges", "add a [forges.NAME] section, or start with `muster init`")?;
+    require(
+        !config.pools.is_empty(),
+        "pools",
+        "add a [pools.NAME] section with the labels that jobs will ask for",
+    )?;
+    distinct("forges", config.forges.keys())?;
+    distinct("pools", config.pools.keys())?;
+    require(
+        config.spend.daily_limit.is_none_or(|limit| limit > 0.0),
+        "spend.daily_limit",
+        "must be above zero; to stop launching, use `muster pause`",
+    )?;
+    require(
+        config.spend.prices.are_sane(),
+        "spend.prices",
+        "no price may be negative, and spot_share is from 0 to 1",
+    )
+}
+
+/// Resource and variable names drop case and punctuation, so names must differ by more.
+fn distinct<'a>(section: &str, names: impl Iterator<Item = &'a String>) -> Result<(), Problem> {
+    let mut seen = BTreeSet::new();
+    for name in names {
+        let fresh = seen.insert(name.to_ascii_lowercase().replace(['-', '_'], ""));
+        require(fresh, "", "differs from another name only in case or punctuation; rename one")
+            .map_err(|problem| problem.under(section, name))?;
+    }
+    Ok(())
+}
+
+pub(super) fn stack(stack: &Stack) -> Result<(), Problem> {
+    let ids =
+        |ids: &[String], prefix: &str| ids.iter().all(|id| id.starts_with(prefix) && made_of(id, 64, "-"));
+    require(
+        made_of(&stack.name, 40, "-") && stack.name.starts_with(|c: char| c.is_ascii_alphabetic()),
+        "stack.name",
+        "a stack name is up to 40 letters, digits and `-`, and starts with a letter",
+    )?;
+    require(
+        stack
+            .region
+            .as_ref()
+            .is_none_or(|region| made_of(region, 32, "-") && *region == region.to_lowercase()),
+        "stack.region",
+        "write it like \"eu-west-1\"",
+    )?;
+    require(ids(stack.vpc.as_slice(), "vpc-"), "stack.vpc", "give the VPC's id, such as \"vpc-0abc123\"")?;
+    for (key, values, prefix, most) in [
+        ("stack.subnets", &stack.subnets, "subnet-", 16),
+        ("stack.function_subnets", &stack.function_subnets, "subnet-", 16),
+        ("stack.security_groups", &stack.security_groups, "sg-", 5),
+    ] {
+        require(
+            ids(values, prefix) && values.len() <= most,
+            key,
+            format!("give up to {most} ids that start with {prefix:?}"),
+        )?;
+        require(
+            values.is_empty() || stack.vpc.is_some(),
+            key,
+            "set `vpc` too, to the VPC that these are in",
+        )?;
+    }
+    require(
+        stack.vpc.is_none() || !stack.subnets.is_empty(),
+        "stack.vpc",
+        "set `subnets` too, to where runners should start",
+    )?;
+    require(
+        stack.public_ip || stack.vpc.is_some(),
+        "stack.public_ip",
+        "the stack's own VPC has no NAT, so runners need a public address; bring a VPC to do without",
+    )?;
+    require(
+        stack.alarm_topic.as_ref().is_none_or(|arn| is_arn(arn, "sns")),
+        "stack.alarm_topic",
+        "give the ARN of an SNS topic",
+    )?;
+    const RETENTIONS: [u32; 14] = [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545];
+    require(
+        RETENTIONS.contains(&stack.log_retention_days),
+        "stack.log_retention_days",
+        format!("CloudWatch offers {RETENTIONS:?}"),
+    )
+}
+
+fn is_arn(text: &str, service: &str) -> bool {
+    let parts: Vec<_> = text.splitn(6, ':').collect();
+    matches!(parts[..], ["arn", _, named, _, _, _] if named == service) && made_of(text, 2048, ":/_+=,.@-!")
+}
+
+pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
+    require(
+        pool.labels.iter().any(|label| !is_generic_label(label)),
+        "labels",
+        "add a label particular to this pool, such as \"fargate\"; self-hosted, OS and architecture alone match no job",
+    )?;
+    require(pool.labels.len() <= 50, "labels", "a pool has at most 50 labels")?;
+    for label in &pool.labels {
+        require(
+            made_of(label, 100, "-_.+=/@"),
+            "labels",
+            format!(
+                "{label:?} is not a label: use letters, digits and - _ . + = / @, with each label in its own quotes"
+            ),
+        )?;
+    }
+    require(
+        pool.max_runners() > 0,
+        "max_runners",
+        "must be at least 1; to stop launching, use `muster pause`",
+    )?;
+    require(pool.max_runners_per_repo != Some(0), "max_runners_per_repo", "must be at least 1")?;
+    require(
+        pool.warm_runners <= pool.max_runners(),
+        "warm_runners",
+        "warm runners count toward max_runners; raise that too",
+    )?;
+    scope(pool, forge)?;
+    task(pool)
+}
+
+fn scope(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
+    match pool.scope {
+        ScopeLevel::Repository => {}
+        ScopeLevel::Organization => {
+            let whole = |owner: &&str| forge.repos.contains(&format!("{owner}/*"));
+            if let Some(owner) = forge.owner_patterns().find(|owner| !whole(owner)) {
+                let message = format!(
+                    "an organisation's runners serve all its repositories, but forge {} lists only some; list \"{owner}/*\" or remove this key",
+                    forge.name
+                );
+                return Err(Problem::at("scope", message));
+            }
+        }
+        ScopeLevel::Instance => {
+            require(
+                forge.kind == ForgeKind::Gitea,
+                "scope",
+                "only Gitea has instance scope; use \"organization\"",
+            )?;
+            require(
+                forge.repos.iter().any(|pattern| pattern == "*/*"),
+                "scope",
+                "an instance's runners serve every repository; list \"*/*\" in `repos` or remove this key",
+            )?;
+        }
+    }
+    let narrow = pool.scope == ScopeLevel::Repository;
+    let needs_narrow = "needs repository scope: in a wider one the forge chooses whose job a runner takes";
+    require(narrow || !pool.fair_share, "fair_share", needs_narrow)?;
+    require(narrow || pool.max_runners_per_repo.is_none(), "max_runners_per_repo", needs_narrow)?;
+    require(
+        pool.runner_group_id.is_none() || (forge.kind == ForgeKind::Github && !narrow),
+        "runner_group_id",
+        "runner groups exist only on GitHub, with scope = \"organization\"",
+    )
+}
+
+fn task(pool: &Pool) -> Result<(), Problem> {
+    let fargate = pool.capacity_provider.is_none();
+    require(
+        !(pool.docker && fargate),
+        "docker",
+        "Fargate cannot run a Docker daemon; set capacity_provider to an EC2 or Managed Instances provider, or build images without a daemon (docs/docker.md)",
+    )?;
+    require(
+        fargate || !pool.spot,
+        "spot",
+        "applies to Fargate only; choose Spot instances in the capacity provider",
+    )?;
+    if let Some(provider) = &pool.capacity_provider {
+        require(made_of(provider, 255, "-_"), "capacity_provider", "give the provider's name")?;
+        require(
+            !provider.to_ascii_uppercase().starts_with("FARGATE"),
+            "capacity_provider",
+            "leave this out for Fargate, and set spot = true for Fargate Spot",
+        )?;
+    }
+    require(
+        pool.image.as_ref().is_none_or(|image| made_of(image, 255, "-_.:/@")),
+        "image",
+        "write it like \"ghcr.io/acme/runner:1\"",
+    )?;
+    require(
+        pool.task_role.as_ref().is_none_or(|arn| is_arn(arn, "iam")),
+        "task_role",
+        "give the ARN of an IAM role",
+    )?;
+    for (section, variables) in [("environment", &pool.environment), ("secrets", &pool.secrets)] {
+        for name in variables.keys() {
+            let key = format!("{section}.{name}");
+            require(
+                made_of(name, 255, "_") && !name.starts_with(|c: char| c.is_ascii_digit()),
+                &key,
+                "a variable's name is letters, digits and `_`, and starts with no digit",
+            )?;
+            require(
+                !name.starts_with("MUSTER_"),
+                &key,
+                "names that start with MUSTER_ belong to the start script",
+            )?;
+        }
+    }
+    for (name, arn) in &pool.secrets {
+        let key = format!("secrets.{name}");
+        require(
+            is_arn(arn, "secretsmanager") || is_arn(arn, "ssm"),
+            &key,
+            "give the ARN of a Secrets Manager secret or SSM parameter, never the value",
+        )?;
+        require(!pool.environment.contains_key(name), &key, "is also set in `environment`; keep one")?;
+    }
+    Ok(())
+}
+
+impl Config {
+    /// What `muster check` points out about a valid config.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for forge in self.forges.values() {
+            if self.pools_of(forge).next().is_none() {
+                warnings.push(format!("forge {} has no pool, so none of its jobs will run", forge.name));
+            }
+            let loopback = ["http://127.", "http://localhost", "http://[::1]"];
+            if forge.url.starts_with("http:") && !loopback.iter().any(|start| forge.url.starts_with(start)) {
+                warnings.push(format!(
+                    "forge {} is reached without TLS, so its token travels in clear",
+                    forge.name
+                ));
+            }
+            for pool in self.pools_of(forge) {
+                if pool.scope != ScopeLevel::Repository && !pool.allow_public {
+                    warnings.push(format!("pool {} launches nothing for public repositories, but the forge may still give their jobs to its runners; use repository scope if any repository in reach is public", pool.name));
+                }
+                for other in self.pools_of(forge).filter(|other| other.name > pool.name) {
+                    if let Some(label) =
+                        pool.labels.iter().find(|label| !is_generic_label(label) && other.offers(label))
+                    {
+                        warnings.push(format!("pools {} and {} overlap: a job that asks only for {label:?} can take a runner of either, which costs a spare runner; give each pool labels of its own", pool.name, other.name));
+                    }
+                }
+            }
+        }
+        warnings
+    }
+}

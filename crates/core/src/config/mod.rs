@@ -1,0 +1,109 @@
+//! `muster.toml`. `docs/configuration.md` describes every key.
+
+mod check;
+mod error;
+mod forge;
+mod pool;
+mod schedule;
+mod values;
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+pub use self::error::ConfigError;
+use self::error::Problem;
+pub use self::forge::{Forge, ForgeKind};
+pub use self::pool::{Architecture, Pool, Prewarm, ScopeLevel, is_generic_label};
+pub use self::schedule::Schedule;
+pub(crate) use self::schedule::time_zone;
+use crate::spend::SpendConfig;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(default)]
+    pub stack: Stack,
+    #[serde(default)]
+    pub forges: BTreeMap<String, Forge>,
+    #[serde(default)]
+    pub pools: BTreeMap<String, Pool>,
+    #[serde(default)]
+    pub spend: SpendConfig,
+    /// Identifies the settings. Comments, layout and the order of keys do not change it.
+    #[serde(skip)]
+    pub digest: String,
+}
+
+/// Where and how the stack is deployed.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Stack {
+    pub name: String,
+    pub region: Option<String>,
+    /// The functions' architecture. Each pool has its own.
+    #[serde(deserialize_with = "values::word")]
+    pub architecture: Architecture,
+    /// Your own VPC, in place of the one that the stack makes.
+    pub vpc: Option<String>,
+    pub subnets: Vec<String>,
+    pub security_groups: Vec<String>,
+    pub public_ip: bool,
+    /// Puts the functions inside the VPC, to reach a private forge.
+    pub function_subnets: Vec<String>,
+    /// A PEM file of further certificate authorities, relative to the config file.
+    pub ca_file: Option<String>,
+    pub alarm_topic: Option<String>,
+    pub log_retention_days: u32,
+}
+
+impl Default for Stack {
+    fn default() -> Self {
+        Self {
+            name: "muster".into(),
+            region: None,
+            architecture: Architecture::default(),
+            vpc: None,
+            subnets: Vec::new(),
+            security_groups: Vec::new(),
+            public_ip: true,
+            function_subnets: Vec::new(),
+            ca_file: None,
+            alarm_topic: None,
+            log_retention_days: 30,
+        }
+    }
+}
+
+impl Config {
+    /// `file` names the text in errors.
+    pub fn parse(file: &str, text: &str) -> Result<Self, ConfigError> {
+        let syntax = |error: toml::de::Error| ConfigError::in_toml(file, text, None, &error);
+        let document = toml::Deserializer::parse(text).map_err(syntax)?;
+        let mut config: Self = serde_path_to_error::deserialize(document).map_err(|error| {
+            ConfigError::in_toml(file, text, Some(error.path().to_string()), error.inner())
+        })?;
+        config.resolve().map_err(|problem| problem.locate(file, text))?;
+        config.digest =
+            crate::text::fingerprint(&text.parse::<toml::Table>().map_err(syntax)?.to_string(), 6);
+        Ok(config)
+    }
+
+    pub fn pools_of<'a>(&'a self, forge: &Forge) -> impl Iterator<Item = &'a Pool> + Clone {
+        self.pools.values().filter(|pool| pool.forge == forge.name)
+    }
+
+    fn resolve(&mut self) -> Result<(), Problem> {
+        check::stack(&self.stack)?;
+        check::sections(self)?;
+        for (name, forge) in &mut self.forges {
+            forge.resolve(name).map_err(|problem| problem.under("forges", name))?;
+        }
+        self.forges = self.forges.values().map(|forge| (forge.name.clone(), forge.clone())).collect();
+        for (name, pool) in &mut self.pools {
+            pool.resolve(name, &self.forges).map_err(|problem| problem.under("pools", name))?;
+        }
+        self.pools = self.pools.values().map(|pool| (pool.name.clone(), pool.clone())).collect();
+        Ok(())
+    }
+}

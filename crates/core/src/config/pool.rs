@@ -1,0 +1,285 @@
+//! A `[pools.NAME]` section.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use wildmatch::WildMatch;
+
+use super::error::{Problem, require};
+use super::{Forge, ForgeKind, Schedule, check, values};
+use crate::repo::{Repo, Scope};
+use crate::runner::Limits;
+use crate::size::{INCLUDED_DISK_GIB, MAX_DISK_GIB, Size};
+use crate::time::{hours, minutes, seconds};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum Architecture {
+    #[default]
+    #[serde(rename = "x86_64", alias = "x64", alias = "amd64")]
+    X86_64,
+    #[serde(rename = "arm64", alias = "aarch64")]
+    Arm64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ScopeLevel {
+    #[default]
+    #[serde(alias = "repo")]
+    Repository,
+    #[serde(alias = "organisation", alias = "org")]
+    Organization,
+    Instance,
+}
+
+/// Pushes that start a runner before any job is queued.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Prewarm {
+    #[serde(deserialize_with = "values::list")]
+    pub branches: Vec<String>,
+    #[serde(deserialize_with = "values::list")]
+    pub tags: Vec<String>,
+}
+
+impl Prewarm {
+    /// `git_ref` is whole, such as `refs/heads/main`.
+    pub fn matches(&self, git_ref: &str) -> bool {
+        [("refs/heads/", &self.branches), ("refs/tags/", &self.tags)].iter().any(|(prefix, patterns)| {
+            git_ref
+                .strip_prefix(prefix)
+                .is_some_and(|name| patterns.iter().any(|pattern| WildMatch::new(pattern).matches(name)))
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Pool {
+    #[serde(skip)]
+    pub name: String,
+    pub forge: String,
+    #[serde(deserialize_with = "values::list")]
+    pub labels: Vec<String>,
+    #[serde(deserialize_with = "values::word")]
+    pub scope: ScopeLevel,
+    pub allow_public: bool,
+    pub runner_group_id: Option<u64>,
+    max_runners: Option<u32>,
+    pub max_runners_per_repo: Option<u32>,
+    pub fair_share: bool,
+
+    #[serde(deserialize_with = "values::cpu")]
+    cpu: Option<u32>,
+    #[serde(deserialize_with = "values::memory")]
+    memory: Option<u32>,
+    #[serde(deserialize_with = "values::disk")]
+    disk: Option<u32>,
+    #[serde(deserialize_with = "values::cpu")]
+    max_cpu: Option<u32>,
+    #[serde(deserialize_with = "values::memory")]
+    max_memory: Option<u32>,
+    #[serde(deserialize_with = "values::disk")]
+    max_disk: Option<u32>,
+
+    #[serde(deserialize_with = "values::duration")]
+    boot_timeout: Option<Duration>,
+    #[serde(deserialize_with = "values::duration")]
+    idle_timeout: Option<Duration>,
+    #[serde(deserialize_with = "values::duration")]
+    job_timeout: Option<Duration>,
+
+    pub image: Option<String>,
+    #[serde(deserialize_with = "values::word")]
+    pub architecture: Architecture,
+    pub task_role: Option<String>,
+    #[serde(deserialize_with = "values::variables")]
+    pub environment: BTreeMap<String, String>,
+    /// Variable names, with the ARN of the secret or parameter that fills each.
+    pub secrets: BTreeMap<String, String>,
+    pub spot: bool,
+    pub capacity_provider: Option<String>,
+    pub docker: bool,
+
+    pub warm_runners: u32,
+    pub warm_schedule: Option<Schedule>,
+    pub prewarm: Prewarm,
+
+    /// What a job gets unless its labels ask for more.
+    #[serde(skip)]
+    pub size: Size,
+    /// The most that labels may ask for. `None` where size labels are off.
+    #[serde(skip)]
+    pub max_size: Option<Size>,
+    /// Where warm runners register. `None` without them.
+    #[serde(skip)]
+    pub warm_scope: Option<Scope>,
+}
+
+/// Labels that say nothing about which runners are meant.
+pub fn is_generic_label(label: &str) -> bool {
+    const GENERIC: [&str; 11] =
+        ["", "self-hosted", "linux", "windows", "macos", "x64", "x86_64", "amd64", "arm", "arm64", "aarch64"];
+    GENERIC.iter().any(|generic| generic.eq_ignore_ascii_case(label))
+}
+
+impl Pool {
+    pub fn max_runners(&self) -> u32 {
+        self.max_runners.unwrap_or(10)
+    }
+
+    pub fn limits(&self) -> Limits {
+        // Each warm runner that idles out costs a boot, so they wait longer.
+        let idle = minutes(if self.warm_runners > 0 { 15 } else { 5 });
+        Limits::new(
+            self.boot_timeout.unwrap_or(minutes(2)),
+            self.idle_timeout.unwrap_or(idle),
+            self.job_timeout.unwrap_or(hours(6)),
+        )
+    }
+
+    pub fn scope_for(&self, repo: &Repo) -> Scope {
+        match self.scope {
+            ScopeLevel::Repository => Scope::Repo(repo.clone()),
+            ScopeLevel::Organization => Scope::Org(repo.owner().into()),
+            ScopeLevel::Instance => Scope::Instance,
+        }
+    }
+
+    /// Whether the pool lists `label`, or it is true of all its runners anyway.
+    pub fn offers(&self, label: &str) -> bool {
+        let implied: &[&str] = match self.architecture {
+            Architecture::X86_64 => &["self-hosted", "linux", "x64", "x86_64", "amd64"],
+            Architecture::Arm64 => &["self-hosted", "linux", "arm64", "aarch64"],
+        };
+        self.labels
+            .iter()
+            .map(String::as_str)
+            .chain(implied.iter().copied())
+            .any(|own| own.eq_ignore_ascii_case(label))
+    }
+
+    /// The smallest size of at least `wanted` that this pool's capacity offers.
+    pub fn round_up(&self, wanted: Size) -> Option<Size> {
+        if self.capacity_provider.is_some() { Some(wanted) } else { wanted.on_fargate() }
+    }
+
+    pub(super) fn resolve(&mut self, name: &str, forges: &BTreeMap<String, Forge>) -> Result<(), Problem> {
+        self.name = check::name(name)?;
+        let forge = match self.forge.trim() {
+            "" if forges.len() == 1 => forges.values().next(),
+            named => forges.get(&named.to_ascii_lowercase()),
+        };
+        let known = forges.keys().cloned().collect::<Vec<_>>().join(", ");
+        let forge = forge
+            .ok_or_else(|| Problem::at("forge", format!("name one of the forges in this file: {known}")))?;
+        self.forge.clone_from(&forge.name);
+        self.resolve_sizes()?;
+        self.check_timeouts()?;
+        check::pool(self, forge)?;
+        self.resolve_warm_scope(forge)
+    }
+
+    fn resolve_sizes(&mut self) -> Result<(), Problem> {
+        for (key, disk) in [("disk", self.disk), ("max_disk", self.max_disk)] {
+            require(
+                disk.is_none() || self.capacity_provider.is_none(),
+                key,
+                "applies to Fargate only; a capacity provider's instances bring their own disk",
+            )?;
+            require(
+                disk.is_none_or(|gib| (INCLUDED_DISK_GIB..=MAX_DISK_GIB).contains(&gib)),
+                key,
+                "Fargate offers 20GB to 200GB",
+            )?;
+        }
+        let cpu = self.cpu.unwrap_or(2048);
+        let wanted = Size {
+            cpu,
+            memory_mib: self.memory.unwrap_or(cpu.saturating_mul(2)),
+            disk_gib: self.disk.unwrap_or(INCLUDED_DISK_GIB),
+        };
+        let too_large = |key| Problem::at(key, "Fargate offers at most 16 vCPUs and 120GB");
+        self.size =
+            self.round_up(wanted).ok_or_else(|| too_large(if cpu > 16384 { "cpu" } else { "memory" }))?;
+        if self.cpu.is_none() && self.size.memory_mib > wanted.memory_mib {
+            // Only the memory was chosen, so fewer CPUs are no surprise.
+            let smaller = [1024, 512, 256].map(|cpu| Size { cpu, ..wanted });
+            self.size =
+                smaller.into_iter().find(|size| size.on_fargate() == Some(*size)).unwrap_or(self.size);
+        }
+        let instead = format!(
+            "Fargate has no such size; the next is cpu = {}, memory = \"{}GB\"",
+            self.size.vcpus(),
+            self.size.memory_gib()
+        );
+        require(self.memory.is_none_or(|mib| mib == self.size.memory_mib), "memory", &instead)?;
+        require(self.cpu.is_none_or(|cpu| cpu == self.size.cpu), "cpu", instead)?;
+
+        if self.max_cpu.or(self.max_memory).or(self.max_disk).is_none() {
+            return Ok(());
+        }
+        let wanted = Size {
+            cpu: self.max_cpu.unwrap_or(self.size.cpu),
+            memory_mib: self.max_memory.unwrap_or(self.size.memory_mib),
+            disk_gib: self.max_disk.unwrap_or(self.size.disk_gib),
+        };
+        require(wanted.cpu >= self.size.cpu, "max_cpu", "is less than the pool's cpu")?;
+        require(wanted.memory_mib >= self.size.memory_mib, "max_memory", "is less than the pool's memory")?;
+        require(wanted.disk_gib >= self.size.disk_gib, "max_disk", "is less than the pool's disk")?;
+        // A limit that is left out allows what the others need.
+        let needed = self
+            .round_up(wanted)
+            .ok_or_else(|| too_large(if wanted.cpu > 16384 { "max_cpu" } else { "max_memory" }))?;
+        let (cpu, memory_mib) =
+            (self.max_cpu.unwrap_or(needed.cpu), self.max_memory.unwrap_or(needed.memory_mib));
+        self.max_size = Some(Size { cpu, memory_mib, ..needed });
+        Ok(())
+    }
+
+    fn check_timeouts(&self) -> Result<(), Problem> {
+        let limits = self.limits();
+        require(
+            (seconds(4)..=minutes(30)).contains(&limits.boot()),
+            "boot_timeout",
+            "must be from 4s to 30m",
+        )?;
+        require((seconds(1)..=hours(12)).contains(&limits.idle()), "idle_timeout", "must be from 1s to 12h")?;
+        require((seconds(1)..=hours(5 * 24)).contains(&limits.job()), "job_timeout", "must be from 1s to 5d")
+    }
+
+    fn resolve_warm_scope(&mut self, forge: &Forge) -> Result<(), Problem> {
+        if self.warm_runners == 0 {
+            return require(
+                self.warm_schedule.is_none(),
+                "warm_schedule",
+                "has no effect without warm_runners",
+            );
+        }
+        let only = |pattern: &str| forge.repos.iter().all(|other| other == pattern);
+        let first = &forge.repos[0];
+        self.warm_scope = match self.scope {
+            ScopeLevel::Repository => Repo::new(first).ok().filter(|_| only(first)).map(Scope::Repo),
+            ScopeLevel::Organization => first
+                .strip_suffix("/*")
+                .filter(|org| only(first) && !org.contains('*'))
+                .map(|org| Scope::Org(org.into())),
+            ScopeLevel::Instance => Some(Scope::Instance),
+        };
+        let or_instance = if forge.kind == ForgeKind::Gitea {
+            ", or scope = \"instance\" with repos = [\"*/*\"]"
+        } else {
+            ""
+        };
+        require(
+            self.warm_scope.is_some(),
+            "warm_runners",
+            format!(
+                "a warm runner registers before any job says where, so it needs one scope that covers all of forge {}: \
+                 list a single repository, or set scope = \"organization\" with repos = [\"ORG/*\"]{or_instance}",
+                forge.name
+            ),
+        )
+    }
+}

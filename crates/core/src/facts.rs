@@ -1,0 +1,177 @@
+//! Stored items, and the planner's picture of one forge that is built from them.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+
+use crate::allowance::Allowance;
+use crate::job::Job;
+use crate::ledger::Ledger;
+use crate::notes::{Push, ScanReport, Switches};
+use crate::runner::Runner;
+use crate::time::{Time, minutes};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stored<T> {
+    /// Counts writes. Zero means that it has never been stored.
+    pub version: u64,
+    pub written_at: Time,
+    pub value: T,
+}
+
+impl<T> Deref for Stored<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> Stored<T> {
+    pub fn with<U>(&self, value: U) -> Stored<U> {
+        Stored { version: self.version, written_at: self.written_at, value }
+    }
+}
+
+/// One kind of record.
+pub trait Kind: Clone + PartialEq + Into<Record> + TryFrom<Record> + Send + Sync {}
+
+macro_rules! records {
+    ($($kind:ident),*) => {
+        #[derive(Clone, Debug, PartialEq, serde::Serialize)]
+        #[serde(untagged)]
+        pub enum Record {
+            $($kind($kind)),*
+        }
+
+        impl Record {
+            /// Stored beside the record's fields, to read them back by.
+            pub fn kind(&self) -> &'static str {
+                match self {
+                    $(Self::$kind(_) => stringify!($kind)),*
+                }
+            }
+
+            pub fn read<'de, D: serde::Deserializer<'de>>(kind: &str, fields: D) -> Result<Self, D::Error> {
+                match kind {
+                    $(stringify!($kind) => serde::Deserialize::deserialize(fields).map(Self::$kind),)*
+                    _ => Err(serde::de::Error::custom(format!("unknown kind of record {kind:?}"))),
+                }
+            }
+        }
+
+        $(
+            impl Kind for $kind {}
+
+            impl From<$kind> for Record {
+                fn from(value: $kind) -> Self {
+                    Self::$kind(value)
+                }
+            }
+
+            impl TryFrom<Record> for $kind {
+                type Error = ();
+
+                fn try_from(record: Record) -> Result<Self, ()> {
+                    if let Record::$kind(value) = record { Ok(value) } else { Err(()) }
+                }
+            }
+        )*
+    };
+}
+
+records!(Job, Runner, Push, Switches, Allowance, ScanReport, Ledger);
+
+pub type Item = Stored<Record>;
+
+/// The two ranges of the table's index, each in order of last write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Shelf {
+    Live,
+    Closed,
+}
+
+/// Keys within a forge's partition.
+pub mod key {
+    pub const SWITCHES: &str = "switches";
+    pub const ALLOWANCE: &str = "allowance";
+    pub const SCAN: &str = "scan";
+    pub const LEDGER: &str = "ledger";
+
+    pub fn job(id: u64) -> String {
+        format!("job#{id}")
+    }
+
+    pub fn runner(name: &str) -> String {
+        format!("runner#{name}")
+    }
+}
+
+impl Record {
+    pub fn key(&self) -> String {
+        match self {
+            Self::Job(job) => key::job(job.id),
+            Self::Runner(runner) => key::runner(&runner.name),
+            Self::Push(push) => format!("push#{}", push.id),
+            Self::Switches(_) => key::SWITCHES.into(),
+            Self::Allowance(_) => key::ALLOWANCE.into(),
+            Self::ScanReport(_) => key::SCAN.into(),
+            Self::Ledger(_) => key::LEDGER.into(),
+        }
+    }
+
+    /// `None` for what is only ever read by its key.
+    pub fn shelf(&self) -> Option<Shelf> {
+        let live = match self {
+            Self::Job(job) => job.is_live(),
+            Self::Runner(runner) => !runner.progress.cleaned,
+            Self::Push(_) => false,
+            Self::Switches(_) | Self::Allowance(_) => true,
+            Self::ScanReport(_) | Self::Ledger(_) => return None,
+        };
+        Some(if live { Shelf::Live } else { Shelf::Closed })
+    }
+}
+
+/// A forge's live records, and those closed too recently to forget.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub jobs: BTreeMap<u64, Stored<Job>>,
+    pub runners: BTreeMap<String, Stored<Runner>>,
+    pub pushes: BTreeMap<String, Push>,
+    pub switches: Stored<Switches>,
+    pub allowance: Stored<Allowance>,
+}
+
+impl Facts {
+    /// Items may come twice or out of order; the newest version stays.
+    pub fn absorb(&mut self, item: Item) {
+        fn keep_newest<K: Ord, T>(map: &mut BTreeMap<K, Stored<T>>, key: K, new: Stored<T>) {
+            if map.get(&key).is_none_or(|old| old.version < new.version) {
+                map.insert(key, new);
+            }
+        }
+        let stamp = item.with(());
+        match item.value {
+            Record::Job(job) => keep_newest(&mut self.jobs, job.id, stamp.with(job)),
+            Record::Runner(runner) => keep_newest(&mut self.runners, runner.name.clone(), stamp.with(runner)),
+            Record::Push(push) => drop(self.pushes.insert(push.id.clone(), push)),
+            Record::Switches(new) if stamp.version > self.switches.version => self.switches = stamp.with(new),
+            Record::Allowance(new) if stamp.version > self.allowance.version => {
+                self.allowance = stamp.with(new)
+            }
+            _ => {}
+        }
+    }
+
+    /// A finished job stays as long as its runner does, since it is what marks that runner as used.
+    pub fn forget_closed(&mut self, now: Time) {
+        let recent = now - minutes(1);
+        self.runners.retain(|_, runner| !runner.progress.cleaned || runner.written_at > recent);
+        self.jobs.retain(|_, job| {
+            job.is_live()
+                || job.written_at > recent
+                || job.runner.as_ref().is_some_and(|name| self.runners.contains_key(name))
+        });
+        self.pushes.retain(|_, push| push.at > recent);
+    }
+}

@@ -1,0 +1,149 @@
+//! The queued jobs, and their one-to-one pairing with spare runners.
+
+use std::collections::HashMap;
+
+use super::fleet::{Fleet, Member, Role};
+use super::{Input, Plan, Wait};
+use crate::config::ForgeKind;
+use crate::job::{Job, JobState};
+use crate::ledger::Ledger;
+use crate::repo::Scope;
+use crate::route::{Refusal, Route, route};
+use crate::runner::{Purpose, Runner};
+use crate::time::Time;
+
+/// Runners that may pass a job over at one time before it gets no more.
+const MOST_PASSING_OVER: usize = 3;
+
+/// What a group of interchangeable jobs needs of a runner.
+pub(super) struct Demand<'a> {
+    pub route: Route<'a>,
+    pub scope: Scope,
+    pub labels: &'a [String],
+    /// Oldest first.
+    pub jobs: Vec<&'a Job>,
+}
+
+impl Demand<'_> {
+    fn is_met_by(&self, runner: &Runner, forge: ForgeKind) -> bool {
+        runner.scope == self.scope
+            && self.labels.iter().all(|label| runner.labels.iter().any(|own| forge.same_label(own, label)))
+    }
+}
+
+pub(super) struct Queue<'a> {
+    pub demands: Vec<Demand<'a>>,
+    /// Jobs that have no reason to wait yet, oldest first, each with the position of its demand.
+    pub unpaired: Vec<(&'a Job, usize)>,
+}
+
+impl<'a> Queue<'a> {
+    pub fn gather(input: Input<'a>, plan: &mut Plan) -> Self {
+        let mut queued: Vec<&Job> = input
+            .facts
+            .jobs
+            .values()
+            .map(|job| &job.value)
+            .filter(|job| job.state == JobState::Queued)
+            .collect();
+        queued.sort_by_key(|job| job.since);
+
+        let mut queue = Self { demands: Vec::new(), unpaired: Vec::with_capacity(queued.len()) };
+        let mut routed: HashMap<_, Result<usize, Refusal>> = HashMap::new();
+        let mut positions = HashMap::new();
+        for job in queued {
+            let demand = routed.entry((&job.repo, job.public, &job.labels)).or_insert_with(|| {
+                let route = route(input.config, input.forge, &job.repo, job.public, &job.labels)?;
+                let scope = route.pool.scope_for(&job.repo);
+                Ok(*positions.entry((&route.pool.name, scope.clone(), &job.labels)).or_insert_with(|| {
+                    queue.demands.push(Demand { route, scope, labels: &job.labels, jobs: Vec::new() });
+                    queue.demands.len() - 1
+                }))
+            });
+            match demand {
+                Ok(demand) => {
+                    queue.demands[*demand].jobs.push(job);
+                    queue.unpaired.push((job, *demand));
+                }
+                Err(refusal) => plan.waits.push((job.id, Wait::Refused(refusal.clone()))),
+            }
+        }
+        queue
+    }
+
+    /// The oldest job that the member was found not to have taken, though it had the time to.
+    pub fn passed_over_by(&self, member: &Member<'_>, input: Input<'_>, ledger: &Ledger) -> Option<&'a Job> {
+        let audited_at = member.runner.progress.audited_at?;
+        self.demands
+            .iter()
+            .filter(|demand| demand.is_met_by(member.runner, input.forge.kind))
+            .filter_map(|demand| {
+                demand.jobs.iter().copied().find(|job| parked_until(job, ledger, input.now).is_none())
+            })
+            .filter(|job| member.pickup_due(job).is_some_and(|due| due <= audited_at))
+            .min_by_key(|job| job.since)
+    }
+
+    /// Stops counting on runners that take no job, and on jobs that no runner is given.
+    pub fn set_aside_hopeless(&mut self, input: Input<'_>, fleet: &mut Fleet<'_>, plan: &mut Plan) {
+        let mut passing_over: HashMap<u64, usize> = HashMap::new();
+        for member in &mut fleet.members {
+            if member.role == Role::Idle && self.passed_over_by(member, input, &plan.ledger).is_some() {
+                member.role = Role::PassedOver;
+                if let Purpose::Job(id) = member.runner.purpose {
+                    *passing_over.entry(id).or_default() += 1;
+                }
+            }
+        }
+        self.unpaired.retain(|(job, _)| {
+            let wait = if let Some(until) = parked_until(job, &plan.ledger, input.now) {
+                plan.look_again(until);
+                Wait::Parked { until }
+            } else if passing_over.get(&job.id).is_some_and(|count| *count >= MOST_PASSING_OVER) {
+                Wait::PassedOver
+            } else {
+                return true;
+            };
+            plan.waits.push((job.id, wait));
+            false
+        });
+    }
+
+    /// Each job takes a runner made for its needs if there is one, and only then one that merely covers them.
+    pub fn pair(&mut self, input: Input<'_>, fleet: &mut Fleet<'a>, plan: &mut Plan) {
+        let mut spares: HashMap<&Scope, Vec<usize>> = HashMap::new();
+        for (position, member) in fleet.members.iter().enumerate().filter(|(_, member)| member.is_spare()) {
+            spares.entry(&member.runner.scope).or_default().push(position);
+        }
+        for exact in [true, false] {
+            // A spare that a demand has once skipped stays useless to it, so each goes through them once.
+            let mut candidates: Vec<_> =
+                self.demands.iter().map(|demand| spares.get(&demand.scope).into_iter().flatten()).collect();
+            self.unpaired.retain(|&(job, position)| {
+                let demand = &self.demands[position];
+                let suits = |member: &Member<'_>| {
+                    let runner = member.runner;
+                    let made_for_it = || {
+                        runner.pool == demand.route.pool.name
+                            && runner.labels.iter().all(|own| {
+                                demand.route.pool.labels.contains(own) || demand.labels.contains(own)
+                            })
+                    };
+                    member.paired.is_none()
+                        && demand.is_met_by(runner, input.forge.kind)
+                        && (!exact || made_for_it())
+                };
+                let Some(&spare) = candidates[position].find(|spare| suits(&fleet.members[**spare])) else {
+                    return true;
+                };
+                fleet.members[spare].paired = Some(job);
+                plan.waits.push((job.id, Wait::Paired { runner: fleet.members[spare].runner.name.clone() }));
+                false
+            });
+        }
+    }
+}
+
+fn parked_until(job: &Job, ledger: &Ledger, now: Time) -> Option<Time> {
+    ledger.strikes.get(&job.id).map(|strikes| strikes.parked_until).filter(|until| *until > now)
+}

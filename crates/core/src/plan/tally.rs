@@ -1,0 +1,55 @@
+//! Counts by pool, for `muster status` and the metrics.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::fleet::{Fleet, Role};
+use super::queue::Queue;
+use super::{Input, Plan};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolTally {
+    pub queued: usize,
+    pub starting: usize,
+    pub idle: usize,
+    pub busy: usize,
+    /// Used or retired, and not yet reported stopped by ECS.
+    pub stopping: usize,
+    /// Ended, with a registration or credential still to remove.
+    pub cleaning: usize,
+    /// Zero for a pool that is no longer in the config.
+    pub cap: u32,
+    pub oldest_wait_seconds: u64,
+}
+
+impl PoolTally {
+    pub fn runners(&self) -> usize {
+        self.starting + self.idle + self.busy + self.stopping
+    }
+}
+
+pub fn tally(input: Input<'_>) -> BTreeMap<String, PoolTally> {
+    let mut pools: BTreeMap<_, _> = input
+        .config
+        .pools_of(input.forge)
+        .map(|pool| (pool.name.clone(), PoolTally { cap: pool.max_runners(), ..PoolTally::default() }))
+        .collect();
+    for demand in Queue::gather(input, &mut Plan::default()).demands {
+        let pool = pools.entry(demand.route.pool.name.clone()).or_default();
+        pool.queued += demand.jobs.len();
+        let longest = demand.jobs.first().map_or(0, |job| input.now.since(job.since).as_secs());
+        pool.oldest_wait_seconds = pool.oldest_wait_seconds.max(longest);
+    }
+    for member in Fleet::survey(input).members.iter().filter(|member| !member.runner.progress.cleaned) {
+        let pool = pools.entry(member.runner.pool.clone()).or_default();
+        *match member.role {
+            Role::Starting | Role::Late => &mut pool.starting,
+            Role::Idle | Role::PassedOver => &mut pool.idle,
+            Role::Busy => &mut pool.busy,
+            Role::Leaving => &mut pool.stopping,
+            Role::Unexplained | Role::Ended => &mut pool.cleaning,
+        } += 1;
+    }
+    pools
+}

@@ -1,0 +1,100 @@
+//! Which pool serves a job, or why none does.
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Config, Forge, Pool, is_generic_label};
+use crate::repo::Repo;
+use crate::size::Size;
+use crate::text::nearest;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Route<'a> {
+    pub pool: &'a Pool,
+    pub size: Size,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "refusal", rename_all = "snake_case")]
+pub enum Refusal {
+    #[error("the repository is not listed in `repos`")]
+    Unlisted,
+    #[error("the repository is public, and pool {pool} does not set allow_public")]
+    Public { pool: String },
+    #[error("the job asks for no label particular to a pool")]
+    NoParticularLabel,
+    #[error("no pool has the label {label:?}{}", .nearest.as_ref().map(|label| format!("; the nearest is {label:?}")).unwrap_or_default())]
+    UnknownLabel { label: String, nearest: Option<String> },
+    #[error("no single pool has all of the job's labels")]
+    SplitLabels,
+    #[error("the job asks for a size, but pool {pool} sets none of max_cpu, max_memory and max_disk")]
+    SizesOff { pool: String },
+    #[error("the job needs {wanted}, but pool {pool} allows at most {limit}")]
+    TooLarge { pool: String, wanted: Size, limit: Size },
+}
+
+/// Of the pools that could serve the job, the smallest does.
+pub fn route<'a>(
+    config: &'a Config,
+    forge: &Forge,
+    repo: &Repo,
+    public: bool,
+    labels: &[String],
+) -> Result<Route<'a>, Refusal> {
+    if !forge.lists(repo) {
+        return Err(Refusal::Unlisted);
+    }
+    config
+        .pools_of(forge)
+        .filter(|pool| answers_to(pool, labels))
+        .map(|pool| {
+            if public && !pool.allow_public {
+                return Err(Refusal::Public { pool: pool.name.clone() });
+            }
+            Ok(Route { pool, size: size_for(pool, labels)? })
+        })
+        .min_by_key(|routed| {
+            routed.as_ref().map(|route| (route.size, route.pool.labels.len())).map_err(|_| ())
+        })
+        .unwrap_or_else(|| Err(mismatch(config, forge, labels)))
+}
+
+fn is_size_label(label: &str) -> bool {
+    Size::default().raised_by(label).is_some()
+}
+
+fn answers_to(pool: &Pool, labels: &[String]) -> bool {
+    labels.iter().all(|label| pool.offers(label) || is_size_label(label))
+        && labels.iter().any(|label| !is_generic_label(label) && pool.offers(label))
+}
+
+/// Labels only raise the size: any runner of the pool may be handed a job that counts on the pool's own.
+fn size_for(pool: &Pool, labels: &[String]) -> Result<Size, Refusal> {
+    let mut asked = labels.iter().filter(|label| !pool.offers(label)).peekable();
+    if asked.peek().is_none() {
+        return Ok(pool.size);
+    }
+    let limit = pool.max_size.ok_or_else(|| Refusal::SizesOff { pool: pool.name.clone() })?;
+    let wanted = asked.fold(pool.size, |size, label| size.raised_by(label).unwrap_or(size));
+    let wanted = pool.round_up(wanted).unwrap_or(wanted);
+    if wanted.fits(limit) {
+        Ok(wanted)
+    } else {
+        Err(Refusal::TooLarge { pool: pool.name.clone(), wanted, limit })
+    }
+}
+
+fn mismatch(config: &Config, forge: &Forge, labels: &[String]) -> Refusal {
+    let pools = config.pools_of(forge);
+    let mut telling =
+        labels.iter().filter(|label| !is_generic_label(label) && !is_size_label(label)).peekable();
+    if telling.peek().is_none() {
+        return Refusal::NoParticularLabel;
+    }
+    let unknown = |label: &&String| !is_size_label(label) && !pools.clone().any(|pool| pool.offers(label));
+    let Some(label) = telling.find(unknown).or_else(|| labels.iter().find(unknown)) else {
+        return Refusal::SplitLabels;
+    };
+    let offered =
+        pools.clone().flat_map(|pool| &pool.labels).map(String::as_str).chain(["self-hosted", "linux"]);
+    Refusal::UnknownLabel { label: label.clone(), nearest: nearest(label, offered).map(String::from) }
+}

@@ -1,0 +1,123 @@
+//! Task sizes, and which of them Fargate offers.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What a Fargate task gets without asking.
+pub const INCLUDED_DISK_GIB: u32 = 20;
+pub const MAX_DISK_GIB: u32 = 200;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Size {
+    /// 1,024 units to a vCPU.
+    pub cpu: u32,
+    pub memory_mib: u32,
+    pub disk_gib: u32,
+}
+
+/// CPU units, then the least memory, the most memory and the step between, in MiB.
+const FARGATE: [(u32, u32, u32, u32); 8] = [
+    (256, 512, 512, 512),
+    (256, 1024, 2048, 1024),
+    (512, 1024, 4096, 1024),
+    (1024, 2048, 8192, 1024),
+    (2048, 4096, 16384, 1024),
+    (4096, 8192, 30720, 1024),
+    (8192, 16384, 61440, 4096),
+    (16384, 32768, 122880, 8192),
+];
+
+impl Size {
+    /// The smallest size that Fargate offers with at least this much of everything.
+    pub fn on_fargate(self) -> Option<Self> {
+        let (cpu, least, _, step) =
+            FARGATE.into_iter().find(|&(cpu, _, most, _)| cpu >= self.cpu && most >= self.memory_mib)?;
+        let memory_mib = self.memory_mib.max(least).next_multiple_of(step);
+        (self.disk_gib <= MAX_DISK_GIB).then_some(Self { cpu, memory_mib, disk_gib: self.disk_gib })
+    }
+
+    pub fn fits(self, limit: Self) -> bool {
+        self.cpu <= limit.cpu && self.memory_mib <= limit.memory_mib && self.disk_gib <= limit.disk_gib
+    }
+
+    pub fn vcpus(self) -> f64 {
+        f64::from(self.cpu) / 1024.0
+    }
+
+    pub fn memory_gib(self) -> f64 {
+        f64::from(self.memory_mib) / 1024.0
+    }
+
+    /// This size raised to what a label such as `cpu-4`, `memory-16gb` or `disk-100gb` asks for.
+    /// `None` if it is not a size label.
+    pub fn raised_by(self, label: &str) -> Option<Self> {
+        let label = label.to_ascii_lowercase();
+        let (resource, amount) = label.split_once('-')?;
+        Some(match resource {
+            "cpu" => Self { cpu: self.cpu.max(parse_cpu(amount)?), ..self },
+            "memory" => Self { memory_mib: self.memory_mib.max(parse_mib(amount, 1024)?), ..self },
+            "disk" => Self { disk_gib: self.disk_gib.max(parse_mib(amount, 1024)?.div_ceil(1024)), ..self },
+            _ => return None,
+        })
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} vCPU, {} GB", self.vcpus(), self.memory_gib())?;
+        if self.disk_gib > INCLUDED_DISK_GIB {
+            write!(f, ", {} GB disk", self.disk_gib)?;
+        }
+        Ok(())
+    }
+}
+
+fn amount_and_unit(text: &str) -> Option<(f64, String)> {
+    let text = text.trim();
+    let (amount, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    Some((amount.parse().ok().filter(|amount| *amount > 0.0)?, unit.trim().to_ascii_lowercase()))
+}
+
+/// CPU units from vCPUs (`0.5`, `2 vCPU`) or from units (`2048`), which no count of vCPUs reaches.
+pub fn parse_cpu(text: &str) -> Option<u32> {
+    let (amount, unit) = amount_and_unit(text)?;
+    let scale = match unit.as_str() {
+        "" if amount >= 256.0 => 1.0,
+        "" | "vcpu" | "vcpus" | "cpu" | "cpus" => 1024.0,
+        _ => return None,
+    };
+    Some((amount * scale).ceil() as u32)
+}
+
+/// MiB from `4GB`, `4 GiB`, `512m` or a bare number of `bare_mib`. As in ECS, a GB is 1,024 MiB.
+pub fn parse_mib(text: &str, bare_mib: u32) -> Option<u32> {
+    let (amount, unit) = amount_and_unit(text)?;
+    let scale = match unit.as_str() {
+        "" => bare_mib,
+        "m" | "mb" | "mi" | "mib" => 1,
+        "g" | "gb" | "gi" | "gib" => 1024,
+        _ => return None,
+    };
+    Some((amount * f64::from(scale)).ceil() as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rounded(cpu: u32, memory_mib: u32) -> Option<(u32, u32)> {
+        Size { cpu, memory_mib, disk_gib: 20 }.on_fargate().map(|size| (size.cpu, size.memory_mib))
+    }
+
+    #[test]
+    fn sizes_round_up_to_what_fargate_offers() {
+        assert_eq!(rounded(256, 0), Some((256, 512)));
+        assert_eq!(rounded(256, 1500), Some((256, 2048)));
+        assert_eq!(rounded(3072, 4096), Some((4096, 8192)));
+        assert_eq!(rounded(2048, 32768), Some((8192, 32768)));
+        assert_eq!(rounded(8192, 17000), Some((8192, 20480)));
+        assert_eq!(rounded(16384, 122881), None);
+    }
+}

@@ -1,0 +1,36 @@
+//! Small helpers for text that people read.
+
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+/// At most `limit` characters, with an ellipsis where something was cut.
+pub fn bounded(text: &str, limit: usize) -> String {
+    match text.char_indices().nth(limit) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// Such as `45s`, `3m 20s` or `2h 5m`: the two largest units.
+pub fn span(duration: Duration) -> String {
+    let exact = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
+    exact.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+/// The candidate that `word` is most likely a slip of, if any is close.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let tolerance = (word.chars().count() / 4).clamp(1, 3);
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::damerau_levenshtein(&word, &candidate.to_lowercase()), candidate))
+        .filter(|(distance, _)| *distance <= tolerance)
+        .min()
+        .map(|(_, candidate)| candidate)
+}
+
+/// The first `bytes` bytes of the SHA-256, in hex.
+pub fn fingerprint(text: &str, bytes: usize) -> String {
+    hex::encode(&Sha256::digest(text)[..bytes])
+}
