@@ -1,0 +1,3 @@
+//! One binary for all end-to-end tests, so that it is linked once.
+
+mod gitea_harness;
