@@ -1,3 +1,4 @@
 //! One binary for all end-to-end tests, so that it is linked once.
 
 mod gitea_harness;
+mod start_script;

@@ -1,0 +1,288 @@
+#!/bin/sh
+# Runs one ephemeral CI runner and exits with a code that says what became of it.
+# A task definition carries this text inline, as `sh -c`. See docs/runners.md.
+# shellcheck disable=SC2329 # Timers and traps call functions by name.
+set -u
+
+RAN=0 IDLE=80 CANNOT_START=81 TOO_OLD=82 NEVER_ONLINE=83 TIME_LIMIT=84 SIGNALLED=85 DIED=86
+
+finish() {
+  printf 'muster: %s\n' "$2"
+  exit "$1"
+}
+
+# Signals every process that inherited the variable $2 from us.
+signal_heirs() {
+  signal=$1 mark=$2=$dir
+  # Alpine's grep has no -z, and ends a line at a NUL without it.
+  options=-lszF
+  echo | grep -qz '' 2>/dev/null || options=-lsF
+  set -- /proc/[0-9]*/environ
+  # shellcheck disable=SC2013 # These paths hold no spaces.
+  for heir in $(grep $options "$mark" "$@"); do
+    heir=${heir#/proc/}
+    heir=${heir%/*}
+    [ "$heir" = $$ ] || kill "-$signal" "$heir" 2>/dev/null
+  done
+}
+
+clean_up() {
+  trap '' TERM INT
+  # shellcheck disable=SC2016
+  [ -s "$dir/docker.pid" ] && $sudo sh -c 'kill "$(cat "$0")"' "$dir/docker.pid"
+  # Several rounds, since a process can fork while it is being looked for.
+  for _ in 1 2 3 4; do signal_heirs KILL MUSTER_TASK_DIR; done
+  rm -rf "$dir"
+}
+
+# /proc/PID/environ keeps what a process began with, so start again without the credential.
+hide_credential() {
+  [ "${MUSTER_CREDENTIAL-}" ] || finish $CANNOT_START "could not start: MUSTER_CREDENTIAL is not set"
+  MUSTER_TASK_DIR=$(mktemp -d "${TMPDIR:-/tmp}/muster.$$.XXXXXX") ||
+    finish $CANNOT_START "could not start: set TMPDIR to a writable directory"
+  export MUSTER_TASK_DIR
+  printf %s "$MUSTER_CREDENTIAL" >"$MUSTER_TASK_DIR/credential"
+  unset MUSTER_CREDENTIAL
+  [ -r /proc/$$/cmdline ] || return 0
+  IFS=$(printf '\001')
+  set -f
+  # shellcheck disable=SC2046
+  exec $(tr '\000' '\001' </proc/$$/cmdline)
+}
+
+# The listener keeps its credentials beside its bin directory, so a shared installation is
+# mirrored. Its own programs are copied, because .NET follows links to find that directory.
+use_private_root() {
+  bin=$(dirname "$(readlink -f "$program")")
+  [ -e "$bin/Runner.Listener.dll" ] || return 0
+  program=$dir/bin/Runner.Listener
+  mkdir bin && ln -s "$bin"/* bin/ && rm bin/Runner.* && cp "$bin"/Runner.* bin/ &&
+    ln -s "$bin/../externals" "$bin"/../*.sh* .
+}
+
+prepare_github() {
+  oldest=2.294.0 arguments=run grace=25 stop_signal=TERM
+  if program=$(command -v Runner.Listener); then
+    use_private_root || finish $CANNOT_START "could not start: cannot mirror $bin in $dir"
+  elif program=/home/runner/bin/Runner.Listener && [ -x $program ]; then
+    cd /home/runner || exit $CANNOT_START
+  else
+    finish $CANNOT_START "could not start: no Runner.Listener on PATH or in /home/runner/bin"
+  fi
+  jit_config=$credential
+  export ACTIONS_RUNNER_RETURN_VERSION_DEPRECATED_EXIT_CODE=1
+  # A shell starts background programs with INT ignored, and INT is how steps are cancelled.
+  if /usr/bin/env --default-signal true 2>/dev/null; then
+    wrapper='/usr/bin/env --default-signal' stop_signal=INT
+  fi
+}
+
+prepare_gitea() {
+  oldest=0.2.12 arguments='daemon --config config.yaml' grace=5 stop_signal=TERM
+  program=$(PATH=/opt/muster:$PATH && { command -v gitea-runner || command -v act_runner; }) ||
+    finish $CANNOT_START "could not start: no gitea-runner or act_runner in /opt/muster or on PATH"
+  printf %s "$credential" | base64 -d >.runner 2>/dev/null ||
+    finish $CANNOT_START "could not start: MUSTER_CREDENTIAL is not base64"
+  # The runner's own limits lie beyond ours. `freeze` relies on the fetch interval.
+  cat >config.yaml <<EOF
+runner:
+  timeout: $((MUSTER_JOB_TIMEOUT + 60))s
+  shutdown_timeout: $((MUSTER_JOB_TIMEOUT + 120))s
+  fetch_timeout: 30s
+  fetch_interval: 2s
+  fetch_interval_max: 2s
+EOF
+}
+
+check_version() {
+  output=$(ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT='' "$program" --version 2>&1) ||
+    finish $CANNOT_START "could not start: $program --version failed: $output"
+  version=$(printf '%s\n' "$output" | grep -Eo '[0-9]+\.[0-9]+\.[0-9]+' | head -n 1)
+  echo "muster: ${program##*/} version ${version:-unknown}"
+  lower=$(printf '%s\n' "$oldest" "${version:-$oldest}" | sort -t. -k1,1n -k2,2n -k3,3n | head -n 1)
+  [ "$lower" = "$oldest" ] ||
+    finish $TOO_OLD "runner too old: one-job mode needs $oldest or later; use a newer image"
+}
+
+# Everything below reports to `supervise`, one event a line, on descriptor 3.
+
+# after SECONDS FUNCTION: sets the one timer, replacing the last.
+after() {
+  timer=$((timer + 1)) on_timer=$2
+  (trap '' TERM && sleep "$1" && echo "timer $timer") >&3 2>/dev/null &
+}
+
+start_docker() {
+  after "$MUSTER_CONNECT_TIMEOUT" no_docker
+  ($sudo dockerd --pidfile "$dir/docker.pid" >"$dir/docker.log" 2>&1 3>&-; echo docker-exit >&3) &
+  (until docker info >/dev/null 2>&1; do sleep 0.2; done; echo docker-up >&3) &
+}
+
+no_docker() {
+  tail -n 20 "$dir/docker.log"
+  finish $CANNOT_START "could not start: dockerd does not answer; it needs a privileged task, and root or sudo"
+}
+
+# launch [LAST_STATUS]. The exit status travels behind the output, so no marker is overtaken.
+launch() {
+  {
+    trap : TERM
+    case ${1-} in
+      2) sleep 5 ;;
+      3 | 4) for _ in $(seq 30); do rm update.finished 2>/dev/null && break; sleep 1; done ;;
+    esac
+    [ "$jit_config" ] && export ACTIONS_RUNNER_INPUT_JITCONFIG="$jit_config"
+    # shellcheck disable=SC2016,SC2086
+    MUSTER_RUNNER_DIR=$dir sh -c 'echo "pid $$" >&3; exec "$@" 3>&-' sh $wrapper "$program" $arguments
+    echo "$dir:exit $?"
+  } 2>&1 | relay &
+}
+
+relay() {
+  trap '' TERM
+  while IFS= read -r line; do
+    case $line in
+      *"$dir:exit "*)
+        [ "${line%"$dir:exit "*}" ] && printf '%s\n' "${line%"$dir:exit "*}"
+        echo "exit ${line##* }" >&3
+        continue
+        ;;
+      *'Running job:'* | *'task '[0-9]*' repo is '*) echo job >&3 ;;
+      *'Listening for Jobs'* | *'declare successfully'*) echo online >&3 ;;
+      *' completed with result:'*) echo completed >&3 ;;
+      *'is deprecated and cannot receive messages'*) echo deprecated >&3 ;;
+    esac
+    printf '%s\n' "$line"
+  done
+}
+
+signal_runner() { [ "$pid" ] && kill "-$1" "$pid" 2>/dev/null; }
+kill_runner() { signal_runner KILL; }
+
+# stop CODE REASON [GRACE]: asks the runner to end, and fixes what its end will mean.
+stop() {
+  verdict=$1 reason=$2
+  [ "$pid" ] || finish "$verdict" "$reason"
+  signal_runner "$stop_signal"
+  signal_runner CONT
+  # Gitea's runner would wait for its job. With the steps gone, it reports a failure and ends.
+  [ "$kind $phase" = 'gitea busy' ] && signal_heirs TERM MUSTER_RUNNER_DIR
+  after "${3:-$grace}" kill_runner
+}
+
+never_online() { stop $NEVER_ONLINE "the runner was not online after $MUSTER_CONNECT_TIMEOUT s; check its route to the forge"; }
+time_limit() { stop $TIME_LIMIT "the job passed its time limit of $MUSTER_JOB_TIMEOUT s"; }
+retire() { stop $IDLE "idle: no job came in $MUSTER_IDLE_TIMEOUT s" 60; }
+
+# While the runner is frozen, a job that it has announced reaches us and no other can begin.
+freeze() {
+  signal_runner STOP
+  if [ "$kind" = gitea ]; then after 4 thaw; else after 1 retire; fi
+}
+
+# TERM aborts a fetch in flight, and with it a job just assigned. After two intervals frozen,
+# Gitea's runner fetches at once and then rests, so one second later no fetch is in flight.
+thaw() {
+  signal_runner CONT
+  after 1 retire
+}
+
+on_online() {
+  [ "$phase" = connecting ] || return
+  phase=idle
+  [ "$kind" = gitea ] && rm -f .runner
+  [ "$verdict" ] || after "$MUSTER_IDLE_TIMEOUT" freeze
+}
+
+on_job() {
+  [ "$phase" = busy ] && return
+  phase=busy
+  signal_runner CONT
+  case $kind:$verdict in
+    *: | "gitea:$IDLE" | "gitea:$NEVER_ONLINE") verdict= && after "$MUSTER_JOB_TIMEOUT" time_limit ;;
+    "github:$IDLE" | "github:$NEVER_ONLINE") verdict=$DIED reason="a job arrived as the runner was stopping" ;;
+  esac
+}
+
+on_exit() {
+  pid=
+  [ "$verdict" ] && finish "$verdict" "$reason"
+  if [ "$phase" = busy ]; then
+    [ "$1" = 0 ] || [ "$completed" ] || finish $DIED "the runner died during its job, with status $1"
+    finish $RAN "ran a job"
+  fi
+  if [ "$deprecated" ] || [ "$kind $1" = 'github 7' ]; then
+    finish $TOO_OLD "runner too old: GitHub refuses version $version; use a newer image"
+  fi
+  case $kind:$1:$restarts in
+    github:[2346]:[012])
+      restarts=$((restarts + 1))
+      echo "Restarting the runner after status $1 ($restarts of 3)"
+      launch "$1"
+      return
+      ;;
+  esac
+  [ "$phase" = idle ] && finish $IDLE "idle: the runner ended with status $1 and no job, as when it is deregistered"
+  finish $CANNOT_START "could not start: the runner ended with status $1 before it was online"
+}
+
+connect() {
+  phase=connecting
+  after "$MUSTER_CONNECT_TIMEOUT" never_online
+  launch
+}
+
+supervise() {
+  trap : TERM
+  phase=docker timer=0 restarts=0 pid='' verdict='' completed='' deprecated=''
+  if [ "${MUSTER_DOCKER-}" = 1 ]; then start_docker; else connect; fi
+  while :; do
+    read -r event value <&3 || continue
+    case $event in
+      docker-up) connect ;;
+      docker-exit) [ "$phase" = docker ] && no_docker ;;
+      pid) pid=$value ;;
+      online) on_online ;;
+      job) on_job ;;
+      completed) completed=1 ;;
+      deprecated) deprecated=1 ;;
+      timer) [ "$value" = "$timer" ] && $on_timer ;;
+      signal) case $verdict in '' | "$IDLE") stop $SIGNALLED "stopped by a signal" ;; esac ;;
+      exit) on_exit "$value" ;;
+    esac
+  done
+}
+
+trap 'finish $SIGNALLED "stopped by a signal"' TERM INT
+case ${MUSTER_TASK_DIR-} in */muster.$$.*) ;; *) hide_credential ;; esac
+dir=$MUSTER_TASK_DIR kind=${MUSTER_RUNNER_KIND-} sudo='' wrapper='' jit_config=''
+trap clean_up EXIT
+cd "$dir" || exit $CANNOT_START
+credential=$(cat credential)
+rm credential
+[ "$(id -u)" = 0 ] || sudo='sudo -n'
+[ -w "${HOME-}" ] || export HOME="$dir"
+
+for seconds in "${MUSTER_CONNECT_TIMEOUT-}" "${MUSTER_IDLE_TIMEOUT-}" "${MUSTER_JOB_TIMEOUT-}"; do
+  case $seconds in '' | *[!0-9]* | 0?*)
+    finish $CANNOT_START "could not start: MUSTER_CONNECT_TIMEOUT, MUSTER_IDLE_TIMEOUT and MUSTER_JOB_TIMEOUT must be whole seconds" ;;
+  esac
+done
+case $kind in
+  github) prepare_github ;;
+  gitea) prepare_gitea ;;
+  *) finish $CANNOT_START "could not start: MUSTER_RUNNER_KIND must be github or gitea" ;;
+esac
+check_version
+
+mkfifo "$dir/events" && exec 3<>"$dir/events"
+trap 'interrupted=1; echo signal >&3' TERM INT
+supervise &
+# This process only waits: as PID 1 it thereby reaps the orphans of job steps.
+while :; do
+  interrupted=
+  wait $!
+  status=$?
+  [ $status -le 128 ] && exit $status
+  [ "$interrupted" ] || finish $DIED "the start script's supervisor was killed, with status $status"
+done
