@@ -140,6 +140,11 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         "warm_runners",
         "warm runners count toward max_runners; raise that too",
     )?;
+    require(
+        pool.runner_image.is_none() || forge.kind == ForgeKind::Gitea,
+        "runner_image",
+        "applies to Gitea only; on GitHub the runner is part of `image`",
+    )?;
     scope(pool, forge)?;
     task(pool)
 }
@@ -202,10 +207,17 @@ fn task(pool: &Pool) -> Result<(), Problem> {
         )?;
     }
     require(
-        pool.image.as_ref().is_none_or(|image| made_of(image, 255, "-_.:/@")),
-        "image",
-        "write it like \"ghcr.io/acme/runner:1\"",
+        !(pool.managed_instances && fargate),
+        "managed_instances",
+        "set capacity_provider too, to the Managed Instances provider's name",
     )?;
+    for (key, image) in [("image", &pool.image), ("runner_image", &pool.runner_image)] {
+        require(
+            image.as_ref().is_none_or(|image| made_of(image, 255, "-_.:/@")),
+            key,
+            "write it like \"ghcr.io/acme/runner:1\"",
+        )?;
+    }
     require(
         pool.task_role.as_ref().is_none_or(|arn| is_arn(arn, "iam")),
         "task_role",
@@ -256,6 +268,9 @@ impl Config {
             for pool in self.pools_of(forge) {
                 if pool.scope != ScopeLevel::Repository && !pool.allow_public {
                     warnings.push(format!("pool {} launches nothing for public repositories, but the forge may still give their jobs to its runners; use repository scope if any repository in reach is public", pool.name));
+                }
+                if pool.docker && pool.image.is_none() {
+                    warnings.push(format!("pool {} starts a Docker daemon, which the default image is not equipped for; set `image` to one that is (docs/docker.md)", pool.name));
                 }
                 for other in self.pools_of(forge).filter(|other| other.name > pool.name) {
                     if let Some(label) =

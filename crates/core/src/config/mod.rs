@@ -55,6 +55,8 @@ pub struct Stack {
     pub ca_file: Option<String>,
     pub alarm_topic: Option<String>,
     pub log_retention_days: u32,
+    /// CloudWatch charges for each dashboard after an account's third.
+    pub dashboard: bool,
 }
 
 impl Default for Stack {
@@ -71,6 +73,7 @@ impl Default for Stack {
             ca_file: None,
             alarm_topic: None,
             log_retention_days: 30,
+            dashboard: true,
         }
     }
 }

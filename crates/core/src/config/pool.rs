@@ -91,6 +91,8 @@ pub struct Pool {
     job_timeout: Option<Duration>,
 
     pub image: Option<String>,
+    /// On Gitea, the image that the runner program is copied from.
+    pub runner_image: Option<String>,
     #[serde(deserialize_with = "values::word")]
     pub architecture: Architecture,
     pub task_role: Option<String>,
@@ -100,6 +102,8 @@ pub struct Pool {
     pub secrets: BTreeMap<String, String>,
     pub spot: bool,
     pub capacity_provider: Option<String>,
+    /// The provider is of the Managed Instances kind, which ECS attaches to its cluster by itself.
+    pub managed_instances: bool,
     pub docker: bool,
 
     pub warm_runners: u32,
