@@ -1,0 +1,58 @@
+//! The files that ship with the functions.
+
+use std::fs;
+use std::path::Path;
+
+use muster_core::config::Config;
+
+use crate::Error;
+
+pub(crate) const CONFIG_FILE: &str = "muster.toml";
+pub(crate) const CA_FILE: &str = "ca.pem";
+
+/// A config with the certificates that it names.
+#[derive(Clone, Debug)]
+pub struct Bundle {
+    pub config: Config,
+    text: String,
+    pub(crate) certificates: Option<String>,
+}
+
+impl Bundle {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let text = fs::read_to_string(path).map_err(Error::file("read", path))?;
+        let config = Config::parse(&path.display().to_string(), &text)?;
+        let ca_file = config.stack.ca_file.as_ref().map(|name| path.with_file_name("").join(name));
+        let certificates = ca_file.map(|path| read_certificates(&path)).transpose()?;
+        Ok(Self { config, text, certificates })
+    }
+
+    /// Writes what the functions find under `/opt`.
+    pub fn write(&self, directory: &Path) -> Result<(), Error> {
+        write_file(directory, CONFIG_FILE, &self.text)?;
+        self.certificates.iter().try_for_each(|pem| write_file(directory, CA_FILE, pem))
+    }
+}
+
+pub(crate) fn write_file(directory: &Path, name: &str, contents: &str) -> Result<(), Error> {
+    let path = directory.join(name);
+    fs::create_dir_all(directory)
+        .and_then(|()| fs::write(&path, contents))
+        .map_err(Error::file("write", &path))
+}
+
+/// Keeps the certificates alone, so that a key saved in the same file never ships.
+fn read_certificates(path: &Path) -> Result<String, Error> {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    const END: &str = "-----END CERTIFICATE-----";
+    let bytes = fs::read(path).map_err(Error::file("read stack.ca_file,", path))?;
+    let is_base64 = |line: &&str| line.chars().all(|c| c.is_ascii_alphanumeric() || "+/=".contains(c));
+    let pem: String = String::from_utf8_lossy(&bytes)
+        .split(BEGIN)
+        .skip(1)
+        .filter_map(|block| Some(block.split_once(END)?.0.split_whitespace().collect::<Vec<_>>()))
+        .filter(|lines| !lines.is_empty() && lines.iter().all(is_base64))
+        .map(|lines| format!("{BEGIN}\n{}\n{END}\n", lines.join("\n")))
+        .collect();
+    if pem.is_empty() { Err(Error::NoCertificate(path.into())) } else { Ok(pem) }
+}

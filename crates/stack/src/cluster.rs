@@ -1,0 +1,64 @@
+//! The cluster, and a task definition for each pool.
+
+use std::collections::BTreeSet;
+
+use muster_core::config::Pool;
+use serde_json::json;
+
+use crate::cfn::{Template, arn, reference, sub};
+use crate::task::{self, Wiring};
+use crate::{Bundle, Error};
+
+const TASK_DEFINITION_LIMIT: usize = 64 * 1024;
+
+/// The logical id of a pool's task definition.
+pub fn task_definition_id(pool: &Pool) -> String {
+    format!("Pool{}Task", pool.name[..1].to_ascii_uppercase() + &pool.name[1..].replace(['-', '_'], ""))
+}
+
+pub fn add(stack: &mut Template, bundle: &Bundle) -> Result<(), Error> {
+    let config = &bundle.config;
+    // Named, because the instances of a capacity provider are told which cluster to join.
+    stack.add("RunnerCluster", "AWS::ECS::Cluster", json!({"ClusterName": reference("AWS::StackName")}));
+    stack.output("Cluster", "The runners' cluster", arn("RunnerCluster"));
+
+    // ECS refuses to attach a Managed Instances provider: that kind is created inside its cluster.
+    let attachable = config.pools.values().filter(|pool| !pool.managed_instances);
+    let providers: BTreeSet<_> = attachable
+        .filter_map(|pool| pool.capacity_provider.as_deref())
+        .chain(["FARGATE", "FARGATE_SPOT"])
+        .collect();
+    let capacity = json!({
+        "Cluster": reference("RunnerCluster"),
+        "CapacityProviders": providers,
+        "DefaultCapacityProviderStrategy": [{"CapacityProvider": "FARGATE", "Weight": 1}],
+    });
+    // An account's first cluster creates ECS's service-linked role, which attaching needs.
+    // Waiting for a role that is made after the cluster gives IAM time to spread it.
+    stack.add("ClusterCapacity", "AWS::ECS::ClusterCapacityProviderAssociations", capacity)["DependsOn"] =
+        json!(["ReconcilerRole"]);
+
+    stack.add_log_group("RunnerLogs", "runners", config.stack.log_retention_days);
+    for pool in config.pools.values() {
+        let wiring = Wiring {
+            family: sub(task::family("${AWS::StackName}", pool)),
+            execution_role: arn("ExecutionRole"),
+            task_role: arn("TaskRole"),
+            log_group: reference("RunnerLogs"),
+            region: reference("AWS::Region"),
+            certificates: bundle.certificates.as_deref(),
+        };
+        let definition = task::definition(config, pool, &wiring);
+        const ROOM_FOR_ARNS: usize = 1024;
+        Error::unless_within(
+            TASK_DEFINITION_LIMIT,
+            definition.to_string().len() + ROOM_FOR_ARNS,
+            &format!("the task definition of pool {}", pool.name),
+            "move long values from `environment` to `secrets`, and keep only your own authorities in stack.ca_file",
+        )?;
+        // The linter takes `${..}` in the script or in a variable for a forgotten Fn::Sub.
+        stack.add(&task_definition_id(pool), "AWS::ECS::TaskDefinition", definition)["Metadata"] =
+            json!({"cfn-lint": {"config": {"ignore_checks": ["E1029"]}}});
+    }
+    Ok(())
+}

@@ -1,0 +1,1 @@
+../../../infra/sam/functions.mk

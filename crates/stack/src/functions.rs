@@ -1,0 +1,176 @@
+//! The two functions, the layer that carries their config, and what invokes them.
+
+use muster_core::config::{Architecture, Config};
+use serde_json::{Value, json};
+
+use crate::Error;
+use crate::bundle::{CA_FILE, CONFIG_FILE};
+use crate::cfn::{Template, arn, reference, sub};
+use crate::cluster::task_definition_id;
+use crate::network::{Network, comma_list};
+
+const WEBHOOK_MEMORY_MB: u32 = 256;
+const RECONCILER_MEMORY_MB: u32 = 256;
+const WEBHOOK_TIMEOUT_SECONDS: u32 = 60;
+const RECONCILER_TIMEOUT_SECONDS: u32 = 120;
+const ENVIRONMENT_LIMIT: usize = 4096;
+
+pub fn architecture(config: &Config) -> &'static str {
+    match config.stack.architecture {
+        Architecture::X86_64 => "x86_64",
+        Architecture::Arm64 => "arm64",
+    }
+}
+
+pub fn add(stack: &mut Template, config: &Config, network: &Network) -> Result<(), Error> {
+    // `sam build` runs the Makefile's target `build-ID` in the template's directory.
+    let built_by_make = json!({"BuildMethod": "makefile", "WorkingDirectory": "."});
+    let layer = json!({"LayerName": sub("${AWS::StackName}-config"), "ContentUri": "."});
+    stack.add("ConfigLayer", "AWS::Serverless::LayerVersion", layer)["Metadata"] = built_by_make.clone();
+
+    let environment = environment(config, network)?;
+    let subnets = &config.stack.function_subnets;
+    let vpc = (!subnets.is_empty())
+        .then(|| json!({"SubnetIds": subnets, "SecurityGroupIds": network.security_groups}));
+    for (name, description, memory, timeout) in [
+        ("Webhook", "Records deliveries and launches runners", WEBHOOK_MEMORY_MB, WEBHOOK_TIMEOUT_SECONDS),
+        (
+            "Reconciler",
+            "Scans the forges, follows tasks and cleans up",
+            RECONCILER_MEMORY_MB,
+            RECONCILER_TIMEOUT_SECONDS,
+        ),
+    ] {
+        let (id, logs) = (format!("{name}Function"), format!("{name}Logs"));
+        stack.add_log_group(&logs, &name.to_ascii_lowercase(), config.stack.log_retention_days);
+        let function = json!({
+            "Description": description,
+            "CodeUri": ".",
+            "Runtime": "provided.al2023",
+            "Handler": "bootstrap",
+            "Architectures": [architecture(config)],
+            "MemorySize": memory,
+            "Timeout": timeout,
+            "Role": arn(&format!("{name}Role")),
+            "Layers": [reference("ConfigLayer")],
+            "Environment": {"Variables": environment},
+            "LoggingConfig": {"LogGroup": reference(&logs)},
+            "VpcConfig": vpc,
+        });
+        let function = stack.add(&id, "AWS::Serverless::Function", function);
+        function["Metadata"] = built_by_make.clone();
+        function["DependsOn"] = json!(["ClusterCapacity", "BucketPolicy"]);
+        stack.output(&id, description, reference(&id));
+    }
+    add_api(stack);
+    add_rules(stack);
+    Ok(())
+}
+
+fn environment(config: &Config, network: &Network) -> Result<Value, Error> {
+    let definitions: Vec<_> = config
+        .pools
+        .values()
+        .map(|pool| format!("{}=${{{}}}", pool.name, task_definition_id(pool)))
+        .collect();
+    Error::unless_within(
+        ENVIRONMENT_LIMIT,
+        longest_environment(config, network),
+        "the functions' environment, which lists every pool,",
+        "shorten the names of the stack and its pools, or move some pools to a second stack",
+    )?;
+    Ok(json!({
+        "MUSTER_CONFIG": format!("/opt/{CONFIG_FILE}"),
+        "MUSTER_CONFIG_DIGEST": config.digest,
+        "MUSTER_CA_FILE": config.stack.ca_file.as_ref().map(|_| format!("/opt/{CA_FILE}")),
+        "MUSTER_STACK": reference("AWS::StackName"),
+        "MUSTER_DEPLOYMENT": reference("AWS::StackId"),
+        "MUSTER_TABLE": reference("Table"),
+        "MUSTER_BUCKET": reference("Bucket"),
+        "MUSTER_SECRET": reference("Secret"),
+        "MUSTER_CLUSTER": arn("RunnerCluster"),
+        "MUSTER_SUBNETS": comma_list(&network.subnets),
+        "MUSTER_SECURITY_GROUPS": comma_list(&network.security_groups),
+        "MUSTER_TASK_DEFINITIONS": sub(definitions.join(",")),
+        "MUSTER_RUNNER_LOGS": reference("RunnerLogs"),
+    }))
+}
+
+/// An upper bound on the environment's size as JSON, once CloudFormation has filled it in.
+fn longest_environment(config: &Config, network: &Network) -> usize {
+    const NAMES_AND_FIXED_TEXT: usize = 750;
+    const VALUES_WITH_STACK_NAME: usize = 7;
+    let stack = config.stack.name.len();
+    let id = "subnet-0123456789abcdef0,".len();
+    let definition = "=arn:aws-us-gov:ecs:ap-southeast-1:123456789012:task-definition/_:9999,".len() + stack;
+    NAMES_AND_FIXED_TEXT
+        + VALUES_WITH_STACK_NAME * stack
+        + (network.subnets.len() + network.security_groups.len()) * id
+        + config.pools.keys().map(|pool| definition + 2 * pool.len()).sum::<usize>()
+}
+
+fn allow_invocation(stack: &mut Template, id: &str, function: &str, service: &str, source: Value) {
+    let permission = json!({
+        "Action": "lambda:InvokeFunction",
+        "FunctionName": reference(function),
+        "Principal": format!("{service}.amazonaws.com"),
+        "SourceArn": source,
+    });
+    stack.add(id, "AWS::Lambda::Permission", permission);
+}
+
+/// Not throttled below the account's limit, because neither forge retries a delivery.
+fn add_api(stack: &mut Template) {
+    let api = reference("Api");
+    stack.add(
+        "Api",
+        "AWS::ApiGatewayV2::Api",
+        json!({"Name": reference("AWS::StackName"), "ProtocolType": "HTTP"}),
+    );
+    let integration = json!({
+        "ApiId": api,
+        "IntegrationType": "AWS_PROXY",
+        "IntegrationUri": arn("WebhookFunction"),
+        "PayloadFormatVersion": "2.0",
+    });
+    stack.add("ApiIntegration", "AWS::ApiGatewayV2::Integration", integration);
+    let route = json!({
+        "ApiId": api,
+        "RouteKey": "POST /webhook/{forge}",
+        "Target": sub("integrations/${ApiIntegration}"),
+    });
+    stack.add("ApiRoute", "AWS::ApiGatewayV2::Route", route);
+    stack.add(
+        "ApiStage",
+        "AWS::ApiGatewayV2::Stage",
+        json!({"ApiId": api, "StageName": "$default", "AutoDeploy": true}),
+    );
+    let source =
+        sub("arn:${AWS::Partition}:execute-api:${AWS::Region}:${AWS::AccountId}:${Api}/*/POST/webhook/*");
+    allow_invocation(stack, "ApiPermission", "WebhookFunction", "apigateway", source);
+    stack.output("WebhookUrl", "Append /FORGE for a forge's webhook", sub("${Api.ApiEndpoint}/webhook"));
+}
+
+fn add_rules(stack: &mut Template) {
+    let task_events = json!({
+        "source": ["aws.ecs"],
+        "detail-type": ["ECS Task State Change"],
+        "detail": {"clusterArn": [arn("RunnerCluster")], "lastStatus": ["RUNNING", "STOPPED"]},
+    });
+    for (id, mut rule) in [
+        ("Schedule", json!({"ScheduleExpression": "rate(1 minute)"})),
+        ("TaskEvents", json!({"EventPattern": task_events})),
+    ] {
+        rule["Targets"] = json!([{"Id": "reconciler", "Arn": arn("ReconcilerFunction")}]);
+        stack.add(id, "AWS::Events::Rule", rule);
+        allow_invocation(stack, &format!("{id}Permission"), "ReconcilerFunction", "events", arn(id));
+    }
+    // The next sweep repairs whatever an event was for. Lambda would otherwise queue six hours of them.
+    let retries = json!({
+        "FunctionName": reference("ReconcilerFunction"),
+        "Qualifier": "$LATEST",
+        "MaximumRetryAttempts": 0,
+        "MaximumEventAgeInSeconds": 300,
+    });
+    stack.add("ReconcilerRetries", "AWS::Lambda::EventInvokeConfig", retries);
+}

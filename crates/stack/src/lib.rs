@@ -1,0 +1,67 @@
+//! Muster's CloudFormation stack, rendered once for SAM, CDK and the sandbox.
+
+mod bundle;
+mod cfn;
+mod cluster;
+mod error;
+mod functions;
+mod monitoring;
+mod network;
+mod project;
+mod roles;
+mod storage;
+mod task;
+
+use serde_json::{Value, json};
+
+pub use self::bundle::Bundle;
+use self::cfn::{Template, without_nulls};
+pub use self::error::Error;
+pub use self::project::write_sam_project;
+pub use self::storage::create_table_request;
+pub use self::task::{
+    GITEA_IMAGE, GITEA_RUNNER_IMAGE, GITHUB_IMAGE, START_SCRIPT, image, task_definition_request,
+};
+
+/// The lowest limit published for a template that CloudFormation reads from S3 and transforms.
+const TEMPLATE_LIMIT: usize = 460_800;
+
+/// The SAM template.
+pub fn template(bundle: &Bundle) -> Result<Value, Error> {
+    let config = &bundle.config;
+    let mut stack = Template::default();
+    storage::add(&mut stack);
+    let network = network::add(&mut stack, config)?;
+    cluster::add(&mut stack, bundle)?;
+    roles::add(&mut stack, config)?;
+    functions::add(&mut stack, config, &network)?;
+    monitoring::add(&mut stack, config);
+
+    let mut template = without_nulls(json!({
+        "AWSTemplateFormatVersion": "2010-09-09",
+        "Transform": "AWS::Serverless-2016-10-31",
+        "Description": "Muster: ephemeral CI runners on ECS. Rendered from muster.toml by `muster synth`.",
+        "Metadata": {"Muster": {
+            "Version": env!("CARGO_PKG_VERSION"),
+            "ConfigDigest": config.digest,
+            "StackName": config.stack.name,
+            "Region": config.stack.region,
+            "FunctionArchitecture": functions::architecture(config),
+        }},
+        "Resources": stack.resources,
+        "Outputs": stack.outputs,
+    }));
+    template.sort_all_objects();
+    Error::unless_within(
+        TEMPLATE_LIMIT,
+        template.to_string().len(),
+        "the template",
+        "move some pools to a second stack",
+    )?;
+    Ok(template)
+}
+
+/// The SAM template as `muster synth` prints it.
+pub fn render(bundle: &Bundle) -> Result<String, Error> {
+    Ok(format!("{:#}\n", template(bundle)?))
+}

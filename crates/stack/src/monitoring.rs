@@ -1,0 +1,236 @@
+//! The alarms and the dashboard.
+
+use muster_core::config::Config;
+use serde_json::{Value, json};
+
+use crate::cfn::{Template, reference, sub};
+
+const NAMESPACE: &str = "Muster";
+
+/// Raised when `statistic` is at least `threshold` in each of `periods` periods.
+struct Alarm {
+    id: &'static str,
+    meaning: &'static str,
+    runbook: &'static str,
+    metric: &'static str,
+    statistic: &'static str,
+    threshold: u32,
+    period_minutes: u32,
+    periods: u32,
+    missing_data: &'static str,
+}
+
+const SPEND: Alarm = Alarm {
+    id: "SpendLimitAlarm",
+    meaning: "The daily spend limit is reached, so nothing launches.",
+    runbook: "the-spend-limit-is-reached",
+    metric: "SpendLimitReached",
+    statistic: "Maximum",
+    threshold: 1,
+    period_minutes: 5,
+    periods: 1,
+    missing_data: "notBreaching",
+};
+
+const ALARMS: [Alarm; 5] = [
+    Alarm {
+        id: "OldestWaitAlarm",
+        meaning: "A job has waited 15 minutes for a runner.",
+        runbook: "a-job-has-waited-too-long",
+        metric: "OldestWaitSeconds",
+        threshold: 900,
+        ..SPEND
+    },
+    Alarm {
+        id: "NoScanAlarm",
+        meaning: "No scan has been complete for 15 minutes, or the reconciler is not running.",
+        runbook: "no-complete-scan",
+        metric: "SweepAgeSeconds",
+        threshold: 600,
+        periods: 2,
+        missing_data: "breaching",
+        ..SPEND
+    },
+    Alarm {
+        id: "UnannouncedJobsAlarm",
+        meaning: "Within an hour, scans found three jobs that no webhook announced.",
+        runbook: "jobs-found-only-by-scan",
+        metric: "UnannouncedJobs",
+        statistic: "Sum",
+        threshold: 3,
+        period_minutes: 60,
+        ..SPEND
+    },
+    Alarm {
+        id: "OpenBreakerAlarm",
+        meaning: "Runners keep failing to start, so launches are held back.",
+        runbook: "a-breaker-is-open",
+        metric: "OpenBreakers",
+        periods: 2,
+        ..SPEND
+    },
+    Alarm {
+        id: "FailedCleanupAlarm",
+        meaning: "A finished runner's registration or credential could not be removed.",
+        runbook: "clean-up-is-failing",
+        metric: "FailedCleanups",
+        periods: 3,
+        ..SPEND
+    },
+];
+
+/// Namespace, metric, dimension and resource. The API's count adds throttles and failed writes.
+const ERRORS: [[&str; 4]; 3] = [
+    ["AWS/Lambda", "Errors", "FunctionName", "WebhookFunction"],
+    ["AWS/Lambda", "Errors", "FunctionName", "ReconcilerFunction"],
+    ["AWS/ApiGateway", "5xx", "ApiId", "Api"],
+];
+
+pub fn add(stack: &mut Template, config: &Config) {
+    let mut ids = Vec::new();
+    let mut add_alarm = |id, meaning: &str, runbook: &str, mut alarm: Value| {
+        alarm["AlarmDescription"] = format!("{meaning} See docs/runbook.md#{runbook}").into();
+        alarm["ComparisonOperator"] = "GreaterThanOrEqualToThreshold".into();
+        alarm["AlarmActions"] = config.stack.alarm_topic.as_ref().map(|topic| json!([topic])).into();
+        stack.add(id, "AWS::CloudWatch::Alarm", alarm);
+        ids.push(id);
+    };
+    for alarm in ALARMS.iter().chain(config.spend.daily_limit.map(|_| &SPEND)) {
+        let rule = json!({
+            "Namespace": NAMESPACE,
+            "MetricName": alarm.metric,
+            "Dimensions": [{"Name": "Stack", "Value": reference("AWS::StackName")}],
+            "Statistic": alarm.statistic,
+            "Threshold": alarm.threshold,
+            "Period": alarm.period_minutes * 60,
+            "EvaluationPeriods": alarm.periods,
+            "TreatMissingData": alarm.missing_data,
+        });
+        add_alarm(alarm.id, alarm.meaning, alarm.runbook, rule);
+    }
+    add_alarm(
+        "FunctionErrorsAlarm",
+        "The functions failed three times in five minutes.",
+        "function-errors",
+        errors(),
+    );
+
+    const CONSOLE: &str = "https://console.aws.amazon.com/cloudwatch/home?region=${AWS::Region}";
+    let page = if config.stack.dashboard {
+        // Dashboards' names are shared by all regions.
+        let dashboard = json!({
+            "DashboardName": sub("${AWS::StackName}-${AWS::Region}"),
+            "DashboardBody": dashboard(&ids),
+        });
+        stack.add("Overview", "AWS::CloudWatch::Dashboard", dashboard);
+        "dashboards/dashboard/${Overview}"
+    } else {
+        "alarmsV2:"
+    };
+    stack.output("Dashboard", "The stack's health in CloudWatch", sub(format!("{CONSOLE}#{page}")));
+}
+
+fn errors() -> Value {
+    let counts = ERRORS.iter().enumerate().map(|(index, [namespace, metric, dimension, resource])| {
+        let metric = json!({
+            "Namespace": namespace,
+            "MetricName": metric,
+            "Dimensions": [{"Name": dimension, "Value": reference(resource)}],
+        });
+        json!({
+            "Id": format!("m{index}"),
+            "ReturnData": false,
+            "MetricStat": {"Metric": metric, "Stat": "Sum", "Period": 300},
+        })
+    });
+    let total = json!({"Id": "errors", "Expression": "SUM(METRICS())", "ReturnData": true});
+    json!({
+        "Metrics": Value::from_iter(counts.chain([total])),
+        "Threshold": 3,
+        "EvaluationPeriods": 1,
+        "TreatMissingData": "notBreaching",
+    })
+}
+
+/// Figures by pool come from the logs, where they cost no metric each.
+fn dashboard(alarms: &[&str]) -> Value {
+    let widget = |kind: &str, width: u32, height: u32, properties: Value| {
+        json!({
+            "type": kind,
+            "width": width,
+            "height": height,
+            "properties": properties,
+        })
+    };
+    let graph = |title: &str, statistic: &str, metrics: Value| {
+        let properties = json!({
+            "title": title,
+            "region": "${AWS::Region}",
+            "stat": statistic,
+            "period": 60,
+            "metrics": metrics,
+        });
+        widget("metric", 8, 6, properties)
+    };
+    let own = |names: &[&str]| {
+        names.iter().map(|name| json!([NAMESPACE, name, "Stack", "${AWS::StackName}"])).collect()
+    };
+    let logs = |title: &str, view: &str, width: u32, query: &str| {
+        widget(
+            "log",
+            width,
+            6,
+            json!({"title": title, "region": "${AWS::Region}", "view": view, "query": query}),
+        )
+    };
+    let pools = |query: &str| format!("SOURCE '${{ReconcilerLogs}}' | filter message = 'pool' | {query}");
+    let errors = ERRORS.map(|[namespace, metric, dimension, id]| {
+        json!([namespace, metric, dimension, format!("${{{id}}}")])
+    });
+    let alarms: Vec<_> = alarms.iter().map(|id| format!("${{{id}.Arn}}")).collect();
+
+    let widgets = [
+        widget("alarm", 24, 3, json!({"title": "Alarms", "alarms": alarms})),
+        logs(
+            "Pools now",
+            "table",
+            12,
+            &pools(
+                "stats latest(queued) as Queued, latest(starting) as Starting, latest(idle) as Idle, \
+                 latest(busy) as Busy, latest(cap) as Cap by forge, pool",
+            ),
+        ),
+        logs(
+            "Jobs and runners, all pools",
+            "timeSeries",
+            12,
+            &pools(
+                "stats sum(queued) as Queued, sum(starting) as Starting, sum(idle) as Idle, sum(busy) as Busy by bin(1m)",
+            ),
+        ),
+        graph("Oldest waiting job (s)", "Maximum", own(&["OldestWaitSeconds"])),
+        graph("Since the last complete scan (s)", "Maximum", own(&["SweepAgeSeconds"])),
+        graph("Forge API calls left", "Minimum", own(&["AllowanceLeft"])),
+        graph(
+            "Faults",
+            "Maximum",
+            own(&["UnannouncedJobs", "IncompleteListings", "OpenBreakers", "FailedCleanups"]),
+        ),
+        graph(
+            "Deliveries",
+            "Sum",
+            json!([["AWS/ApiGateway", "Count", "ApiId", "${Api}"], [".", "4xx", ".", "."]]),
+        ),
+        graph("Function errors", "Sum", json!(errors)),
+        logs(
+            "Warnings and errors",
+            "table",
+            24,
+            "SOURCE '${WebhookLogs}' | SOURCE '${ReconcilerLogs}' | filter level in ['WARN', 'ERROR'] \
+             | fields @timestamp, level, message, @message | sort @timestamp desc | limit 50",
+        ),
+    ];
+    let mut body = json!({"widgets": widgets});
+    body.sort_all_objects();
+    sub(body.to_string())
+}

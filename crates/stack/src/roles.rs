@@ -1,0 +1,179 @@
+//! Who may do what.
+
+use std::collections::BTreeSet;
+
+use muster_core::config::Config;
+use serde_json::{Value, json};
+
+use crate::cfn::{Template, arn, reference, sub};
+use crate::storage::{CACHE, CREDENTIALS, INDEX, objects};
+use crate::{Error, task};
+
+const INLINE_POLICY_LIMIT: usize = 10_240;
+
+pub fn add(stack: &mut Template, config: &Config) -> Result<(), Error> {
+    let lambda = json!({
+        "Effect": "Allow",
+        "Principal": {"Service": "lambda.amazonaws.com"},
+        "Action": "sts:AssumeRole",
+    });
+    let tasks = json!({
+        "Effect": "Allow",
+        "Principal": {"Service": "ecs-tasks.amazonaws.com"},
+        "Action": "sts:AssumeRole",
+        "Condition": {"StringEquals": {"aws:SourceAccount": reference("AWS::AccountId")}},
+    });
+
+    let mut reconciler = function(config, "ReconcilerLogs");
+    reconciler
+        .extend([in_cluster(allow(&["ecs:ListTasks"], "*")), allow(&["s3:DeleteObject"], objects(CACHE))]);
+
+    // The tasks' roles are shared, so that they outlive a pool that is removed while it has tasks.
+    for (id, trust, statements) in [
+        ("WebhookRole", &lambda, function(config, "WebhookLogs")),
+        ("ReconcilerRole", &lambda, reconciler),
+        ("ExecutionRole", &tasks, execution(config)),
+        ("TaskRole", &tasks, Vec::new()),
+    ] {
+        let empty = statements.is_empty();
+        let policy = json!({"Version": "2012-10-17", "Statement": statements});
+        const ROOM_FOR_ARNS: usize = 1536;
+        Error::unless_within(
+            INLINE_POLICY_LIMIT,
+            policy.to_string().len() + ROOM_FOR_ARNS,
+            &format!("the policy of {id}"),
+            "keep several values in one JSON secret, or move some pools to a second stack",
+        )?;
+        let role = json!({
+            "AssumeRolePolicyDocument": {"Version": "2012-10-17", "Statement": [trust]},
+            "Policies": (!empty).then(|| json!([{"PolicyName": "muster", "PolicyDocument": policy}])),
+        });
+        stack.add(id, "AWS::IAM::Role", role);
+    }
+    Ok(())
+}
+
+fn allow(actions: &[&str], resources: impl Into<Value>) -> Value {
+    json!({"Effect": "Allow", "Action": actions, "Resource": resources.into()})
+}
+
+fn when(mut statement: Value, condition: Value) -> Value {
+    statement["Condition"] = condition;
+    statement
+}
+
+fn in_cluster(statement: Value) -> Value {
+    when(statement, json!({"ArnEquals": {"ecs:cluster": arn("RunnerCluster")}}))
+}
+
+fn write_logs(group: &str) -> Value {
+    allow(&["logs:CreateLogStream", "logs:PutLogEvents"], arn(group))
+}
+
+/// What both functions need, since either may carry out any plan.
+fn function(config: &Config, log_group: &str) -> Vec<Value> {
+    let ecs = |resource: &str| {
+        sub(format!("arn:${{AWS::Partition}}:ecs:${{AWS::Region}}:${{AWS::AccountId}}:{resource}"))
+    };
+    // Any revision: during an update, the old functions and the new policy overlap.
+    let definitions = (config.pools.values())
+        .map(|pool| ecs(&format!("task-definition/{}:*", task::family("${AWS::StackName}", pool))));
+    let task_roles: BTreeSet<_> = config.pools.values().map(|pool| pool.task_role.as_deref()).collect();
+    let passed = task_roles.into_iter().map(|own| own.map_or_else(|| arn("TaskRole"), Value::from));
+
+    let mut statements = vec![
+        write_logs(log_group),
+        allow(&["secretsmanager:GetSecretValue"], reference("Secret")),
+        allow(&["dynamodb:GetItem", "dynamodb:PutItem", "dynamodb:UpdateItem"], arn("Table")),
+        allow(&["dynamodb:Query"], sub(format!("${{Table.Arn}}/index/{INDEX}"))),
+        allow(&["s3:PutObject", "s3:DeleteObject"], objects(CREDENTIALS)),
+        allow(&["s3:GetObject", "s3:PutObject"], objects(CACHE)),
+        // Without this, S3 answers 403 for a key that is merely missing.
+        allow(&["s3:ListBucket"], arn("Bucket")),
+        in_cluster(allow(&["ecs:RunTask"], Value::from_iter(definitions))),
+        allow(&["ecs:DescribeTasks", "ecs:StopTask"], ecs("task/${RunnerCluster}/*")),
+        when(
+            allow(&["iam:PassRole"], Value::from_iter(passed.chain([arn("ExecutionRole")]))),
+            json!({"StringEquals": {"iam:PassedToService": "ecs-tasks.amazonaws.com"}}),
+        ),
+    ];
+    if !config.stack.function_subnets.is_empty() {
+        statements.extend(network_interfaces());
+    }
+    statements
+}
+
+/// Lambda attaches a function to a VPC with the function's role. The function's code may not.
+fn network_interfaces() -> [Value; 2] {
+    let actions = [
+        "ec2:CreateNetworkInterface",
+        "ec2:DeleteNetworkInterface",
+        "ec2:DescribeNetworkInterfaces",
+        "ec2:DescribeSubnets",
+        "ec2:AssignPrivateIpAddresses",
+        "ec2:UnassignPrivateIpAddresses",
+    ];
+    let from_code = json!({"Null": {"lambda:SourceFunctionArn": "false"}});
+    [allow(&actions, "*"), when(json!({"Effect": "Deny", "Action": actions, "Resource": "*"}), from_code)]
+}
+
+/// What ECS needs to start a task. Containers cannot use this role.
+fn execution(config: &Config) -> Vec<Value> {
+    let pools = || config.pools.values();
+    let secrets = || pools().flat_map(|pool| pool.secrets.values());
+    let of = |service| move |arn: &&String| arn.split(':').nth(2) == Some(service);
+    let images = pools().flat_map(|pool| [&pool.image, &pool.runner_image]).flatten();
+    let repositories: BTreeSet<_> = images.filter_map(|image| ecr_repository(image)).collect();
+    let login = repositories.iter().map(|_| "*".to_owned()).collect();
+
+    let as_needed: [(&[&str], BTreeSet<String>); 4] = [
+        (
+            &["secretsmanager:GetSecretValue"],
+            secrets().filter(of("secretsmanager")).flat_map(|arn| secret_arns(arn)).collect(),
+        ),
+        (&["ssm:GetParameters"], secrets().filter(of("ssm")).map(|arn| leading_fields(arn, 6)).collect()),
+        (&["ecr:GetAuthorizationToken"], login),
+        (
+            &["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"],
+            repositories,
+        ),
+    ];
+    let always = [
+        write_logs("RunnerLogs"),
+        allow(&["s3:GetObject"], objects(CREDENTIALS)),
+        allow(&["s3:GetBucketLocation"], arn("Bucket")),
+    ];
+    let needed = as_needed.into_iter().filter(|(_, resources)| !resources.is_empty());
+    always
+        .into_iter()
+        .chain(needed.map(|(actions, resources)| allow(actions, Value::from_iter(resources))))
+        .collect()
+}
+
+/// ECS takes a JSON key and a version after an ARN, which IAM does not.
+fn leading_fields(arn: &str, count: usize) -> String {
+    arn.split(':').take(count).collect::<Vec<_>>().join(":")
+}
+
+/// IAM compares the whole ARN, and people often leave out its six random characters.
+fn secret_arns(reference: &str) -> [String; 2] {
+    let arn = leading_fields(reference, 7);
+    [format!("{arn}-??????"), arn]
+}
+
+/// The ARN of the private ECR repository that holds `image`, if one does.
+fn ecr_repository(image: &str) -> Option<String> {
+    let (host, path) = image.split_once('/')?;
+    let name = path.split([':', '@']).next()?;
+    let ([account, "dkr", "ecr" | "ecr-fips", region, "amazonaws", ..]
+    | [account, "dkr-ecr" | "dkr-ecr-fips", region, "on", ..]) = host.split('.').collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    let partition = match region {
+        _ if region.starts_with("cn-") => "aws-cn",
+        _ if region.starts_with("us-gov-") => "aws-us-gov",
+        _ => "aws",
+    };
+    Some(format!("arn:{partition}:ecr:{region}:{account}:repository/{name}"))
+}

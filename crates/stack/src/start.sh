@@ -1,0 +1,1 @@
+../../../infra/runner/start.sh
