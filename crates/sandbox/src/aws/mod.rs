@@ -1,1 +1,138 @@
-//! AWS.
+//! DynamoDB, ECS, S3 and Secrets Manager behind one loopback endpoint, and a host for Lambda functions.
+//!
+//! Only the operations that Muster needs exist; the rest are refused. Requests must be signed, but
+//! signatures are not verified and IAM is not enforced: [`Aws::calls`] says what a policy would have to allow.
+
+mod calls;
+pub mod dynamodb;
+pub mod ecs;
+mod endpoint;
+pub mod host;
+pub mod lambda;
+mod process;
+pub mod s3;
+pub mod secrets;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use self::calls::{Access, Call};
+use self::dynamodb::DynamoDb;
+use self::ecs::Ecs;
+use self::endpoint::Endpoint;
+pub use self::endpoint::Service;
+use self::host::TaskHost;
+use self::s3::S3;
+use self::secrets::Secrets;
+use crate::faults::Faults;
+use crate::serve::Server;
+
+pub const REGION: &str = "us-east-1";
+pub const ACCOUNT: &str = "123456789012";
+
+/// One account in one Region. Dropping it closes the endpoint and kills every task.
+pub struct Aws {
+    endpoint: Arc<Endpoint>,
+    server: Server,
+}
+
+impl Aws {
+    /// Start on a free loopback port, with `host` running the ECS tasks. Needs a Tokio runtime.
+    pub fn start(host: impl TaskHost) -> Self {
+        let endpoint = Arc::new(Endpoint::new(Arc::new(host)));
+        Self { server: Server::start(endpoint.clone().router()), endpoint }
+    }
+
+    pub fn url(&self) -> String {
+        self.server.url()
+    }
+
+    /// The variables that point an AWS SDK here. `caller` is the access key id, which [`Call`] reports.
+    pub fn environment(&self, caller: &str) -> BTreeMap<String, String> {
+        variables([
+            ("AWS_ENDPOINT_URL", &self.url()),
+            ("AWS_REGION", REGION),
+            ("AWS_ACCESS_KEY_ID", caller),
+            ("AWS_SECRET_ACCESS_KEY", "sandbox"),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+        ])
+    }
+
+    pub fn dynamodb(&self) -> &DynamoDb {
+        &self.endpoint.dynamodb
+    }
+
+    pub fn ecs(&self) -> &Ecs {
+        &self.endpoint.ecs
+    }
+
+    pub fn s3(&self) -> &S3 {
+        &self.endpoint.s3
+    }
+
+    pub fn secrets(&self) -> &Secrets {
+        &self.endpoint.secrets
+    }
+
+    /// Calls are described as `ecs:RunTask`, `dynamodb:PutItem PARTITION_KEY SORT_KEY`, `s3:PutObject KEY`
+    /// and `secretsmanager:GetSecretValue SECRET_ID`.
+    pub fn faults(&self) -> &Faults {
+        &self.endpoint.faults
+    }
+
+    pub fn set_latency(&self, service: Service, latency: Duration) {
+        lock(&self.endpoint.latency).insert(service, latency);
+    }
+
+    /// From now on, keep every signed call, and keep stopped tasks beyond the hour that ECS does.
+    pub fn record_calls(&self) {
+        lock(&self.endpoint.calls).get_or_insert_default();
+        self.ecs().keep_stopped_tasks();
+    }
+
+    /// The calls that have arrived, including those that were refused or met a fault.
+    ///
+    /// # Panics
+    /// Unless [`record_calls`](Self::record_calls) came first, so that no check passes on an empty log.
+    pub fn calls(&self) -> Vec<Call> {
+        lock(&self.endpoint.calls).clone().expect("calls are not being recorded: call record_calls first")
+    }
+
+    /// Like dropping, but returns only once every task has been killed.
+    pub async fn shutdown(&self) {
+        if let Some(mut lives) = self.ecs().close() {
+            lives.shutdown().await;
+        }
+    }
+}
+
+impl Drop for Aws {
+    fn drop(&mut self) {
+        self.ecs().close();
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn variables<const N: usize>(pairs: [(&str, &str); N]) -> BTreeMap<String, String> {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+fn arn(service: &str, resource: &str) -> String {
+    format!("arn:aws:{service}:{REGION}:{ACCOUNT}:{resource}")
+}
+
+/// Random, in the shape of a UUID.
+fn unique_id() -> String {
+    let hex = format!("{:032x}", fastrand::u128(..));
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}
+
+/// A time as the JSON APIs write it.
+fn epoch_seconds(time: jiff::Timestamp) -> serde_json::Value {
+    (time.as_millisecond() as f64 / 1000.0).into()
+}

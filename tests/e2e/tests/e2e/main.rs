@@ -1,4 +1,5 @@
 //! One binary for all end-to-end tests, so that it is linked once.
 
+mod aws_stand_ins;
 mod gitea_harness;
 mod start_script;

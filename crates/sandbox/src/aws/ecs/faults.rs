@@ -1,0 +1,64 @@
+//! The ways in which RunTask fails, ready to inject.
+//!
+//! An injected reply is not remembered against its `clientToken`. For failures that are, use the quota and
+//! the shortages in [`Settings`](super::Settings).
+
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::invalid;
+use crate::aws::wire::{self, ApiError};
+use crate::faults::Fault;
+
+pub(super) const NO_CAPACITY: &str =
+    "Capacity is unavailable at this time. Please try again later or in a different availability zone";
+pub(super) const OVER_QUOTA: &str =
+    "You\u{2019}ve reached the limit on the number of vCPUs you can run concurrently";
+
+pub fn throttle() -> Fault {
+    Fault::Reply(throttled().into_response())
+}
+
+/// EC2's throttle, which ECS passes on as if the request were wrong.
+pub fn disguised_throttle() -> Fault {
+    let message = "Error retrieving security group information: Request limit exceeded. \
+        (Service: AmazonEC2; Status Code: 503; Error Code: RequestLimitExceeded)";
+    Fault::Reply(invalid(message).into_response())
+}
+
+pub fn server_error() -> Fault {
+    let mut error = ApiError::new("ServerException", "Service Unavailable. Please try again later.");
+    error.status = StatusCode::INTERNAL_SERVER_ERROR;
+    Fault::Reply(error.into_response())
+}
+
+/// 200, with no task.
+pub fn capacity_failure() -> Fault {
+    no_task(NO_CAPACITY)
+}
+
+/// 200, with no task.
+pub fn quota_failure() -> Fault {
+    no_task(OVER_QUOTA)
+}
+
+pub fn quota_exception() -> Fault {
+    Fault::Reply(over_quota().into_response())
+}
+
+fn no_task(reason: &str) -> Fault {
+    let body = json!({ "tasks": [], "failures": [failure(reason)] });
+    Fault::Reply(wire::response(StatusCode::OK, wire::JSON_1_1, body.to_string()))
+}
+
+pub(super) fn failure(reason: &str) -> Value {
+    json!({ "reason": reason })
+}
+
+pub(super) fn throttled() -> ApiError {
+    ApiError::new("ThrottlingException", "Rate exceeded")
+}
+
+pub(super) fn over_quota() -> ApiError {
+    ApiError::new("ClientException", OVER_QUOTA)
+}

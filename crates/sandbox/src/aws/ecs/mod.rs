@@ -1,0 +1,231 @@
+//! ECS: one cluster, whose tasks a [`TaskHost`] runs.
+
+mod api;
+mod definition;
+pub mod faults;
+mod launch;
+mod life;
+mod request;
+mod task;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Context;
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use self::definition::Definition;
+use self::launch::{RateLimit, Receipt};
+pub use self::task::{Status, Stop, Task};
+use super::host::TaskHost;
+use super::s3::S3;
+use super::wire::ApiError;
+use super::{arn, lock};
+
+pub const CLUSTER: &str = "muster";
+pub const SUBNETS: [&str; 2] = ["subnet-0a000000000000001", "subnet-0a000000000000002"];
+pub const SECURITY_GROUP: &str = "sg-0a000000000000001";
+
+const ON_DEMAND: &str = "FARGATE";
+const SPOT: &str = "FARGATE_SPOT";
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub cluster: String,
+    pub subnets: Vec<String>,
+    pub security_groups: Vec<String>,
+    pub capacity_providers: Vec<String>,
+    /// From RunTask until the environment files are fetched and the container starts.
+    pub boot_time: Duration,
+    /// How long a new task is unknown to DescribeTasks, ListTasks and StopTask.
+    pub visibility_delay: Duration,
+    /// Concurrent vCPUs, counted apart for on-demand and Spot.
+    pub vcpu_quota: Option<u32>,
+    /// AWS has been seen to report the quota both in `failures` and as an exception.
+    pub quota_is_exception: bool,
+    pub on_demand_shortage: bool,
+    pub spot_shortage: bool,
+    pub run_task_burst: u32,
+    pub run_task_per_second: u32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            cluster: CLUSTER.into(),
+            subnets: SUBNETS.map(Into::into).into(),
+            security_groups: vec![SECURITY_GROUP.into()],
+            capacity_providers: vec![ON_DEMAND.into(), SPOT.into()],
+            boot_time: Duration::ZERO,
+            visibility_delay: Duration::ZERO,
+            vcpu_quota: None,
+            quota_is_exception: false,
+            on_demand_shortage: false,
+            spot_shortage: false,
+            run_task_burst: 100,
+            run_task_per_second: 20,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Ecs {
+    state: Arc<Mutex<State>>,
+    host: Arc<dyn TaskHost>,
+    s3: Arc<S3>,
+}
+
+#[derive(Default)]
+struct State {
+    settings: Settings,
+    definitions: Vec<Arc<Definition>>,
+    /// By order of launch.
+    tasks: BTreeMap<u64, Task>,
+    launched: u64,
+    peak_tasks: usize,
+    keep_stopped_tasks: bool,
+    /// By `clientToken`.
+    receipts: HashMap<String, Receipt>,
+    rate_limit: RateLimit,
+    failing_boots: Option<(usize, String)>,
+    subscribers: Vec<mpsc::UnboundedSender<Value>>,
+    /// `None` once the sandbox has ended.
+    lives: Option<JoinSet<()>>,
+}
+
+impl Ecs {
+    pub(super) fn new(host: Arc<dyn TaskHost>, s3: Arc<S3>) -> Self {
+        let state = State { lives: Some(JoinSet::new()), ..State::default() };
+        Self { state: Arc::new(Mutex::new(state)), host, s3 }
+    }
+
+    /// Change the settings. Tasks already launched keep their boot time and visibility delay.
+    pub fn configure(&self, change: impl FnOnce(&mut Settings)) {
+        change(&mut lock(&self.state).settings);
+    }
+
+    pub fn cluster_arn(&self) -> String {
+        cluster_arn(&lock(&self.state).settings.cluster)
+    }
+
+    /// Register the body of a RegisterTaskDefinition request, and return the new revision's ARN.
+    pub fn register_task_definition(&self, request: &Value) -> anyhow::Result<String> {
+        let mut state = lock(&self.state);
+        let revision = state.definitions.iter().filter(|known| request["family"] == known.family).count() + 1;
+        let definition = Definition::new(request, revision)
+            .with_context(|| format!("could not register task definition {}", request["family"]))?;
+        let arn = definition.arn.clone();
+        state.definitions.push(Arc::new(definition));
+        Ok(arn)
+    }
+
+    /// The next `times` boots (`usize::MAX` for all, 0 for none) end as `TaskFailedToStart` with `reason`.
+    pub fn fail_boots(&self, times: usize, reason: &str) {
+        lock(&self.state).failing_boots = Some((times, reason.to_owned()));
+    }
+
+    /// Reclaim a Spot task, given its id or ARN: SIGTERM now, SIGKILL after its `stopTimeout`.
+    pub fn interrupt(&self, task: &str) -> anyhow::Result<()> {
+        let mut state = lock(&self.state);
+        let task = state.task(task).with_context(|| format!("there is no task {task}"))?;
+        anyhow::ensure!(task.capacity_provider == SPOT, "task {} is not on Spot", task.id);
+        let number = task.number;
+        state.stop(number, Stop::new("SpotInterruption", "Your Spot Task was interrupted."));
+        Ok(())
+    }
+
+    /// Every later change to a task, as EventBridge delivers an "ECS Task State Change".
+    pub fn subscribe(&self) -> mpsc::UnboundedReceiver<Value> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        lock(&self.state).subscribers.push(sender);
+        receiver
+    }
+
+    /// The tasks, oldest first. Stopped ones are forgotten after an hour, unless calls are being recorded.
+    pub fn tasks(&self) -> Vec<Task> {
+        lock(&self.state).tasks.values().cloned().collect()
+    }
+
+    /// The most tasks that have been short of `STOPPED` at one time.
+    pub fn peak_tasks(&self) -> usize {
+        lock(&self.state).peak_tasks
+    }
+
+    /// The task ARN and the reason of each StopTask call that found its task.
+    pub fn stop_task_calls(&self) -> Vec<(String, String)> {
+        let state = lock(&self.state);
+        let calls = state
+            .tasks
+            .values()
+            .flat_map(|task| task.stop_task_reasons.iter().map(|reason| (task.arn.clone(), reason.clone())));
+        calls.collect()
+    }
+
+    pub(super) fn keep_stopped_tasks(&self) {
+        lock(&self.state).keep_stopped_tasks = true;
+    }
+
+    /// Start no more tasks. Dropping the result kills those that are alive.
+    pub(super) fn close(&self) -> Option<JoinSet<()>> {
+        let mut state = lock(&self.state);
+        state.subscribers.clear();
+        state.lives.take()
+    }
+}
+
+impl State {
+    fn task(&self, id_or_arn: &str) -> Option<&Task> {
+        self.tasks.values().rev().find(|task| task.id == id_or_arn || task.arn == id_or_arn)
+    }
+
+    fn live_tasks(&self) -> impl Iterator<Item = &Task> {
+        self.tasks.values().filter(|task| task.status != Status::Stopped)
+    }
+
+    /// Find a definition by ARN, `family:revision`, or family (the newest revision).
+    fn definition(&self, name: &str) -> Option<&Arc<Definition>> {
+        let arn = definition::arn_of(name);
+        self.definitions
+            .iter()
+            .rev()
+            .find(|known| known.arn == arn || definition::arn_of(&known.family) == arn)
+    }
+
+    /// Change a task, and publish the change.
+    fn update(&mut self, number: u64, change: impl FnOnce(&mut Task)) {
+        let task = self.tasks.get_mut(&number).expect("only stopped tasks are forgotten");
+        change(task);
+        task.version += 1;
+        self.subscribers.retain(|subscriber| subscriber.send(task.event()).is_ok());
+    }
+
+    /// Begin to stop a task. The first cause stands.
+    fn stop(&mut self, number: u64, stop: Stop) {
+        if self.tasks[&number].stop.is_none() {
+            self.update(number, |task| task.begin_stopping(stop));
+        }
+    }
+}
+
+fn cluster_arn(name_or_arn: &str) -> String {
+    full_arn("cluster", name_or_arn)
+}
+
+fn full_arn(kind: &str, name_or_arn: &str) -> String {
+    if name_or_arn.starts_with("arn:") {
+        name_or_arn.to_owned()
+    } else {
+        arn("ecs", &format!("{kind}/{name_or_arn}"))
+    }
+}
+
+fn invalid(message: impl Into<String>) -> ApiError {
+    ApiError::new("InvalidParameterException", message)
+}
+
+fn require(condition: bool, message: &str) -> Result<(), ApiError> {
+    if condition { Ok(()) } else { Err(invalid(message)) }
+}

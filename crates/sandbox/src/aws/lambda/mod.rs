@@ -1,0 +1,227 @@
+//! Lambda: runs a built function as real processes, through the Runtime API.
+
+mod events;
+mod instance;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use bytes::Bytes;
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
+
+pub use self::events::{Encoding, Gateway};
+use self::instance::Instance;
+use super::lock;
+
+const MAX_PAYLOAD: usize = 6 << 20;
+const LOG: &str = "output.log";
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub name: String,
+    pub program: PathBuf,
+    pub arguments: Vec<String>,
+    /// Beside `PATH`, `HOME` and the variables that Lambda sets.
+    pub environment: BTreeMap<String, String>,
+    pub timeout: Duration,
+    /// The most instances at once. Further invocations wait, where Lambda would throttle them.
+    pub concurrency: usize,
+    /// Told to the function, and not enforced.
+    pub memory_mb: u32,
+}
+
+impl Config {
+    pub fn new(name: &str, program: impl Into<PathBuf>) -> Self {
+        Self {
+            name: name.to_owned(),
+            program: program.into(),
+            arguments: Vec::new(),
+            environment: BTreeMap::new(),
+            timeout: Duration::from_secs(30),
+            concurrency: 10,
+            memory_mb: 128,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Invocation {
+    pub result: Result<Value, Failure>,
+    /// Until the answer, including any cold start but not a wait for a free instance.
+    pub elapsed: Duration,
+    pub cold_start: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Failure {
+    /// The function posted this error, for the invocation or for its start.
+    Error(Value),
+    TimedOut,
+    Exited(i32),
+    Killed,
+    /// The invocation could not be carried out, for this reason.
+    Refused(String),
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Error(error) => write!(f, "the function reported {error}"),
+            Self::TimedOut => write!(f, "the function timed out"),
+            Self::Exited(code) => write!(f, "the function exited with code {code}"),
+            Self::Killed => write!(f, "the function was killed"),
+            Self::Refused(reason) => f.write_str(reason),
+        }
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// A deployed function. Dropping it kills its instances.
+pub struct Function(Arc<Fleet>);
+
+struct Fleet {
+    config: Config,
+    directory: TempDir,
+    log: File,
+    places: Arc<Semaphore>,
+    frozen: Mutex<Vec<Instance>>,
+    busy: watch::Sender<usize>,
+    kill: watch::Sender<()>,
+    cold_starts: AtomicUsize,
+    peak_rss: AtomicU64,
+}
+
+impl Function {
+    /// No process starts until the first invocation.
+    pub fn new(config: Config) -> anyhow::Result<Self> {
+        let directory = tempfile::tempdir().context("could not create the function's directory")?;
+        let log = File::options().create(true).append(true).open(directory.path().join(LOG));
+        Ok(Self(Arc::new(Fleet {
+            places: Arc::new(Semaphore::new(config.concurrency)),
+            config,
+            directory,
+            log: log.context("could not create the function's log")?,
+            frozen: Mutex::default(),
+            busy: watch::Sender::new(0),
+            kill: watch::Sender::new(()),
+            cold_starts: AtomicUsize::new(0),
+            peak_rss: AtomicU64::new(0),
+        })))
+    }
+
+    /// Returns once the function has answered. Its instance stays busy until it asks for the next event.
+    pub async fn invoke(&self, payload: &Value) -> Invocation {
+        let payload = Bytes::from(payload.to_string());
+        if payload.len() > MAX_PAYLOAD {
+            return refused("the payload is larger than 6 MB".into());
+        }
+        let turn = Turn::wait(&self.0).await;
+        let started = Instant::now();
+        let (instance, cold_start) = match self.0.instance() {
+            Ok(found) => found,
+            Err(error) => {
+                return refused(format!("could not run {}: {error}", self.0.config.program.display()));
+            }
+        };
+        let (answer, answered) = oneshot::channel();
+        tokio::spawn(turn.serve(instance, payload, answer));
+        let result = answered.await.unwrap_or(Err(Failure::Killed));
+        Invocation { result, elapsed: started.elapsed(), cold_start }
+    }
+
+    /// Wait until no invocation is waiting or at work.
+    pub async fn idle(&self) {
+        let _ = self.0.busy.subscribe().wait_for(|&busy| busy == 0).await;
+    }
+
+    /// Kill every instance, at work or not. The next invocation is a cold start.
+    pub fn kill_all(&self) {
+        let mut frozen = lock(&self.0.frozen);
+        self.0.kill.send_replace(());
+        frozen.clear();
+    }
+
+    /// What all instances have written to stdout and stderr.
+    pub fn output(&self) -> String {
+        let output = std::fs::read(self.0.directory.path().join(LOG)).expect("the function's log has gone");
+        String::from_utf8_lossy(&output).into_owned()
+    }
+
+    pub fn cold_starts(&self) -> usize {
+        self.0.cold_starts.load(Ordering::Relaxed)
+    }
+
+    /// The most bytes that an instance had held by the end of an invocation. Known on Linux only.
+    pub fn peak_rss(&self) -> Option<u64> {
+        Some(self.0.peak_rss.load(Ordering::Relaxed)).filter(|&bytes| bytes > 0)
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        self.kill_all();
+    }
+}
+
+fn refused(reason: String) -> Invocation {
+    Invocation { result: Err(Failure::Refused(reason)), elapsed: Duration::ZERO, cold_start: false }
+}
+
+impl Fleet {
+    /// The instance that worked last, or else a new one, and whether it is new.
+    fn instance(&self) -> std::io::Result<(Instance, bool)> {
+        if let Some(instance) = lock(&self.frozen).pop() {
+            return Ok((instance, false));
+        }
+        let instance = Instance::start(&self.config, self.directory.path(), &self.log)?;
+        self.cold_starts.fetch_add(1, Ordering::Relaxed);
+        Ok((instance, true))
+    }
+}
+
+/// One invocation's hold on the function, from its arrival until its instance is free.
+struct Turn {
+    fleet: Arc<Fleet>,
+    killed: watch::Receiver<()>,
+    place: Option<OwnedSemaphorePermit>,
+}
+
+impl Turn {
+    async fn wait(fleet: &Arc<Fleet>) -> Self {
+        fleet.busy.send_modify(|busy| *busy += 1);
+        let mut turn = Self { fleet: fleet.clone(), killed: fleet.kill.subscribe(), place: None };
+        turn.place = fleet.places.clone().acquire_owned().await.ok();
+        turn.killed.mark_unchanged();
+        turn
+    }
+
+    async fn serve(mut self, mut instance: Instance, payload: Bytes, answer: instance::Answer) {
+        let mut answer = Some(answer);
+        let ended = tokio::select! {
+            biased;
+            _ = self.killed.changed() => Err(Failure::Killed),
+            ended = instance.serve(&self.fleet.config, payload, &mut answer) => ended,
+        };
+        self.fleet.peak_rss.fetch_max(instance.peak_rss().unwrap_or(0), Ordering::Relaxed);
+        let mut frozen = lock(&self.fleet.frozen);
+        match (ended, answer) {
+            (Ok(()), _) if matches!(self.killed.has_changed(), Ok(false)) => frozen.push(instance),
+            (Err(failure), Some(answer)) => drop(answer.send(Err(failure))),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.fleet.busy.send_modify(|busy| *busy -= 1);
+    }
+}

@@ -1,0 +1,58 @@
+//! The AWS stand-ins, through the real SDK clients: what they do, and what they refuse.
+
+mod dynamodb;
+mod ecs;
+mod lambda;
+mod storage;
+mod tasks;
+
+use std::time::Duration;
+
+use aws_config::retry::RetryConfig;
+use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_sdk_ecs::config::{Credentials, SharedCredentialsProvider};
+use aws_sdk_ecs::error::ProvideErrorMetadata;
+use muster_sandbox::aws::{Aws, REGION};
+
+fn sdk(aws: &Aws) -> SdkConfig {
+    let credentials = Credentials::new("tester", "sandbox", None, None, "test");
+    SdkConfig::builder()
+        .behavior_version(BehaviorVersion::latest())
+        .region(Region::new(REGION))
+        .endpoint_url(aws.url())
+        .credentials_provider(SharedCredentialsProvider::new(credentials))
+        .retry_config(RetryConfig::disabled())
+        .build()
+}
+
+/// The code and message of a call that must have been refused.
+#[track_caller]
+fn refusal<T: std::fmt::Debug>(result: Result<T, impl ProvideErrorMetadata>) -> String {
+    let error = result.unwrap_err();
+    format!("{}: {}", error.code().unwrap_or("no reply"), error.message().unwrap_or_default())
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T, impl ProvideErrorMetadata>, expected: &str) {
+    let refusal = refusal(result);
+    assert!(refusal.contains(expected), "expected {expected:?} in {refusal:?}");
+}
+
+async fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let found = async {
+        loop {
+            match look() {
+                Some(found) => return found,
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), found).await.unwrap_or_else(|_| panic!("never saw {what}"))
+}
+
+/// Wait until a process is gone, or is a zombie.
+async fn until_dead(pid: &str) {
+    let alive =
+        || std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
+    eventually("the process end", || (!alive()).then_some(())).await;
+}
