@@ -1,0 +1,135 @@
+//! The runner protocol: Connect with JSON, in which 64-bit integers are strings and every failure is a 500.
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::forge::runners::runner_token;
+use crate::forge::wire::{self, Incoming};
+use crate::forge::{Call, Conclusion, Forge, Gone, RunnerId, Scope, uuid};
+
+/// The fields of all five requests.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Message {
+    name: String,
+    token: String,
+    version: String,
+    labels: Vec<String>,
+    ephemeral: bool,
+    tasks_version: Value,
+    state: TaskState,
+    rows: Vec<Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TaskState {
+    id: Value,
+    result: Option<String>,
+}
+
+struct Failure(&'static str);
+
+impl From<Gone> for Failure {
+    fn from(Gone: Gone) -> Self {
+        Self("rpc error: code = Unauthenticated desc = unregistered runner")
+    }
+}
+
+impl Forge {
+    pub(super) fn serve_gitea_runner(&mut self, request: &Incoming, method: &str) -> Response<Bytes> {
+        let error =
+            |status, code, message: &str| wire::json(status, &json!({ "code": code, "message": message }));
+        if request.method() != "POST" {
+            return wire::empty(StatusCode::METHOD_NOT_ALLOWED);
+        }
+        if !request.header("content-type").is_some_and(|value| value.starts_with("application/json")) {
+            return wire::empty(StatusCode::UNSUPPORTED_MEDIA_TYPE);
+        }
+        let message: Message = match serde_json::from_slice(request.http.body()) {
+            Ok(message) => message,
+            Err(cause) => return error(StatusCode::BAD_REQUEST, "invalid_argument", &cause.to_string()),
+        };
+        let reply = match method {
+            "Register" => self.register_runner(request, message),
+            "Declare" => self.declare(request, message),
+            "FetchTask" => self.fetch_task(request, &message),
+            "UpdateLog" => self.update_log(request, &message),
+            "UpdateTask" => self.update_task(request, message.state),
+            _ => return wire::empty(StatusCode::NOT_FOUND),
+        };
+        match reply {
+            Ok(body) => wire::ok(&body),
+            Err(Failure(message)) => error(StatusCode::INTERNAL_SERVER_ERROR, "unknown", message),
+        }
+    }
+
+    fn register_runner(&mut self, request: &Incoming, message: Message) -> Result<Value, Failure> {
+        self.count(Call::Register, request.now).paid += 1;
+        if message.token.is_empty() || message.name.is_empty() {
+            return Err(Failure("missing runner token, name"));
+        }
+        let scope = self.registration_tokens.get(&message.token).copied();
+        let scope = scope.filter(|scope| !matches!(scope, Scope::Repo(id) if self.repos[id].removed));
+        let scope = scope.ok_or(Failure("runner registration token not found"))?;
+        let id = self.register(scope, message.name, message.labels, message.ephemeral);
+        let mut runner = self.describe_runner(id);
+        runner["token"] = runner_token(id).into();
+        if message.ephemeral {
+            runner["ephemeral"] = true.into();
+        }
+        Ok(json!({ "runner": runner }))
+    }
+
+    fn declare(&mut self, request: &Incoming, message: Message) -> Result<Value, Failure> {
+        let id = self.hear_from(request)?;
+        let runner = self.runner_mut(id)?;
+        (runner.labels, runner.stalled_at) = (message.labels, None);
+        let mut runner = self.describe_runner(id);
+        runner["version"] = message.version.into();
+        Ok(json!({ "runner": runner }))
+    }
+
+    fn fetch_task(&mut self, request: &Incoming, message: &Message) -> Result<Value, Failure> {
+        let id = self.hear_from(request)?;
+        let version = (self.scopes[&self.runners[&id].scope].queue_version + 1).to_string();
+        let mut reply = json!({ "tasksVersion": version });
+        // The queue is not searched for a runner that has seen this version of it.
+        if message.tasks_version != version
+            && let Some(job) = self.fetch(id, request.now)?
+        {
+            let job = &self.jobs[&job];
+            let repository = &self.repos[&job.repo].full_name;
+            let context =
+                json!({ "job": job.spec.name, "repository": repository, "run_id": job.run.to_string() });
+            // A task's id is not its job's.
+            reply["task"] = json!({ "id": id.to_string(), "context": context });
+        }
+        Ok(reply)
+    }
+
+    fn update_log(&mut self, request: &Incoming, message: &Message) -> Result<Value, Failure> {
+        self.hear_from(request)?;
+        Ok(json!({ "ackIndex": message.rows.len().to_string() }))
+    }
+
+    fn update_task(&mut self, request: &Incoming, state: TaskState) -> Result<Value, Failure> {
+        let id = self.hear_from(request)?;
+        let conclusion = match state.result.as_deref() {
+            Some("RESULT_SUCCESS") => Conclusion::Success,
+            Some("RESULT_FAILURE") => Conclusion::Failure,
+            Some("RESULT_CANCELLED") => Conclusion::Cancelled,
+            Some("RESULT_SKIPPED") => Conclusion::Skipped,
+            _ => return Ok(json!({ "state": { "id": state.id } })),
+        };
+        self.finish(id, conclusion, request.now)?;
+        Ok(json!({ "state": { "id": state.id, "result": state.result } }))
+    }
+
+    fn describe_runner(&self, id: RunnerId) -> Value {
+        let runner = &self.runners[&id];
+        json!({ "id": id.to_string(), "uuid": uuid(id), "name": runner.name, "labels": runner.labels })
+    }
+}

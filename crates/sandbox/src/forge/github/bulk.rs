@@ -1,0 +1,110 @@
+//! The fields that GitHub's schemas require and a dispatcher never reads.
+
+use serde_json::{Value, json};
+
+use crate::forge::model::Owner;
+use crate::forge::{Forge, Job, Repo, Run, digest};
+
+pub const LONG_AGO: &str = "2024-01-01T00:00:00Z";
+
+const ACCOUNT_LINKS: &str = "events followers following gists organizations received_events repos starred \
+    subscriptions";
+const ORGANISATION_LINKS: &str = "events hooks issues members public_members repos";
+const REPO_LINKS: &str = "archive assignees blobs branches collaborators comments commits compare contents \
+    contributors deployments downloads events forks git_commits git_refs git_tags hooks issue_comment \
+    issue_events issues keys labels languages merges milestones notifications pulls releases stargazers \
+    statuses subscribers subscription tags teams trees";
+const REPO_COUNTS: &str = "forks forks_count network_count open_issues open_issues_count size \
+    stargazers_count subscribers_count watchers watchers_count";
+const REPO_FLAGS: &str =
+    "disabled fork has_discussions has_downloads has_issues has_pages has_projects has_wiki";
+const RUN_LINKS: &str = "artifacts cancel check_suite jobs logs rerun workflow";
+
+/// The user who pushes every commit.
+pub fn developer() -> Owner {
+    Owner { id: 1, login: "developer".to_owned(), personal: true, installation: None }
+}
+
+/// Add `url`, and `NAME_url` below it for each of `names`.
+fn with_links(mut fields: Value, url: &str, names: &str) -> Value {
+    for name in names.split(' ') {
+        fields[format!("{name}_url")] = format!("{url}/{name}").into();
+    }
+    fields["url"] = url.into();
+    fields
+}
+
+impl Forge {
+    pub(super) fn account_bulk(&self, owner: &Owner) -> Value {
+        let page = format!("{}/{}", self.web_url(), owner.login);
+        let fields = json!({
+            "node_id": format!("U_{}", owner.id), "avatar_url": format!("{page}.png"), "html_url": page,
+            "gravatar_id": "", "site_admin": false,
+        });
+        with_links(fields, &format!("{}/users/{}", self.settings.base_url, owner.login), ACCOUNT_LINKS)
+    }
+
+    pub(super) fn organisation_bulk(&self, owner: &Owner) -> Value {
+        let fields = json!({
+            "id": owner.id, "login": owner.login, "node_id": format!("O_{}", owner.id), "description": null,
+            "avatar_url": format!("{}/{}.png", self.web_url(), owner.login),
+        });
+        with_links(fields, &format!("{}/orgs/{}", self.settings.base_url, owner.login), ORGANISATION_LINKS)
+    }
+
+    pub(super) fn repo_bulk(&self, repo: &Repo) -> Value {
+        let page = format!("{}/{}", self.web_url(), repo.full_name);
+        let clone = format!("{page}.git");
+        let mut fields = json!({
+            "node_id": format!("R_{}", repo.id), "default_branch": "main",
+            "visibility": if repo.private { "private" } else { "public" },
+            "html_url": page, "svn_url": page, "clone_url": clone, "git_url": clone, "ssh_url": clone,
+            "description": null, "homepage": null, "language": null, "license": null, "mirror_url": null,
+            "created_at": LONG_AGO, "updated_at": LONG_AGO, "pushed_at": LONG_AGO,
+        });
+        REPO_COUNTS.split(' ').for_each(|name| fields[name] = 0.into());
+        REPO_FLAGS.split(' ').for_each(|name| fields[name] = false.into());
+        with_links(fields, &self.repo_url(repo), REPO_LINKS)
+    }
+
+    pub(super) fn run_bulk(&self, run: &Run) -> Value {
+        let repo = &self.repos[&run.repo];
+        let (repository, sha) = (json!(self.github_repo(repo)), digest("commit", run.id));
+        let author = json!({ "name": "developer", "email": "developer@example.com" });
+        let fields = json!({
+            "node_id": format!("WFR_{}", run.id), "name": "CI", "display_title": "Change something",
+            "run_number": run.number, "event": "push", "workflow_id": 1, "path": ".github/workflows/ci.yml",
+            "html_url": format!("{}/{}/actions/runs/{}", self.web_url(), repo.full_name, run.id),
+            "head_branch": "main", "head_sha": sha, "pull_requests": [],
+            "head_commit": {
+                "id": sha, "tree_id": sha, "message": "Change something", "timestamp": run.created_at,
+                "author": author, "committer": author,
+            },
+            "actor": self.github_account(&developer()), "repository": repository, "head_repository": repository,
+        });
+        with_links(fields, &format!("{}/actions/runs/{}", self.repo_url(repo), run.id), RUN_LINKS)
+    }
+
+    pub(super) fn job_bulk(&self, job: &Job) -> Value {
+        let repo = self.repo_url(&self.repos[&job.repo]);
+        let step = job.started_at.map(|started_at| {
+            json!({
+                "name": "Run", "number": 1, "status": job.state.status(),
+                "conclusion": job.state.conclusion().map(|conclusion| conclusion.as_str()),
+                "started_at": started_at, "completed_at": job.completed_at,
+            })
+        });
+        json!({
+            "node_id": format!("CR_{}", job.id), "workflow_name": "CI", "head_branch": "main",
+            "head_sha": digest("commit", job.run), "steps": step.as_slice(),
+            "run_url": format!("{repo}/actions/runs/{}", job.run),
+            "check_run_url": format!("{repo}/check-runs/{}", job.id),
+            "runner_group_id": job.runner.as_ref().map(|_| 1),
+            "runner_group_name": job.runner.as_ref().map(|_| "Default"),
+        })
+    }
+
+    fn repo_url(&self, repo: &Repo) -> String {
+        format!("{}/repos/{}", self.settings.base_url, repo.full_name)
+    }
+}

@@ -1,0 +1,134 @@
+//! The primary limit (calls an hour) and the secondary limit (points a minute).
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+
+use super::{Caller, refuse};
+use crate::forge::wire::{self, Answer, Incoming, Refusal};
+use crate::forge::{Call, Forge, Limits};
+
+const MINUTE: SignedDuration = SignedDuration::from_mins(1);
+
+#[derive(Default)]
+pub(super) struct Allowance {
+    used: u32,
+    /// In seconds since the epoch. The hour starts with the first call after it.
+    reset: i64,
+    /// The calls of the last minute and their points, oldest first.
+    recent: VecDeque<(Timestamp, u32)>,
+    points: u32,
+}
+
+impl Allowance {
+    fn catch_up(&mut self, now: Timestamp) {
+        if now.as_second() >= self.reset {
+            (self.used, self.reset) = (0, now.as_second() + 3600);
+        }
+        while let Some((_, points)) = self.recent.pop_front_if(|(at, _)| now.duration_since(*at) >= MINUTE) {
+            self.points -= points;
+        }
+    }
+
+    /// Spend points if there is room.
+    fn spend(&mut self, points: u32, limits: Limits, now: Timestamp) -> bool {
+        let fits = self.points + points <= limits.points_per_minute;
+        if fits {
+            self.recent.push_back((now, points));
+            self.points += points;
+        }
+        fits
+    }
+
+    fn remaining(&self, limits: Limits) -> u32 {
+        limits.calls_per_hour.saturating_sub(self.used)
+    }
+}
+
+impl Forge {
+    /// Leave the personal tokens and every installation this many calls for the rest of their hour, as if
+    /// another client had used the others. Limits must be switched on.
+    pub fn set_remaining(&mut self, remaining: u32, now: Timestamp) {
+        let limits = self.settings.limits.expect("set settings.limits before the remaining calls");
+        let installations = self.github.installations.values().map(|&owner| Caller::Installation(owner));
+        for caller in installations.chain([Caller::User]).collect::<Vec<_>>() {
+            self.allowance(caller, now).used = limits.calls_per_hour.saturating_sub(remaining);
+        }
+    }
+
+    /// Serve a call unless a limit refuses it, then count it and say what is left.
+    pub(super) fn metered(
+        &mut self,
+        request: &Incoming,
+        caller: Caller,
+        call: Call,
+        serve: impl FnOnce(&mut Self) -> Response<Bytes>,
+    ) -> Response<Bytes> {
+        let now = request.now;
+        let limits = self.settings.limits.filter(|_| caller != Caller::App);
+        let refusal = limits.and_then(|limits| self.check_limits(request, caller, call, limits));
+        let mut paid = false;
+        let mut response = refusal.map(refuse).unwrap_or_else(|| {
+            let response = serve(self);
+            paid = response.status() != StatusCode::NOT_MODIFIED
+                && call != Call::RateLimit
+                && caller != Caller::App;
+            let count = self.count(call, now);
+            *(if paid { &mut count.paid } else { &mut count.free }) += 1;
+            response
+        });
+        if let Some(limits) = limits {
+            let allowance = self.allowance(caller, now);
+            allowance.used += u32::from(paid);
+            let headers = response.headers_mut();
+            headers.insert("x-ratelimit-limit", limits.calls_per_hour.into());
+            headers.insert("x-ratelimit-remaining", allowance.remaining(limits).into());
+            headers.insert("x-ratelimit-used", allowance.used.into());
+            headers.insert("x-ratelimit-reset", allowance.reset.into());
+            headers.insert("x-ratelimit-resource", HeaderValue::from_static("core"));
+        }
+        response
+    }
+
+    fn check_limits(
+        &mut self,
+        request: &Incoming,
+        caller: Caller,
+        call: Call,
+        limits: Limits,
+    ) -> Option<Refusal> {
+        let now = request.now;
+        let allowance = self.allowance(caller, now);
+        if allowance.remaining(limits) == 0 && call != Call::RateLimit {
+            self.count(call, now).refused_primary += 1;
+            return Some(Refusal::new(StatusCode::FORBIDDEN, "API rate limit exceeded."));
+        }
+        if !allowance.spend(if request.method() == "GET" { 1 } else { 5 }, limits, now) {
+            self.count(call, now).refused_secondary += 1;
+            let refusal = Refusal::new(StatusCode::FORBIDDEN, "You have exceeded a secondary rate limit.");
+            return Some(refusal.with_header("retry-after", MINUTE.as_secs().to_string()));
+        }
+        None
+    }
+
+    pub(super) fn get_rate_limit(&mut self, caller: Caller, now: Timestamp) -> Answer {
+        let disabled = || Refusal::new(StatusCode::NOT_FOUND, "Rate limiting is not enabled.");
+        let limits = self.settings.limits.ok_or_else(disabled)?;
+        let allowance = self.allowance(caller, now);
+        let core = json!({
+            "limit": limits.calls_per_hour, "remaining": allowance.remaining(limits),
+            "used": allowance.used, "reset": allowance.reset,
+        });
+        let search = json!({ "limit": 30, "remaining": 30, "used": 0, "reset": now.as_second() + 60 });
+        Ok(wire::ok(&json!({ "resources": { "core": core, "search": search }, "rate": core })))
+    }
+
+    fn allowance(&mut self, caller: Caller, now: Timestamp) -> &mut Allowance {
+        let allowance = self.github.allowances.entry(caller).or_default();
+        allowance.catch_up(now);
+        allowance
+    }
+}

@@ -1,0 +1,281 @@
+//! GitHub's REST API: the order of its checks, and its routes.
+
+mod apps;
+mod bulk;
+mod limits;
+mod repos;
+mod runners;
+mod runs;
+mod shapes;
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+
+pub use apps::App;
+
+use super::model::{OwnerId, next};
+use super::wire::{self, Answer, Incoming, Page, Refusal, parse_id, set_header};
+use super::{Call, Forge, Repo, Scope};
+
+const API_VERSIONS: [&str; 2] = ["2022-11-28", "2026-03-10"];
+
+#[derive(Default)]
+pub(super) struct State {
+    installations: BTreeMap<u64, OwnerId>,
+    last_installation: u64,
+    /// Each token's installation and expiry.
+    installation_tokens: BTreeMap<String, (u64, Timestamp)>,
+    allowances: BTreeMap<Caller, limits::Allowance>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Caller {
+    /// The user behind every personal token, who owns or administers everything.
+    User,
+    App,
+    Installation(OwnerId),
+}
+
+impl Caller {
+    fn reaches(self, owner: OwnerId) -> bool {
+        self == Self::User || self == Self::Installation(owner)
+    }
+}
+
+/// The repository or organisation that a path starts with.
+#[derive(Clone, Copy)]
+enum Subject<'a> {
+    RepoName(&'a str, &'a str),
+    RepoId(&'a str),
+    OrgName(&'a str),
+    OrgId(&'a str),
+    None,
+}
+
+fn split_subject<'a>(path: &'a [&'a str]) -> (Subject<'a>, &'a [&'a str]) {
+    match path {
+        ["repos", owner, name, rest @ ..] => (Subject::RepoName(owner, name), rest),
+        ["repositories", id, rest @ ..] => (Subject::RepoId(id), rest),
+        ["orgs", login, rest @ ..] => (Subject::OrgName(login), rest),
+        ["organizations", id, rest @ ..] => (Subject::OrgId(id), rest),
+        _ => (Subject::None, path),
+    }
+}
+
+fn classify(method: &str, path: &[&str]) -> Call {
+    match (method, split_subject(path).1) {
+        ("POST", ["app", "installations", _, "access_tokens"]) => Call::AccessToken,
+        ("GET", ["app"] | ["app", "installations"] | ["installation"] | ["users", _, "installation"]) => {
+            Call::App
+        }
+        ("GET", ["rate_limit"]) => Call::RateLimit,
+        ("GET", ["installation", "repositories"] | ["repos"] | ["user", "repos"] | ["users", _, "repos"]) => {
+            Call::ListRepos
+        }
+        ("GET", []) => Call::GetRepo,
+        ("GET", ["actions", "runs"]) => Call::ListRuns,
+        ("GET", ["actions", "runs", _]) => Call::GetRun,
+        ("GET", ["actions", "runs", _, "jobs"]) => Call::ListJobs,
+        ("GET", ["actions", "jobs", _]) => Call::GetJob,
+        ("POST", ["actions", "runners", "generate-jitconfig"]) => Call::Register,
+        ("GET", ["actions", "runners"]) => Call::ListRunners,
+        ("GET", ["actions", "runners", _]) => Call::GetRunner,
+        ("DELETE", ["actions", "runners", _]) => Call::DeleteRunner,
+        _ => Call::Other,
+    }
+}
+
+impl Forge {
+    pub(super) fn answer_as_github(&mut self, request: &Incoming) -> Response<Bytes> {
+        let answer = match request.segments[..] {
+            ["_runner", action] => self.serve_github_runner(request, action),
+            _ => self.admit(request),
+        };
+        let mut response = answer.unwrap_or_else(refuse);
+        let id = format!("5A0D:{:08X}", next(&mut self.ids.request));
+        set_header(response.headers_mut(), "x-github-request-id", &id);
+        response
+    }
+
+    fn admit(&mut self, request: &Incoming) -> Answer {
+        if request.header("user-agent").is_none_or(str::is_empty) {
+            return Err(Refusal::new(
+                StatusCode::FORBIDDEN,
+                "Request forbidden: it has no User-Agent header.",
+            ));
+        }
+        if let Some(version) = request.header("x-github-api-version").filter(|v| !API_VERSIONS.contains(v)) {
+            return Err(Refusal::new(
+                StatusCode::BAD_REQUEST,
+                format!("API version {version} is not supported."),
+            ));
+        }
+        let call = classify(request.method(), &request.segments);
+        let caller = self.authenticate(request, matches!(call, Call::App | Call::AccessToken))?;
+        Ok(self.metered(request, caller, call, |forge| {
+            forge.route(request, caller, call).unwrap_or_else(refuse)
+        }))
+    }
+
+    fn route(&mut self, request: &Incoming, caller: Caller, call: Call) -> Answer {
+        let (subject, rest) = split_subject(&request.segments);
+        let scope = self.resolve(request, caller, subject, rest)?;
+        match (call, scope, rest) {
+            (Call::App, None, ["app"]) => self.get_app(),
+            (Call::App, None, ["app", _]) => Ok(self.list_installations(request)),
+            (Call::App, None, ["users", login, _]) => {
+                self.get_installation(self.find_owner(login).map(|o| o.id))
+            }
+            (Call::App, Some(Scope::Owner(owner)), [_]) => self.get_installation(Some(owner)),
+            (Call::App, Some(Scope::Repo(repo)), [_]) => self.get_installation(Some(self.repos[&repo].owner)),
+            (Call::AccessToken, None, [_, _, id, _]) => self.create_access_token(parse_id(id)?, request.now),
+            (Call::RateLimit, None, _) => self.get_rate_limit(caller, request.now),
+
+            (Call::ListRepos, None, ["installation", _]) => self.list_installation_repos(request, caller),
+            (Call::ListRepos, None, ["user", _]) => self.list_own_repos(request, caller),
+            (Call::ListRepos, None, ["users", login, _]) => self.list_public_repos(request, login),
+            (Call::ListRepos, Some(Scope::Owner(org)), [_]) => Ok(self.list_org_repos(request, caller, org)),
+            (Call::GetRepo, Some(Scope::Repo(repo)), _) => Ok(self.get_repo(request, repo)),
+
+            (Call::ListRuns, Some(Scope::Repo(repo)), _) => self.list_runs(request, repo),
+            (Call::GetRun, Some(Scope::Repo(repo)), [.., id]) => self.get_run(request, repo, parse_id(id)?),
+            (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, _]) => {
+                self.list_jobs(request, repo, parse_id(id)?)
+            }
+            (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => self.get_job(request, repo, parse_id(id)?),
+
+            (_, Some(scope), ["actions", "runners", ..]) if !caller.reaches(self.owner_of(scope)) => {
+                Err(not_accessible())
+            }
+            (Call::Register, Some(scope), _) => self.generate_jit_config(request, scope),
+            (Call::ListRunners, Some(scope), _) => Ok(self.list_runners(request, scope)),
+            (Call::GetRunner, Some(scope), [.., id]) => self.get_runner(request, scope, parse_id(id)?),
+            (Call::DeleteRunner, Some(scope), [.., id]) => {
+                self.remove_runner(scope, parse_id(id)?, request.now)
+            }
+            _ => Err(Refusal::not_found()),
+        }
+    }
+
+    fn resolve(
+        &self,
+        request: &Incoming,
+        caller: Caller,
+        subject: Subject,
+        rest: &[&str],
+    ) -> Result<Option<Scope>, Refusal> {
+        let scope = match subject {
+            Subject::None => return Ok(None),
+            Subject::OrgName(login) => self.find_organisation(login).map(|org| Scope::Owner(org.id)),
+            Subject::OrgId(id) => self
+                .owners
+                .get(&parse_id(id)?)
+                .filter(|owner| !owner.personal)
+                .map(|org| Scope::Owner(org.id)),
+            Subject::RepoId(id) => {
+                self.repos.get(&parse_id(id)?).map(|repo| open(repo, caller)).transpose()?
+            }
+            Subject::RepoName(owner, name) => {
+                let (repo, renamed) = self.find_repo(owner, name).ok_or_else(Refusal::not_found)?;
+                let scope = open(repo, caller)?;
+                if renamed {
+                    let is_read = request.method() == "GET";
+                    let status =
+                        if is_read { StatusCode::MOVED_PERMANENTLY } else { StatusCode::TEMPORARY_REDIRECT };
+                    let location = self.url_by_id(scope, rest) + &request.query_suffix();
+                    return Err(Refusal::plain(status).with_header("location", location));
+                }
+                Some(scope)
+            }
+        };
+        scope.map(Some).ok_or_else(Refusal::not_found)
+    }
+
+    fn owner_of(&self, scope: Scope) -> OwnerId {
+        match scope {
+            Scope::Repo(repo) => self.repos[&repo].owner,
+            Scope::Owner(owner) => owner,
+            Scope::Instance => unreachable!("no GitHub route names the instance"),
+        }
+    }
+
+    /// Redirects and `Link` headers name repositories and organisations by id.
+    fn url_by_id(&self, scope: Scope, rest: &[&str]) -> String {
+        let base = &self.settings.base_url;
+        let subject = match scope {
+            Scope::Repo(id) => format!("{base}/repositories/{id}"),
+            Scope::Owner(id) => format!("{base}/organizations/{id}"),
+            Scope::Instance => base.clone(),
+        };
+        rest.iter().fold(subject, |url, segment| url + "/" + segment)
+    }
+
+    /// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with, if anything.
+    fn linked(
+        &self,
+        mut response: Response<Bytes>,
+        request: &Incoming,
+        scope: Scope,
+        reachable: usize,
+    ) -> Response<Bytes> {
+        let url = || self.url_by_id(scope, split_subject(&request.segments).1);
+        if response.status() == StatusCode::OK
+            && let Some(link) = page(request).link(reachable, request, url)
+        {
+            set_header(response.headers_mut(), "link", &link);
+        }
+        response
+    }
+}
+
+fn open(repo: &Repo, caller: Caller) -> Result<Scope, Refusal> {
+    let visible = !repo.private || caller == Caller::App || caller.reaches(repo.owner);
+    match repo.broken {
+        _ if repo.removed || !visible => Err(Refusal::not_found()),
+        Some(StatusCode::FORBIDDEN) => Err(not_accessible()),
+        Some(status) => Err(Refusal::plain(status)),
+        None => Ok(Scope::Repo(repo.id)),
+    }
+}
+
+fn not_accessible() -> Refusal {
+    Refusal::new(StatusCode::FORBIDDEN, "Resource not accessible by integration")
+}
+
+fn refuse(refusal: Refusal) -> Response<Bytes> {
+    refusal.reply(&json!({
+        "message": refusal.message,
+        "documentation_url": "https://docs.github.com/rest",
+        "status": refusal.status.as_str(),
+    }))
+}
+
+fn page(request: &Incoming) -> Page {
+    Page {
+        number: request.positive("page").unwrap_or(1),
+        size: request.positive("per_page").unwrap_or(30).min(100),
+    }
+}
+
+/// Answer 304 if the client has seen `content`, which stands for everything in the body that can change.
+/// The token is part of the ETag, so a new one voids them all.
+fn conditional<T: Serialize>(
+    request: &Incoming,
+    content: impl Hash,
+    body: impl FnOnce() -> T,
+) -> Response<Bytes> {
+    let mut hasher = DefaultHasher::new();
+    (request.token(), content).hash(&mut hasher);
+    let etag = format!("W/\"{:016x}\"", hasher.finish());
+    let seen =
+        request.header("if-none-match").is_some_and(|known| known.trim_start_matches("W/") == &etag[2..]);
+    let mut response = if seen { wire::empty(StatusCode::NOT_MODIFIED) } else { wire::ok(&body()) };
+    set_header(response.headers_mut(), "etag", &etag);
+    response
+}

@@ -1,0 +1,147 @@
+//! Runs, jobs and their lists.
+
+use std::collections::BTreeSet;
+use std::hash::Hash;
+use std::ops::RangeInclusive;
+
+use http::StatusCode;
+use jiff::{SignedDuration, Timestamp};
+
+use super::{conditional, page};
+use crate::forge::wire::{Answer, Counted, Incoming, Refusal};
+use crate::forge::{
+    Conclusion, FilteredLists, Forge, Job, JobId, JobState, RepoId, Run, RunId, RunStatus, Scope,
+};
+
+/// A filtered list ends here, whatever its `total_count` says.
+const SEARCH_CAP: usize = 1000;
+
+static NO_RUNS: BTreeSet<(Timestamp, RunId)> = BTreeSet::new();
+
+impl Forge {
+    pub(super) fn list_runs(&self, request: &Incoming, repo: RepoId) -> Answer {
+        let (status, created) = (request.param("status"), request.param("created"));
+        let filtered = status.is_some() || created.is_some();
+        let freshness = if filtered { self.settings.filtered_lists } else { FilteredLists::Fresh };
+        let invalid = || Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, "`created` is not a date or a range");
+        let period =
+            created.map_or(Some(Timestamp::MIN..=Timestamp::MAX), parse_period).ok_or_else(invalid)?;
+        let conclusion = Conclusion::ALL.into_iter().find(|conclusion| Some(conclusion.as_str()) == status);
+
+        let repo = &self.repos[&repo];
+        let with_status = |status| repo.runs_by_status.get(&status);
+        let candidates = match status {
+            _ if freshness == FilteredLists::Empty => None,
+            None => Some(&repo.runs),
+            Some(_) if conclusion.is_some() => with_status(RunStatus::Completed),
+            Some(name) => {
+                RunStatus::ALL.into_iter().find(|status| status.as_str() == name).and_then(with_status)
+            }
+        };
+        let candidates = candidates.unwrap_or(&NO_RUNS);
+        let is_indexed = |id: &RunId| match freshness {
+            FilteredLists::Stale(lag) => self.runs[id].updated_at + lag <= request.now,
+            _ => true,
+        };
+        let newest_first = || {
+            let until_end = candidates.range(..=(*period.end(), RunId::MAX)).rev();
+            let in_period =
+                until_end.take_while(|(created_at, _)| created_at >= period.start()).map(|&(_, id)| id);
+            in_period
+                .filter(is_indexed)
+                .filter(|id| conclusion.is_none() || self.runs[id].conclusion == conclusion)
+        };
+
+        let whole_set = created.is_none() && conclusion.is_none() && freshness == FilteredLists::Fresh;
+        let total = if whole_set { candidates.len() } else { newest_first().count() };
+        let reachable = if filtered { total.min(SEARCH_CAP) } else { total };
+        let runs: Vec<_> =
+            page(request).of(newest_first().take(reachable)).map(|id| &self.runs[&id]).collect();
+        let content = (total, runs.iter().map(|run| self.run_content(run)).collect::<Vec<_>>());
+        let body = || Counted {
+            key: "workflow_runs",
+            total,
+            rows: runs.iter().map(|run| self.github_run(run)).collect(),
+        };
+        Ok(self.linked(conditional(request, content, body), request, Scope::Repo(repo.id), reachable))
+    }
+
+    pub(super) fn get_run(&self, request: &Incoming, repo: RepoId, id: RunId) -> Answer {
+        let run = self.run_in(repo, id)?;
+        Ok(conditional(request, self.run_content(run), || self.github_run(run)))
+    }
+
+    pub(super) fn list_jobs(&self, request: &Incoming, repo: RepoId, run: RunId) -> Answer {
+        let run = self.run_in(repo, run)?;
+        let earlier = if request.param("filter") == Some("all") { &run.earlier_jobs[..] } else { &[] };
+        let total = earlier.len() + run.jobs.len() - run.tally.get(&JobState::Blocked).unwrap_or(&0);
+        let created = earlier.iter().chain(&run.jobs).map(|id| &self.jobs[id]).filter(|job| is_created(job));
+        let jobs: Vec<_> =
+            page(request).of(created).map(|job| (job, shown_state(job, request.now))).collect();
+
+        let states: Vec<_> = jobs.iter().map(|(job, state)| (job.id, state)).collect();
+        let content = (total, states, self.steps(run.tally.contains_key(&JobState::Running)));
+        let rows = || jobs.iter().map(|&(job, state)| self.github_job(job, state)).collect();
+        let response = conditional(request, content, || Counted { key: "jobs", total, rows: rows() });
+        Ok(self.linked(response, request, Scope::Repo(repo), total))
+    }
+
+    pub(super) fn get_job(&self, request: &Incoming, repo: RepoId, id: JobId) -> Answer {
+        let job =
+            self.job(id).filter(|job| job.repo == repo && is_created(job)).ok_or_else(Refusal::not_found)?;
+        let state = shown_state(job, request.now);
+        Ok(conditional(request, (id, state, self.steps(state == JobState::Running)), || {
+            self.github_job(job, state)
+        }))
+    }
+
+    fn run_in(&self, repo: RepoId, id: RunId) -> Result<&Run, Refusal> {
+        self.run(id).filter(|run| run.repo == repo).ok_or_else(Refusal::not_found)
+    }
+
+    fn run_content(&self, run: &Run) -> impl Hash {
+        (run.id, run.attempt, run.status, run.updated_at.as_second(), &self.repos[&run.repo].full_name)
+    }
+
+    /// Stands for the steps of running jobs, which are taken to move between any two requests.
+    fn steps(&self, running: bool) -> Option<u64> {
+        running.then_some(self.ids.request)
+    }
+}
+
+/// GitHub creates a job only once its `needs` have ended.
+fn is_created(job: &Job) -> bool {
+    job.state != JobState::Blocked
+}
+
+fn shown_state(job: &Job, now: Timestamp) -> JobState {
+    let lagging = job.state == JobState::Queued && job.shown_waiting_until.is_some_and(|until| now < until);
+    if lagging { JobState::Waiting } else { job.state }
+}
+
+/// GitHub's search syntax: `>=A`, `>A`, `<=A`, `<A`, `A..B` (either end may be `*`) or `A`.
+fn parse_period(text: &str) -> Option<RangeInclusive<Timestamp>> {
+    const SECOND: SignedDuration = SignedDuration::from_secs(1);
+    Some(if let Some((from, to)) = text.split_once("..") {
+        *parse_moment(from)?.start()..=*parse_moment(to)?.end()
+    } else if let Some(from) = text.strip_prefix(">=") {
+        *parse_moment(from)?.start()..=Timestamp::MAX
+    } else if let Some(to) = text.strip_prefix("<=") {
+        Timestamp::MIN..=*parse_moment(to)?.end()
+    } else if let Some(after) = text.strip_prefix('>') {
+        parse_moment(after)?.end().checked_add(SECOND).ok()?..=Timestamp::MAX
+    } else if let Some(before) = text.strip_prefix('<') {
+        Timestamp::MIN..=parse_moment(before)?.start().checked_sub(SECOND).ok()?
+    } else {
+        parse_moment(text)?
+    })
+}
+
+/// The seconds that a date, a date and time, or `*` covers.
+fn parse_moment(text: &str) -> Option<RangeInclusive<Timestamp>> {
+    Some(match text {
+        "*" => Timestamp::MIN..=Timestamp::MAX,
+        _ if text.contains('T') => text.parse().ok()?..=text.parse().ok()?,
+        _ => format!("{text}T00:00:00Z").parse().ok()?..=format!("{text}T23:59:59Z").parse().ok()?,
+    })
+}

@@ -1,0 +1,126 @@
+//! What people do to repositories.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use http::StatusCode;
+use jiff::Timestamp;
+
+use super::model::{Owner, OwnerId, next};
+use super::{Forge, Repo, RepoId, RepoSpec, Scope};
+
+impl Forge {
+    /// Create a repository, and its owner if that is new.
+    pub fn add_repo(&mut self, spec: impl Into<RepoSpec>) -> RepoId {
+        let RepoSpec { full_name, private, personal } = spec.into();
+        let (login, _) = full_name.split_once('/').expect("a repository is named OWNER/NAME");
+        let owner = self.ensure_owner(login, personal);
+        let id = next(&mut self.ids.repo);
+        self.repo_names.insert(full_name.to_ascii_lowercase(), id);
+        let repo = Repo {
+            id,
+            full_name,
+            private,
+            archived: false,
+            removed: false,
+            owner,
+            broken: None,
+            last_run_number: 0,
+            runs: BTreeSet::new(),
+            runs_by_status: BTreeMap::new(),
+        };
+        for scope in repo.scopes() {
+            self.index(scope).repos.insert(id);
+        }
+        self.repos.insert(id, repo);
+        id
+    }
+
+    /// Give a repository a new name under the same owner. The old name redirects.
+    pub fn rename_repo(&mut self, repo: &str, name: &str) {
+        let id = self.repo_id(repo);
+        let full_name = format!("{}/{name}", self.owners[&self.repos[&id].owner].login);
+        self.repo_names.insert(full_name.to_ascii_lowercase(), id);
+        self.repo_mut(id).full_name = full_name;
+    }
+
+    pub fn archive_repo(&mut self, repo: &str) {
+        self.repo_mut(self.repo_id(repo)).archived = true;
+    }
+
+    /// Delete a repository with its runners. Its live jobs end as cancelled, and no delivery says so.
+    pub fn remove_repo(&mut self, repo: &str, now: Timestamp) {
+        let id = self.repo_id(repo);
+        self.repo_mut(id).removed = true;
+        self.repo_names.retain(|_, named| *named != id);
+        for (_, run) in self.repos[&id].runs.clone() {
+            self.cancel(run, now);
+            for job in self.runs[&run].jobs.clone() {
+                self.unindex_job(job);
+            }
+        }
+        for runner in self.index(Scope::Repo(id)).runners.clone() {
+            self.delete_runner(runner, now);
+        }
+        for scope in self.repos[&id].scopes() {
+            self.index(scope).repos.remove(&id);
+        }
+    }
+
+    /// Answer every call about a repository with `status`, or with `None` behave again. It stays in lists.
+    pub fn break_repo(&mut self, repo: &str, status: Option<StatusCode>) {
+        self.repo_mut(self.repo_id(repo)).broken = status;
+    }
+
+    pub fn repo(&self, id: RepoId) -> &Repo {
+        &self.repos[&id]
+    }
+
+    /// The scope named `OWNER/NAME` or `OWNER`, or the whole instance for an empty name.
+    pub fn scope(&self, name: &str) -> Scope {
+        match name {
+            "" => Scope::Instance,
+            _ if name.contains('/') => Scope::Repo(self.repo_id(name)),
+            _ => Scope::Owner(self.find_owner(name).unwrap_or_else(|| panic!("no owner is named {name}")).id),
+        }
+    }
+
+    pub(super) fn repo_id(&self, full_name: &str) -> RepoId {
+        let id = self.repo_names.get(&full_name.to_ascii_lowercase());
+        *id.unwrap_or_else(|| panic!("no repository is named {full_name}; call add_repo first"))
+    }
+
+    /// The repository that has or had this name, and whether it has been renamed since.
+    pub(super) fn find_repo(&self, owner: &str, name: &str) -> Option<(&Repo, bool)> {
+        let mut key = [owner, name].join("/");
+        key.make_ascii_lowercase();
+        let repo = &self.repos[self.repo_names.get(&key)?];
+        Some((repo, !repo.full_name.eq_ignore_ascii_case(&key)))
+    }
+
+    pub(super) fn find_owner(&self, login: &str) -> Option<&Owner> {
+        self.owner_names.get(&login.to_ascii_lowercase()).map(|id| &self.owners[id])
+    }
+
+    pub(super) fn find_organisation(&self, login: &str) -> Option<&Owner> {
+        self.find_owner(login).filter(|owner| !owner.personal)
+    }
+
+    pub(super) fn repos_in(&self, scope: Scope) -> impl Iterator<Item = &Repo> {
+        self.scopes[&scope].repos.iter().map(|id| &self.repos[id])
+    }
+
+    pub(super) fn repo_mut(&mut self, id: RepoId) -> &mut Repo {
+        self.repos.get_mut(&id).expect("repositories are never forgotten")
+    }
+
+    pub(super) fn ensure_owner(&mut self, login: &str, personal: bool) -> OwnerId {
+        if let Some(owner) = self.find_owner(login) {
+            return owner.id;
+        }
+        let id = next(&mut self.ids.owner);
+        self.owner_names.insert(login.to_ascii_lowercase(), id);
+        self.owners.insert(id, Owner { id, login: login.to_owned(), personal, installation: None });
+        self.index(Scope::Owner(id));
+        id
+    }
+}

@@ -1,0 +1,143 @@
+//! A runner that takes one job, runs no steps, and reports success.
+
+mod protocol;
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{Conclusion, Credential, Kind};
+use protocol::{CallError, Session, Task};
+
+/// How often a busy runner reports. Gitea takes ten seconds of silence for "not busy".
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+pub struct RunnerOptions {
+    /// How long the job takes.
+    pub work: Duration,
+    pub poll: Duration,
+    /// `None` waits for ever, as the real runners do.
+    pub idle_timeout: Option<Duration>,
+    /// Send `true` to stop the runner.
+    pub stop: Option<watch::Receiver<bool>>,
+    /// When stopped during a job, finish it rather than cancel it.
+    pub drain: bool,
+    /// Go on polling after the registration is deleted, as Gitea's runner does.
+    pub outlive_registration: bool,
+    pub on_event: Box<dyn Fn(RunnerEvent) + Send + Sync>,
+}
+
+impl Default for RunnerOptions {
+    fn default() -> Self {
+        Self {
+            work: Duration::ZERO,
+            poll: Duration::from_millis(50),
+            idle_timeout: None,
+            stop: None,
+            drain: true,
+            outlive_registration: false,
+            on_event: Box::new(|_| {}),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RunnerEvent {
+    Online,
+    /// `task` is the job's id on GitHub, and the task's on Gitea.
+    TookJob {
+        task: String,
+        name: String,
+        repository: String,
+    },
+    Finished {
+        name: String,
+        conclusion: Conclusion,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ending {
+    RanJob,
+    RegistrationGone,
+    /// The forge could not be reached at the start, or would not have the runner.
+    Refused(String),
+    IdleTimeout,
+    Stopped,
+}
+
+/// Run one runner with nothing but what its task is given. Gitea's protocol is the real one.
+pub async fn run_runner(credential: Credential, mut options: RunnerOptions) -> Ending {
+    let session = match Session::connect(credential).await {
+        Ok(session) => session,
+        Err(CallError::Gone) => return Ending::RegistrationGone,
+        Err(CallError::Failed(cause)) => return Ending::Refused(cause),
+    };
+    (options.on_event)(RunnerEvent::Online);
+    let task = match wait_for_task(&session, &mut options).await {
+        Ok(task) => task,
+        Err(ending) => return ending,
+    };
+    let Task { id, name, repository } = task.clone();
+    (options.on_event)(RunnerEvent::TookJob { task: id, name, repository });
+    let mut conclusion = work(&session, &task, &mut options).await;
+    for attempt in 1..=5 {
+        match session.finish(&task, conclusion).await {
+            Ok(()) => break,
+            Err(CallError::Gone) => {
+                conclusion = Conclusion::Cancelled;
+                break;
+            }
+            Err(CallError::Failed(cause)) => {
+                tracing::warn!(attempt, cause, "the stand-in runner could not report its result");
+                sleep(options.poll * 2u32.pow(attempt)).await;
+            }
+        }
+    }
+    (options.on_event)(RunnerEvent::Finished { name: task.name, conclusion });
+    Ending::RanJob
+}
+
+/// A stop takes effect between polls, so that a job the forge has handed over is never dropped.
+async fn wait_for_task(session: &Session, options: &mut RunnerOptions) -> Result<Task, Ending> {
+    let idle_since = Instant::now();
+    loop {
+        match session.fetch().await {
+            Ok(Some(task)) => return Ok(task),
+            Err(CallError::Gone) if !options.outlive_registration => return Err(Ending::RegistrationGone),
+            Ok(None) | Err(_) => {}
+        }
+        if options.idle_timeout.is_some_and(|timeout| idle_since.elapsed() >= timeout) {
+            return Err(Ending::IdleTimeout);
+        }
+        tokio::select! {
+            () = stopped(&mut options.stop) => return Err(Ending::Stopped),
+            () = sleep(options.poll) => {}
+        }
+    }
+}
+
+async fn work(session: &Session, task: &Task, options: &mut RunnerOptions) -> Conclusion {
+    let end = Instant::now() + options.work;
+    while Instant::now() < end {
+        // Gitea's runner cannot tell a cancelled job from a failed report, so its steps run on.
+        if matches!(session.heartbeat(task).await, Err(CallError::Gone)) && session.kind() == Kind::GitHub {
+            return Conclusion::Cancelled;
+        }
+        tokio::select! {
+            () = stopped(&mut options.stop), if !options.drain => return Conclusion::Cancelled,
+            () = sleep_until(end.min(Instant::now() + HEARTBEAT)) => {}
+        }
+    }
+    Conclusion::Success
+}
+
+async fn stopped(stop: &mut Option<watch::Receiver<bool>>) {
+    if let Some(stop) = stop
+        && stop.wait_for(|&stop| stop).await.is_ok()
+    {
+        return;
+    }
+    std::future::pending().await
+}

@@ -1,0 +1,151 @@
+//! A [`Forge`] on a loopback port, in real time.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use axum::Router;
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Method, Request, Response, StatusCode};
+use jiff::Timestamp;
+
+use super::{Forge, Kind};
+use crate::faults::{Fault, Faults};
+use crate::serve::{Server, play};
+
+/// Dropping it closes the port.
+pub struct ForgeServer {
+    url: String,
+    shared: Shared,
+    faults: Faults,
+    _server: Server,
+}
+
+#[derive(Clone, Debug)]
+pub struct LoggedRequest {
+    /// When it arrived.
+    pub at: Timestamp,
+    pub method: Method,
+    /// With its query.
+    pub path: String,
+    pub authorization: Option<String>,
+    /// `None` if no answer has been given: the request hangs, or its reply was lost.
+    pub status: Option<StatusCode>,
+}
+
+type Hook = Box<dyn FnOnce(&mut Forge, Timestamp) + Send>;
+
+struct State {
+    forge: Forge,
+    registration_latency: Duration,
+    log: Option<Vec<LoggedRequest>>,
+    hooks: Vec<(String, Hook)>,
+}
+
+#[derive(Clone)]
+struct Shared(Arc<Mutex<State>>);
+
+impl ForgeServer {
+    pub fn start(forge: Forge) -> Self {
+        Self::start_with(forge, Router::new())
+    }
+
+    /// Serve `routes` too. The forge's base URL moves to the new port and keeps its path; GitHub, not being
+    /// at `api.github.com`, answers below `/api/v3` as Enterprise Server does.
+    pub fn start_with(forge: Forge, routes: Router) -> Self {
+        let root_path = forge.settings.base_path().trim_end_matches("/api/v3").to_owned();
+        let api_path = if forge.kind() == Kind::GitHub { "/api/v3" } else { "" };
+        let state = State { forge, registration_latency: Duration::ZERO, log: None, hooks: Vec::new() };
+        let (shared, faults) = (Shared(Arc::new(Mutex::new(state))), Faults::default());
+        let server = Server::start_with(|address| {
+            shared.lock().forge.settings.base_url = format!("http://{address}{root_path}{api_path}");
+            let (shared, faults) = (shared.clone(), faults.clone());
+            routes.fallback(move |parts: Parts, body: Bytes| {
+                shared.serve(faults, Request::from_parts(parts, body))
+            })
+        });
+        Self { url: server.url() + &root_path, shared, faults, _server: server }
+    }
+
+    /// The forge's URL as its users know it, without `/api/v3` or `/api/v1`.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Calls are described as `GET /path?query`.
+    pub fn faults(&self) -> &Faults {
+        &self.faults
+    }
+
+    /// Act on the forge, or read it, at the present time.
+    pub fn with<T>(&self, action: impl FnOnce(&mut Forge, Timestamp) -> T) -> T {
+        action(&mut self.shared.lock().forge, Timestamp::now())
+    }
+
+    /// Run `action` once, just before the next call whose description contains `needle`.
+    pub fn before(
+        &self,
+        needle: impl Into<String>,
+        action: impl FnOnce(&mut Forge, Timestamp) + Send + 'static,
+    ) {
+        self.shared.lock().hooks.push((needle.into(), Box::new(action)));
+    }
+
+    /// Make `generate-jitconfig` and `Register` take this long.
+    pub fn set_registration_latency(&self, latency: Duration) {
+        self.shared.lock().registration_latency = latency;
+    }
+
+    /// Keep a log of requests from now on.
+    pub fn log_requests(&self) {
+        self.shared.lock().log.get_or_insert_default();
+    }
+
+    /// # Panics
+    /// If [`log_requests`](Self::log_requests) was never called, so that no test reads an empty log as proof.
+    pub fn requests(&self) -> Vec<LoggedRequest> {
+        self.shared.lock().log.clone().expect("call log_requests before reading the log")
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn serve(self, faults: Faults, request: Request<Bytes>) -> axum::response::Response {
+        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        let description = format!("{} {path}", request.method());
+        let entry = self.lock().log.as_mut().map(|log| {
+            let authorization = request.headers().get("authorization").and_then(|value| value.to_str().ok());
+            log.push(LoggedRequest {
+                at: Timestamp::now(),
+                method: request.method().clone(),
+                path: path.to_owned(),
+                authorization: authorization.map(str::to_owned),
+                status: None,
+            });
+            log.len() - 1
+        });
+        let fault = faults.take(&description);
+        let lost = matches!(fault, Some(Fault::LoseReply));
+        let response = play(fault, self.answer(&description, &request)).await;
+        if let (Some(entry), Some(log), false) = (entry, self.lock().log.as_mut(), lost) {
+            log[entry].status = Some(response.status());
+        }
+        response
+    }
+
+    async fn answer(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {
+        let latency = self.lock().registration_latency;
+        if description.ends_with("/generate-jitconfig") || description.ends_with("/Register") {
+            tokio::time::sleep(latency).await;
+        }
+        let State { forge, hooks, .. } = &mut *self.lock();
+        let now = Timestamp::now();
+        for (_, hook) in hooks.extract_if(.., |(needle, _)| description.contains(needle.as_str())) {
+            hook(forge, now);
+        }
+        forge.handle(request, now)
+    }
+}

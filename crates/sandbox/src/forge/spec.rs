@@ -1,0 +1,123 @@
+//! Descriptions of the repositories and runs to create.
+
+use std::sync::Arc;
+
+use jiff::SignedDuration;
+
+use super::RunStatus;
+
+/// A private repository of an organisation, unless said otherwise. A full name converts into one.
+#[derive(Clone, Debug)]
+pub struct RepoSpec {
+    pub(super) full_name: String,
+    pub(super) private: bool,
+    pub(super) personal: bool,
+}
+
+impl RepoSpec {
+    pub fn new(full_name: &str) -> Self {
+        Self { full_name: full_name.to_owned(), private: true, personal: false }
+    }
+
+    pub fn public(self) -> Self {
+        Self { private: false, ..self }
+    }
+
+    /// The owner, if new, is a user.
+    pub fn personal(self) -> Self {
+        Self { personal: true, ..self }
+    }
+}
+
+impl From<&str> for RepoSpec {
+    fn from(full_name: &str) -> Self {
+        Self::new(full_name)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct JobSpec {
+    pub name: String,
+    pub labels: Arc<[String]>,
+    pub(super) needs: Vec<usize>,
+    pub(super) gated: bool,
+    pub(super) finished: bool,
+    pub(super) withheld: bool,
+}
+
+impl JobSpec {
+    pub fn new(name: impl Into<String>, labels: &[&str]) -> Self {
+        Self {
+            name: name.into(),
+            labels: labels.iter().map(|&label| label.to_owned()).collect(),
+            needs: Vec::new(),
+            gated: false,
+            finished: false,
+            withheld: false,
+        }
+    }
+
+    /// Wait for the jobs at these positions in the run.
+    pub fn needs(self, positions: impl IntoIterator<Item = usize>) -> Self {
+        Self { needs: positions.into_iter().collect(), ..self }
+    }
+
+    /// Wait for [`Forge::approve`](super::Forge::approve).
+    pub fn gated(self) -> Self {
+        Self { gated: true, ..self }
+    }
+
+    /// Already succeeded when the run appears, with no delivery and no event.
+    pub fn finished(self) -> Self {
+        Self { finished: true, ..self }
+    }
+
+    /// Listed as queued, but never handed to a runner.
+    pub fn withheld(self) -> Self {
+        Self { withheld: true, ..self }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RunSpec {
+    pub(super) jobs: Vec<JobSpec>,
+    pub(super) age: SignedDuration,
+    pub(super) listed_as: Option<RunStatus>,
+}
+
+impl RunSpec {
+    pub fn new(jobs: impl IntoIterator<Item = JobSpec>) -> Self {
+        Self { jobs: jobs.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn matrix(size: usize, labels: &[&str]) -> Self {
+        let shard = JobSpec::new("", labels);
+        Self::new((1..=size).map(|number| JobSpec { name: format!("shard ({number})"), ..shard.clone() }))
+    }
+
+    /// A run with no jobs, which stays queued for ever and cannot be cancelled.
+    pub fn ghost() -> Self {
+        Self::default()
+    }
+
+    pub fn job(mut self, job: JobSpec) -> Self {
+        self.jobs.push(job);
+        self
+    }
+
+    /// The first `count` jobs have already succeeded.
+    pub fn first_finished(mut self, count: usize) -> Self {
+        self.jobs.iter_mut().take(count).for_each(|job| job.finished = true);
+        self
+    }
+
+    /// The run was pushed this long ago.
+    pub fn backdated(self, age: SignedDuration) -> Self {
+        Self { age, ..self }
+    }
+
+    /// Show this status until the run completes, whatever its jobs are doing.
+    pub fn listed_as(self, status: RunStatus) -> Self {
+        Self { listed_as: Some(status), ..self }
+    }
+}

@@ -1,0 +1,89 @@
+//! Counts of the API calls that a forge has received.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::Forge;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Call {
+    /// The App and its installations.
+    App,
+    AccessToken,
+    RateLimit,
+    ListRepos,
+    GetRepo,
+    ListRuns,
+    GetRun,
+    ListJobs,
+    GetJob,
+    RegistrationToken,
+    Register,
+    ListRunners,
+    GetRunner,
+    DeleteRunner,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Count {
+    /// Calls that count against GitHub's primary limit, whether or not it is switched on; all of Gitea's.
+    pub paid: u64,
+    /// 304s, `/rate_limit`, and calls made as the App.
+    pub free: u64,
+    pub refused_primary: u64,
+    pub refused_secondary: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Usage(pub BTreeMap<Call, Count>);
+
+impl Count {
+    pub fn answered(self) -> u64 {
+        self.paid + self.free
+    }
+
+    pub fn refused(self) -> u64 {
+        self.refused_primary + self.refused_secondary
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            paid: self.paid + other.paid,
+            free: self.free + other.free,
+            refused_primary: self.refused_primary + other.refused_primary,
+            refused_secondary: self.refused_secondary + other.refused_secondary,
+        }
+    }
+}
+
+impl Usage {
+    pub fn of(&self, call: Call) -> Count {
+        self.0.get(&call).copied().unwrap_or_default()
+    }
+
+    pub fn total(&self) -> Count {
+        self.0.values().copied().fold(Count::default(), Count::plus)
+    }
+}
+
+impl Forge {
+    /// Every call so far. A runner's own polling and reports are not API calls.
+    pub fn usage(&self) -> Usage {
+        let mut all = Usage::default();
+        for (&call, &count) in self.usage.values().flat_map(|hour| &hour.0) {
+            all.0.insert(call, all.of(call).plus(count));
+        }
+        all
+    }
+
+    /// The calls of each clock hour that had any, keyed by hours since the Unix epoch.
+    pub fn usage_by_hour(&self) -> &BTreeMap<i64, Usage> {
+        &self.usage
+    }
+
+    pub(super) fn count(&mut self, call: Call, now: Timestamp) -> &mut Count {
+        self.usage.entry(now.as_second().div_euclid(3600)).or_default().0.entry(call).or_default()
+    }
+}

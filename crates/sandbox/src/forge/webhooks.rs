@@ -1,0 +1,101 @@
+//! `workflow_job` deliveries, encoded and signed as each forge does it.
+
+use bytes::Bytes;
+use hmac::{Hmac, KeyInit, Mac};
+use http::HeaderMap;
+use sha2::Sha256;
+
+use super::model::next;
+use super::wire::set_header;
+use super::{Forge, JobId, JobState, Kind, uuid};
+
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    pub job: JobId,
+    /// `queued`, `waiting`, `in_progress` or `completed`.
+    pub action: &'static str,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Delivery {
+    /// The same event under another delivery id, as a second hook or Gitea's replay sends it.
+    pub fn with_id(&self, id: &str) -> Self {
+        let mut copy = self.clone();
+        for name in ["x-github-delivery", "x-gitea-delivery", "x-gogs-delivery"] {
+            if copy.headers.contains_key(name) {
+                set_header(&mut copy.headers, name, id);
+            }
+        }
+        copy
+    }
+}
+
+impl Forge {
+    pub(super) fn announce(&mut self, job: JobId) {
+        self.announce_as(job, self.jobs[&job].state);
+    }
+
+    pub(super) fn announce_as(&mut self, id: JobId, state: JobState) {
+        let job = &self.jobs[&id];
+        let Some(webhook) = self.settings.webhook.as_ref().filter(|_| !self.repos[&job.repo].removed) else {
+            return;
+        };
+        let json = Bytes::from(match self.kind {
+            Kind::GitHub => self.github_payload(job, state, webhook.names_installation),
+            Kind::Gitea => self.gitea_payload(job),
+        });
+        let (content_type, body) = if webhook.form {
+            let form: String =
+                std::iter::once("payload=").chain(form_urlencoded::byte_serialize(&json)).collect();
+            ("application/x-www-form-urlencoded", form.into())
+        } else {
+            ("application/json", json.clone())
+        };
+        let sign = |bytes: &[u8]| webhook.secret.as_deref().map(|secret| signature(secret, bytes));
+
+        let guid = uuid(next(&mut self.ids.delivery));
+        let mut headers = HeaderMap::new();
+        let mut set = |name, value: &str| set_header(&mut headers, name, value);
+        set("content-type", content_type);
+        set("x-github-event", "workflow_job");
+        set("x-github-delivery", &guid);
+        set("x-github-hook-installation-target-type", "repository");
+        match self.kind {
+            Kind::GitHub => {
+                set("user-agent", "GitHub-Hookshot/sandbox");
+                set("x-github-hook-id", "1");
+                set("x-github-hook-installation-target-id", &job.repo.to_string());
+                if let Some(signature) = sign(&body) {
+                    set("x-hub-signature-256", &format!("sha256={signature}"));
+                }
+            }
+            Kind::Gitea => {
+                // Gitea signs the JSON even inside a form, and sends empty signatures without a secret.
+                let signature = sign(&json).unwrap_or_default();
+                set("user-agent", "Go-http-client/1.1");
+                set("x-hub-signature-256", &format!("sha256={signature}"));
+                set("x-gitea-signature", &signature);
+                set("x-gogs-signature", &signature);
+                set("x-gitea-delivery", &guid);
+                set("x-gogs-delivery", &guid);
+                set("x-gitea-hook-installation-target-type", "repository");
+                for name in [
+                    "x-gitea-event",
+                    "x-gitea-event-type",
+                    "x-gogs-event",
+                    "x-gogs-event-type",
+                    "x-github-event-type",
+                ] {
+                    set(name, "workflow_job");
+                }
+            }
+        }
+        self.outbox.push(Delivery { job: id, action: state.status(), headers, body });
+    }
+}
+
+pub(super) fn signature(secret: &str, bytes: &[u8]) -> String {
+    let mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length");
+    hex::encode(mac.chain_update(bytes).finalize().into_bytes())
+}
