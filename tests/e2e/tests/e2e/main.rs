@@ -2,4 +2,5 @@
 
 mod aws_stand_ins;
 mod gitea_harness;
+mod github_stand_in;
 mod start_script;
