@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use muster_core::config::Pool;
+use muster_core::config::{Config, Pool};
 use serde_json::json;
 
 use crate::cfn::{Template, arn, reference, sub};
@@ -18,26 +18,7 @@ pub fn task_definition_id(pool: &Pool) -> String {
 
 pub fn add(stack: &mut Template, bundle: &Bundle) -> Result<(), Error> {
     let config = &bundle.config;
-    // Named, because the instances of a capacity provider are told which cluster to join.
-    stack.add("RunnerCluster", "AWS::ECS::Cluster", json!({"ClusterName": reference("AWS::StackName")}));
-    stack.output("Cluster", "The runners' cluster", arn("RunnerCluster"));
-
-    // ECS refuses to attach a Managed Instances provider: that kind is created inside its cluster.
-    let attachable = config.pools.values().filter(|pool| !pool.managed_instances);
-    let providers: BTreeSet<_> = attachable
-        .filter_map(|pool| pool.capacity_provider.as_deref())
-        .chain(["FARGATE", "FARGATE_SPOT"])
-        .collect();
-    let capacity = json!({
-        "Cluster": reference("RunnerCluster"),
-        "CapacityProviders": providers,
-        "DefaultCapacityProviderStrategy": [{"CapacityProvider": "FARGATE", "Weight": 1}],
-    });
-    // An account's first cluster creates ECS's service-linked role, which attaching needs.
-    // Waiting for a role that is made after the cluster gives IAM time to spread it.
-    stack.add("ClusterCapacity", "AWS::ECS::ClusterCapacityProviderAssociations", capacity)["DependsOn"] =
-        json!(["ReconcilerRole"]);
-
+    add_cluster(stack, config);
     stack.add_log_group("RunnerLogs", "runners", config.stack.log_retention_days);
     for pool in config.pools.values() {
         let wiring = Wiring {
@@ -54,11 +35,30 @@ pub fn add(stack: &mut Template, bundle: &Bundle) -> Result<(), Error> {
             TASK_DEFINITION_LIMIT,
             definition.to_string().len() + ROOM_FOR_ARNS,
             &format!("the task definition of pool {}", pool.name),
-            "move long values from `environment` to `secrets`, and keep only your own authorities in stack.ca_file",
+            "move long values from `environment` to `secrets`, or shorten stack.ca_file",
         )?;
         // The linter takes `${..}` in the script or in a variable for a forgotten Fn::Sub.
         stack.add(&task_definition_id(pool), "AWS::ECS::TaskDefinition", definition)["Metadata"] =
             json!({"cfn-lint": {"config": {"ignore_checks": ["E1029"]}}});
     }
     Ok(())
+}
+
+fn add_cluster(stack: &mut Template, config: &Config) {
+    // ECS refuses to attach a Managed Instances provider: that kind is created inside its cluster.
+    let attachable = config.pools.values().filter(|pool| !pool.managed_instances);
+    let providers: BTreeSet<_> = attachable
+        .filter_map(|pool| pool.capacity_provider.as_deref())
+        .chain(["FARGATE", "FARGATE_SPOT"])
+        .collect();
+    // Named, because the instances of a capacity provider are told which cluster to join.
+    let cluster = json!({"ClusterName": reference("AWS::StackName"), "CapacityProviders": providers});
+    stack.add("RunnerCluster", "AWS::ECS::Cluster", cluster)["DependsOn"] = json!(["TaskRole"]);
+    stack.output("Cluster", "The runners' cluster", arn("RunnerCluster"));
+
+    // Attaching providers needs ECS's service-linked role, which an account's first cluster creates
+    // and which no template may create twice. So an empty cluster goes first, and the making of a
+    // role between the two gives IAM time.
+    stack.add("EmptyCluster", "AWS::ECS::Cluster", json!({}));
+    stack.resources["TaskRole"]["DependsOn"] = json!(["EmptyCluster"]);
 }

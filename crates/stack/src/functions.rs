@@ -25,7 +25,8 @@ pub fn architecture(config: &Config) -> &'static str {
 pub fn add(stack: &mut Template, config: &Config, network: &Network) -> Result<(), Error> {
     // `sam build` runs the Makefile's target `build-ID` in the template's directory.
     let built_by_make = json!({"BuildMethod": "makefile", "WorkingDirectory": "."});
-    let layer = json!({"LayerName": sub("${AWS::StackName}-config"), "ContentUri": "."});
+    let layer =
+        json!({"LayerName": sub("${AWS::StackName}-config"), "ContentUri": ".", "RetentionPolicy": "Delete"});
     stack.add("ConfigLayer", "AWS::Serverless::LayerVersion", layer)["Metadata"] = built_by_make.clone();
 
     let environment = environment(config, network)?;
@@ -59,7 +60,7 @@ pub fn add(stack: &mut Template, config: &Config, network: &Network) -> Result<(
         });
         let function = stack.add(&id, "AWS::Serverless::Function", function);
         function["Metadata"] = built_by_make.clone();
-        function["DependsOn"] = json!(["ClusterCapacity", "BucketPolicy"]);
+        function["DependsOn"] = json!(["BucketPolicy"]);
         stack.output(&id, description, reference(&id));
     }
     add_api(stack);

@@ -20,7 +20,8 @@ pub use self::error::Error;
 pub use self::project::write_sam_project;
 pub use self::storage::create_table_request;
 pub use self::task::{
-    GITEA_IMAGE, GITEA_RUNNER_IMAGE, GITHUB_IMAGE, START_SCRIPT, image, task_definition_request,
+    GITEA_IMAGE, GITEA_RUNNER_IMAGE, GITHUB_IMAGE, START_SCRIPT, image, in_api_spelling,
+    task_definition_request,
 };
 
 /// The lowest limit published for a template that CloudFormation reads from S3 and transforms.
@@ -32,8 +33,8 @@ pub fn template(bundle: &Bundle) -> Result<Value, Error> {
     let mut stack = Template::default();
     storage::add(&mut stack);
     let network = network::add(&mut stack, config)?;
-    cluster::add(&mut stack, bundle)?;
     roles::add(&mut stack, config)?;
+    cluster::add(&mut stack, bundle)?;
     functions::add(&mut stack, config, &network)?;
     monitoring::add(&mut stack, config);
 

@@ -12,7 +12,10 @@ struct Alarm {
     id: &'static str,
     meaning: &'static str,
     runbook: &'static str,
+    namespace: &'static str,
     metric: &'static str,
+    /// Its name, and the logical id whose `Ref` is its value.
+    dimension: (&'static str, &'static str),
     statistic: &'static str,
     threshold: u32,
     period_minutes: u32,
@@ -24,7 +27,9 @@ const SPEND: Alarm = Alarm {
     id: "SpendLimitAlarm",
     meaning: "The daily spend limit is reached, so nothing launches.",
     runbook: "the-spend-limit-is-reached",
+    namespace: NAMESPACE,
     metric: "SpendLimitReached",
+    dimension: ("Stack", "AWS::StackName"),
     statistic: "Maximum",
     threshold: 1,
     period_minutes: 5,
@@ -79,41 +84,56 @@ const ALARMS: [Alarm; 5] = [
     },
 ];
 
-/// Namespace, metric, dimension and resource. The API's count adds throttles and failed writes.
-const ERRORS: [[&str; 4]; 3] = [
-    ["AWS/Lambda", "Errors", "FunctionName", "WebhookFunction"],
-    ["AWS/Lambda", "Errors", "FunctionName", "ReconcilerFunction"],
-    ["AWS/ApiGateway", "5xx", "ApiId", "Api"],
+const WEBHOOK_ERRORS: Alarm = Alarm {
+    id: "WebhookErrorsAlarm",
+    meaning: "The webhook function failed three times in five minutes.",
+    runbook: "function-errors",
+    namespace: "AWS/Lambda",
+    metric: "Errors",
+    dimension: ("FunctionName", "WebhookFunction"),
+    statistic: "Sum",
+    threshold: 3,
+    ..SPEND
+};
+
+const ERRORS: [Alarm; 3] = [
+    WEBHOOK_ERRORS,
+    Alarm {
+        id: "ReconcilerErrorsAlarm",
+        meaning: "The reconciler failed three times in five minutes.",
+        dimension: ("FunctionName", "ReconcilerFunction"),
+        ..WEBHOOK_ERRORS
+    },
+    // Lambda counts neither a throttled delivery nor one that could not be recorded as an error.
+    Alarm {
+        id: "DeliveryErrorsAlarm",
+        meaning: "Three deliveries in five minutes were answered with a server error.",
+        namespace: "AWS/ApiGateway",
+        metric: "5xx",
+        dimension: ("ApiId", "Api"),
+        ..WEBHOOK_ERRORS
+    },
 ];
 
 pub fn add(stack: &mut Template, config: &Config) {
-    let mut ids = Vec::new();
-    let mut add_alarm = |id, meaning: &str, runbook: &str, mut alarm: Value| {
-        alarm["AlarmDescription"] = format!("{meaning} See docs/runbook.md#{runbook}").into();
-        alarm["ComparisonOperator"] = "GreaterThanOrEqualToThreshold".into();
-        alarm["AlarmActions"] = config.stack.alarm_topic.as_ref().map(|topic| json!([topic])).into();
-        stack.add(id, "AWS::CloudWatch::Alarm", alarm);
-        ids.push(id);
-    };
-    for alarm in ALARMS.iter().chain(config.spend.daily_limit.map(|_| &SPEND)) {
+    let alarms = ALARMS.iter().chain(&ERRORS).chain(config.spend.daily_limit.map(|_| &SPEND));
+    let ids: Vec<_> = alarms.clone().map(|alarm| alarm.id).collect();
+    for alarm in alarms {
         let rule = json!({
-            "Namespace": NAMESPACE,
+            "AlarmDescription": format!("{} See docs/runbook.md#{}", alarm.meaning, alarm.runbook),
+            "AlarmActions": config.stack.alarm_topic.as_ref().map(|topic| [topic]),
+            "Namespace": alarm.namespace,
             "MetricName": alarm.metric,
-            "Dimensions": [{"Name": "Stack", "Value": reference("AWS::StackName")}],
+            "Dimensions": [{"Name": alarm.dimension.0, "Value": reference(alarm.dimension.1)}],
             "Statistic": alarm.statistic,
+            "ComparisonOperator": "GreaterThanOrEqualToThreshold",
             "Threshold": alarm.threshold,
             "Period": alarm.period_minutes * 60,
             "EvaluationPeriods": alarm.periods,
             "TreatMissingData": alarm.missing_data,
         });
-        add_alarm(alarm.id, alarm.meaning, alarm.runbook, rule);
+        stack.add(alarm.id, "AWS::CloudWatch::Alarm", rule);
     }
-    add_alarm(
-        "FunctionErrorsAlarm",
-        "The functions failed three times in five minutes.",
-        "function-errors",
-        errors(),
-    );
 
     const CONSOLE: &str = "https://console.aws.amazon.com/cloudwatch/home?region=${AWS::Region}";
     let page = if config.stack.dashboard {
@@ -128,28 +148,6 @@ pub fn add(stack: &mut Template, config: &Config) {
         "alarmsV2:"
     };
     stack.output("Dashboard", "The stack's health in CloudWatch", sub(format!("{CONSOLE}#{page}")));
-}
-
-fn errors() -> Value {
-    let counts = ERRORS.iter().enumerate().map(|(index, [namespace, metric, dimension, resource])| {
-        let metric = json!({
-            "Namespace": namespace,
-            "MetricName": metric,
-            "Dimensions": [{"Name": dimension, "Value": reference(resource)}],
-        });
-        json!({
-            "Id": format!("m{index}"),
-            "ReturnData": false,
-            "MetricStat": {"Metric": metric, "Stat": "Sum", "Period": 300},
-        })
-    });
-    let total = json!({"Id": "errors", "Expression": "SUM(METRICS())", "ReturnData": true});
-    json!({
-        "Metrics": Value::from_iter(counts.chain([total])),
-        "Threshold": 3,
-        "EvaluationPeriods": 1,
-        "TreatMissingData": "notBreaching",
-    })
 }
 
 /// Figures by pool come from the logs, where they cost no metric each.
@@ -184,7 +182,7 @@ fn dashboard(alarms: &[&str]) -> Value {
         )
     };
     let pools = |query: &str| format!("SOURCE '${{ReconcilerLogs}}' | filter message = 'pool' | {query}");
-    let errors = ERRORS.map(|[namespace, metric, dimension, id]| {
+    let errors = ERRORS.map(|Alarm { namespace, metric, dimension: (dimension, id), .. }| {
         json!([namespace, metric, dimension, format!("${{{id}}}")])
     });
     let alarms: Vec<_> = alarms.iter().map(|id| format!("${{{id}.Arn}}")).collect();
@@ -205,7 +203,8 @@ fn dashboard(alarms: &[&str]) -> Value {
             "timeSeries",
             12,
             &pools(
-                "stats sum(queued) as Queued, sum(starting) as Starting, sum(idle) as Idle, sum(busy) as Busy by bin(1m)",
+                "stats sum(queued) as Queued, sum(starting) as Starting, sum(idle) as Idle, \
+                 sum(busy) as Busy by bin(1m)",
             ),
         ),
         graph("Oldest waiting job (s)", "Maximum", own(&["OldestWaitSeconds"])),

@@ -179,7 +179,7 @@ fn unless_empty(items: Vec<Value>) -> Option<Vec<Value>> {
 }
 
 /// ECS's API spells CloudFormation's property names with a small first letter.
-fn in_api_spelling(value: Value) -> Value {
+pub fn in_api_spelling(value: Value) -> Value {
     match value {
         Value::Object(fields) => fields
             .into_iter()
