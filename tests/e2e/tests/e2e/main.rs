@@ -3,4 +3,5 @@
 mod aws_stand_ins;
 mod gitea_harness;
 mod github_stand_in;
+mod stack;
 mod start_script;

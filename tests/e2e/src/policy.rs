@@ -1,0 +1,89 @@
+//! Holds the calls that the functions made to the template's policies.
+
+use std::collections::BTreeSet;
+
+use muster_sandbox::aws::{Access, Call};
+use serde_json::Value;
+use wildmatch::WildMatch;
+
+use crate::stack::{RECONCILER, Stack, WEBHOOK};
+
+/// Lambda itself makes these calls, under the function's role.
+const MADE_BY_LAMBDA: [&str; 2] = ["logs:", "ec2:"];
+
+/// As much of IAM's policy language as the template uses. Anything more panics.
+pub struct Policy(Vec<Value>);
+
+impl Policy {
+    /// From a role's `Policies`, with every reference resolved.
+    pub fn new(policies: &Value) -> Self {
+        let statements = each(policies).flat_map(|policy| each(&policy["PolicyDocument"]["Statement"]));
+        Self(statements.cloned().collect())
+    }
+
+    pub fn allows(&self, access: &Access) -> bool {
+        let any = |effect| self.0.iter().any(|rule| rule["Effect"] == effect && covers(rule, access));
+        any("Allow") && !any("Deny")
+    }
+
+    /// Each action, with each resource that it is allowed on, that none of `accesses` needed.
+    pub fn unused(&self, accesses: &BTreeSet<Access>) -> Vec<String> {
+        let mut unused = Vec::new();
+        for statement in self.0.iter().filter(|statement| statement["Effect"] == "Allow") {
+            for action in texts(&statement["Action"]) {
+                let used_on = |resource: &&str| {
+                    let pattern = WildMatch::new(resource);
+                    accesses.iter().any(|access| access.action == action && pattern.matches(&access.resource))
+                };
+                if !MADE_BY_LAMBDA.iter().any(|service| action.starts_with(service)) {
+                    let idle = texts(&statement["Resource"]).filter(|resource| !used_on(resource));
+                    unused.extend(idle.map(|resource| format!("{action} on {resource}")));
+                }
+            }
+        }
+        unused
+    }
+}
+
+/// Panics unless each function's policy allows every call that was signed with its logical id.
+pub fn assert_allowed(stack: &Stack, calls: &[Call]) {
+    let by_functions = [WEBHOOK, RECONCILER].map(|function| (function, accesses(function, calls)));
+    assert!(by_functions.iter().any(|(_, made)| !made.is_empty()), "neither function made a call");
+    for (function, made) in by_functions {
+        let policy = stack.policy_of(function);
+        let refused: Vec<_> = made.iter().filter(|access| !policy.allows(access)).collect();
+        assert!(refused.is_empty(), "the policy of {function} refuses {refused:#?}");
+    }
+}
+
+/// What `caller` needed permission for.
+pub fn accesses(caller: &str, calls: &[Call]) -> BTreeSet<Access> {
+    calls.iter().filter(|call| call.caller == caller).flat_map(Call::accesses).cloned().collect()
+}
+
+fn covers(statement: &Value, access: &Access) -> bool {
+    let like = |patterns, text: &str| texts(patterns).any(|pattern| WildMatch::new(pattern).matches(text));
+    let holds = |operator: &str, key: &str, wanted| match (operator, access.conditions.get(key)) {
+        ("StringEquals", given) => texts(wanted).any(|wanted| given.is_some_and(|given| given == wanted)),
+        ("ArnEquals", given) => given.is_some_and(|given| like(wanted, given)),
+        _ => panic!("the condition operator {operator} is not modelled"),
+    };
+    like(&statement["Action"], &access.action)
+        && like(&statement["Resource"], &access.resource)
+        && fields(&statement["Condition"])
+            .all(|(operator, keys)| fields(keys).all(|(key, wanted)| holds(operator, key, wanted)))
+}
+
+/// IAM takes one value wherever it takes a list.
+fn each(value: &Value) -> impl Iterator<Item = &Value> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    items.iter().filter(|item| !item.is_null())
+}
+
+fn texts(value: &Value) -> impl Iterator<Item = &str> {
+    each(value).map(|item| item.as_str().expect("references are resolved"))
+}
+
+fn fields(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    value.as_object().into_iter().flatten()
+}

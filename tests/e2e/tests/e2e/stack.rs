@@ -1,0 +1,248 @@
+//! What `muster synth` renders.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use muster_e2e::stack::{RECONCILER, Stack, WEBHOOK};
+use muster_e2e::tools::root;
+use muster_sandbox::aws::{Access, Aws, host};
+use muster_stack::{Bundle, Error, START_SCRIPT};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const FORGE: &str = "[forges.github]\nkind = 'github'\nrepos = ['acme/*']\n";
+const POOL: &str = "[pools.linux]\nlabels = ['fargate']\n";
+
+fn bundle(path: &str) -> Bundle {
+    Bundle::read(&root().join(path)).unwrap()
+}
+
+fn every_option() -> Bundle {
+    bundle("tests/fixtures/stack/every-option.toml")
+}
+
+fn read(config: &str, ca: &str) -> Result<Bundle, Error> {
+    let directory = TempDir::new().unwrap();
+    fs::write(directory.path().join("muster.toml"), config).unwrap();
+    fs::write(directory.path().join("ca.crt"), ca).unwrap();
+    Bundle::read(&directory.path().join("muster.toml"))
+}
+
+fn refusal(config: &str) -> String {
+    muster_stack::template(&read(config, "").unwrap()).unwrap_err().to_string()
+}
+
+fn created(bundle: &Bundle) -> Stack {
+    Stack::create(bundle, &Aws::start(host::idle()))
+}
+
+fn access(action: &str, resource: &str, conditions: &[(&'static str, &str)]) -> Access {
+    let conditions = conditions.iter().map(|(key, value)| (*key, value.to_string())).collect();
+    Access { action: action.into(), resource: resource.into(), conditions }
+}
+
+/// Runs `script` where a pool's container would run the start script.
+fn in_container(stack: &Stack, task: &str, script: &str) -> String {
+    let container = stack.properties(task)["ContainerDefinitions"][0].take();
+    assert_eq!(container["Command"], json!([START_SCRIPT]));
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let entry_point: Vec<_> = container["EntryPoint"].as_array().unwrap().iter().map(text).collect();
+    let variables = container["Environment"].as_array().unwrap();
+    let scratch = TempDir::new().unwrap();
+    fs::write(scratch.path().join("system.pem"), "the system's authorities\n").unwrap();
+    let output = Command::new(&entry_point[0])
+        .args(&entry_point[1..])
+        .arg(script)
+        .env("TMPDIR", scratch.path())
+        .env("SSL_CERT_FILE", scratch.path().join("system.pem"))
+        .envs(variables.iter().map(|variable| (text(&variable["Name"]), text(&variable["Value"]))))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn the_committed_template_is_the_rendering_of_its_config() {
+    let committed = fs::read_to_string(root().join("infra/sam/template.json")).unwrap();
+    let fresh = muster_stack::render(&bundle("infra/sam/muster.toml")).unwrap();
+    assert!(committed == fresh, "infra/sam/template.json is stale: run `make -C infra/sam`");
+}
+
+#[test]
+fn the_default_stack_has_no_hourly_cost_inbound_rule_or_reserved_concurrency() {
+    let template = muster_stack::render(&bundle("samples/configs/two-forges.toml")).unwrap();
+    for absent in ["NatGateway", "AWS::EC2::EIP", "VPCEndpoint", "Ingress", "ReservedConcurrent", "Retain"] {
+        assert!(!template.contains(absent), "{absent}");
+    }
+}
+
+#[tokio::test]
+async fn variables_that_look_like_template_syntax_reach_the_job_as_they_were_written() {
+    let template = muster_stack::render(&every_option()).unwrap();
+    assert!(!template.contains("{{") && !template.contains("{Token["));
+
+    let script = r#"printf '%s|' "$SUBSTITUTION" "$REFERENCE" "$TOKEN""#;
+    assert_eq!(
+        in_container(&created(&every_option()), "PoolBigarmTask", script),
+        "${AWS::Region} ${Table} $HOME|it's {{resolve:ssm:/private}}\n|${Token[TOKEN.1]} #{Token[TOKEN.1]}|"
+    );
+}
+
+#[tokio::test]
+async fn a_private_authority_is_trusted_by_functions_and_jobs_beside_the_systems() {
+    let pem = fs::read_to_string(root().join("tests/fixtures/stack/private-ca.pem")).unwrap();
+    let stack = created(&every_option());
+    assert_eq!(fs::read_to_string(&stack.environment(WEBHOOK)["MUSTER_CA_FILE"]).unwrap(), pem);
+    assert_eq!(in_container(&stack, "PoolDockerTask", r#"cat "$NODE_EXTRA_CA_CERTS""#), pem);
+    for variable in ["SSL_CERT_FILE", "GIT_SSL_CAINFO", "CURL_CA_BUNDLE"] {
+        let trusted = in_container(&stack, "PoolDockerTask", &format!("cat \"${variable}\""));
+        assert!(trusted.starts_with(&format!("{pem}the system's authorities\n")), "{variable}: {trusted}");
+    }
+}
+
+#[test]
+fn only_certificates_are_taken_from_the_ca_file() {
+    let config = format!("[stack]\nca_file = 'ca.crt'\n{FORGE}{POOL}");
+    let key = "-----BEGIN PRIVATE KEY-----\r\nS2V5S2V5\r\n-----END PRIVATE KEY-----\r\n";
+    let both = format!("\u{feff}{key}-----BEGIN CERTIFICATE-----\r\nQ2VydA==\r\n-----END CERTIFICATE-----");
+    let template = muster_stack::render(&read(&config, &both).unwrap()).unwrap();
+    assert!(template.contains(r"-----\nQ2VydA==\n-----") && !template.contains("S2V5S2V5"));
+    assert!(read(&config, key).unwrap_err().to_string().contains("holds no PEM certificate"));
+}
+
+#[tokio::test]
+async fn only_gitea_tasks_install_the_runner_and_retire_it_themselves() {
+    let stack = created(&bundle("samples/configs/two-forges.toml"));
+    let settings =
+        "echo $MUSTER_RUNNER_KIND $MUSTER_CONNECT_TIMEOUT $MUSTER_IDLE_TIMEOUT $MUSTER_JOB_TIMEOUT";
+    assert_eq!(in_container(&stack, "PoolLinuxTask", settings), "github 120 420 21600\n");
+    assert_eq!(in_container(&stack, "PoolSmallTask", settings), "gitea 120 300 21600\n");
+
+    let containers = |task| stack.properties(task)["ContainerDefinitions"].as_array().unwrap().clone();
+    assert_eq!(containers("PoolLinuxTask").len(), 1);
+    let [runner, install] = &containers("PoolSmallTask")[..] else { panic!("two containers") };
+    assert_eq!(runner["DependsOn"], json!([{"ContainerName": install["Name"], "Condition": "SUCCESS"}]));
+    assert_eq!(runner["MountPoints"][0]["SourceVolume"], install["MountPoints"][0]["SourceVolume"]);
+}
+
+#[tokio::test]
+async fn a_managed_instances_provider_is_left_for_ecs_to_attach() {
+    let providers = created(&every_option()).properties("RunnerCluster")["CapacityProviders"].take();
+    assert_eq!(providers, json!(["FARGATE", "FARGATE_SPOT", "ci-instances"]));
+}
+
+#[tokio::test]
+async fn a_credential_can_be_read_only_by_ecs_and_a_forges_token_only_by_the_functions() {
+    let stack = created(&every_option());
+    let get = |key| access("s3:GetObject", &format!("{}/{key}", stack.value("Bucket.Arn")), &[]);
+    let forges = access("secretsmanager:GetSecretValue", stack.value("Secret"), &[]);
+    let readable = [get("credentials/github/one.env"), get("cache/github/token"), forges];
+    for (role, expected) in [
+        ("WebhookRole", [false, true, true]),
+        ("ReconcilerRole", [false, true, true]),
+        ("ExecutionRole", [true, false, false]),
+        ("TaskRole", [false, false, false]),
+    ] {
+        assert_eq!(readable.each_ref().map(|access| stack.policy(role).allows(access)), expected, "{role}");
+    }
+}
+
+#[tokio::test]
+async fn ecs_may_fetch_what_the_pools_name_and_no_more() {
+    let policy = created(&every_option()).policy("ExecutionRole");
+    for (action, service, named, other) in [
+        ("secretsmanager:GetSecretValue", "secretsmanager", "secret:npm-AbCdEf", "secret:db-AbCdEf"),
+        ("ssm:GetParameters", "ssm", "parameter/ci/licence", "parameter/ci/other"),
+        ("ecr:BatchGetImage", "ecr", "repository/ci/runner", "repository/shop"),
+        ("ecr:BatchGetImage", "ecr", "repository/mirror/gitea-runner", "repository/mirror"),
+    ] {
+        let on = |name| access(action, &format!("arn:aws:{service}:eu-west-1:123456789012:{name}"), &[]);
+        assert!(policy.allows(&on(named)), "{named}");
+        assert!(!policy.allows(&on(other)), "{other}");
+    }
+}
+
+#[tokio::test]
+async fn the_functions_can_launch_only_their_own_tasks_with_their_own_roles() {
+    let stack = created(&every_option());
+    let (cluster, definition) = (stack.value("RunnerCluster.Arn"), stack.value("PoolDockerTask"));
+    let run =
+        |definition: &str, cluster: &str| access("ecs:RunTask", definition, &[("ecs:cluster", cluster)]);
+    let pass = |role: &str, service| access("iam:PassRole", role, &[("iam:PassedToService", service)]);
+    let (own_role, ecs) = ("arn:aws:iam::123456789012:role/ci/deploy", "ecs-tasks.amazonaws.com");
+    for policy in [WEBHOOK, RECONCILER].map(|function| stack.policy_of(function)) {
+        assert!(policy.allows(&run(definition, cluster)));
+        assert!(!policy.allows(&run(definition, &format!("{cluster}-2"))));
+        assert!(!policy.allows(&run(&definition.replace("ci-runners", "ci-runners-2"), cluster)));
+        assert!(policy.allows(&pass(own_role, ecs)));
+        assert!(!policy.allows(&pass(own_role, "lambda.amazonaws.com")));
+        assert!(!policy.allows(&pass(stack.value("ReconcilerRole.Arn"), ecs)));
+    }
+}
+
+#[tokio::test]
+async fn as_many_pools_as_fit_in_lambdas_environment_are_accepted_and_more_are_refused() {
+    let with_pools = |count| {
+        let pools =
+            (0..count).map(|n| format!("[pools.a-pool-with-a-long-name-{n:02}]\nlabels = ['l{n}']\n"));
+        format!("{FORGE}{}", String::from_iter(pools))
+    };
+    let renders = |count: &usize| muster_stack::template(&read(&with_pools(*count), "").unwrap()).is_ok();
+    let most = (1..).take_while(renders).last().unwrap();
+    let environment = created(&read(&with_pools(most), "").unwrap()).environment(WEBHOOK);
+    let size = json!(environment).to_string().len();
+    assert!((3072..=4096).contains(&size), "{most} pools take {size} bytes");
+    assert!(refusal(&with_pools(most + 1)).contains("move some pools to a second stack"));
+}
+
+#[test]
+fn what_aws_would_refuse_as_too_large_is_refused_with_the_cause() {
+    let pool =
+        |n, bytes| format!("[pools.p{n}]\nlabels = ['l{n}']\nenvironment.A = '{}'\n", "x".repeat(bytes));
+    assert!(refusal(&format!("{FORGE}{}", pool(0, 60_000))).starts_with("the task definition of pool p0"));
+    let pools = String::from_iter((0..10).map(|n| pool(n, 40_000)));
+    assert!(refusal(&format!("{FORGE}{pools}")).starts_with("the template would take"));
+    let secrets =
+        (0..99).map(|n| format!("secrets.S{n} = 'arn:aws:secretsmanager:us-east-1:1:secret:s{n}'\n"));
+    let config = format!("{FORGE}{POOL}{}", String::from_iter(secrets));
+    assert!(refusal(&config).starts_with("the policy of ExecutionRole"));
+}
+
+#[test]
+fn instances_are_refused_in_a_vpc_that_gives_their_tasks_no_way_out() {
+    assert!(refusal(&format!("{FORGE}{POOL}capacity_provider = 'ec2'")).contains("set stack.vpc"));
+}
+
+#[test]
+fn a_written_project_builds_its_layer_wherever_it_and_the_checkout_are() {
+    let scratch = TempDir::new().unwrap();
+    let [checkout, project, layer] =
+        ["it's $(a) checkout", "a project", "a layer"].map(|name| scratch.path().join(name));
+    let write = || muster_stack::write_sam_project(&every_option(), &checkout, &project);
+    fs::create_dir(&checkout).unwrap();
+    assert!(write().unwrap_err().to_string().contains("is not a checkout of Muster"));
+
+    for directory in ["functions/webhook", "target/lambda/muster-webhook"] {
+        fs::create_dir_all(checkout.join(directory)).unwrap();
+    }
+    fs::write(checkout.join("target/lambda/muster-webhook/bootstrap"), "built").unwrap();
+    fs::create_dir(&layer).unwrap();
+    write().unwrap();
+    let targets = ["--silent", "--assume-old=functions", "build-ConfigLayer", "build-WebhookFunction"];
+    let make = Command::new("make").args(targets).current_dir(&project).env("ARTIFACTS_DIR", &layer).status();
+    assert!(make.unwrap().success());
+
+    let contents = |path: &Path| fs::read_to_string(path).unwrap();
+    assert_eq!(
+        contents(&layer.join("muster.toml")),
+        contents(&root().join("tests/fixtures/stack/every-option.toml"))
+    );
+    assert!(contents(&layer.join("ca.pem")).starts_with("-----BEGIN CERTIFICATE-----"));
+    assert_eq!(contents(&layer.join("bootstrap")), "built");
+    assert!(
+        contents(&project.join("samconfig.toml"))
+            .contains("stack_name = \"ci-runners\"\nregion = \"eu-west-1\"\n")
+    );
+}
