@@ -1,1 +1,30 @@
-fn main() {}
+//! The `muster` command.
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use muster::check;
+
+/// Gives every queued GitHub or Gitea job one fresh runner on ECS, with no server.
+#[derive(Parser)]
+#[command(version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Check(check::Args),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Check(args) => check::run(&args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {}", muster::terminal::plain(&format!("{error:#}")));
+        ExitCode::from(2)
+    })
+}

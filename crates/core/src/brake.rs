@@ -25,16 +25,17 @@ pub enum Step {
 
 impl Step {
     /// The step that a runner's end shows to be failing, if it shows that.
-    pub fn failed_by(runner: &Runner) -> Option<Self> {
+    pub fn failed_by(runner: &Runner, took_job: bool) -> Option<Self> {
         match runner.cause()? {
-            Cause::RegistrationRefused | Cause::RegistrationUnknown => {
+            Cause::RegistrationRefused | Cause::RegistrationUnknown | Cause::Abandoned => {
                 Some(Self::Register(runner.scope.clone()))
             }
             Cause::Transient | Cause::Throttled | Cause::Quota | Cause::NoCapacity | Cause::Config => {
                 Some(Self::Launch(runner.pool.clone(), runner.size))
             }
+            Cause::RateLimited | Cause::SpotInterruption => None,
             // A runner that Muster retired early may well fail to connect.
-            cause => (cause.is_failed_boot() && !runner.progress.deregistered)
+            cause => (!cause.was_online() && !took_job && !runner.progress.deregistered)
                 .then(|| Self::Boot(runner.pool.clone())),
         }
     }
@@ -130,7 +131,7 @@ impl Brake {
 
     fn delays(&self) -> (Duration, Duration) {
         match self.last.cause {
-            cause if cause.is_failed_boot() => (seconds(10), minutes(4)),
+            _ if matches!(self.step, Step::Boot(_)) => (seconds(10), minutes(4)),
             Cause::Config | Cause::RegistrationRefused => (seconds(2), minutes(4)),
             Cause::Quota | Cause::NoCapacity => (seconds(2), minutes(1)),
             _ => (seconds(1), minutes(1)),

@@ -120,7 +120,7 @@ impl Job {
         next > self.state && (next != JobState::Queued || self.queued_at.is_none())
     }
 
-    /// The record with `news` laid over it: what the news leaves out stays.
+    /// The record with `news` laid over it. What the news leaves out stays, except a doubt.
     pub fn advanced(&self, news: &Self) -> Self {
         Self {
             first_seen: self.first_seen,
@@ -130,7 +130,6 @@ impl Job {
             queued_at: news.queued_at.or(self.queued_at),
             started_at: news.started_at.or(self.started_at),
             heard_at: news.heard_at.or(self.heard_at),
-            doubt: self.doubt,
             ..news.clone()
         }
     }

@@ -94,6 +94,7 @@ pub enum Cause {
     CouldNotStart,
     TooOld,
     NeverOnline,
+    Dismissed,
     Transient,
     Throttled,
     Quota,
@@ -132,6 +133,7 @@ impl Cause {
             Self::CouldNotStart => "the task could not start",
             Self::TooOld => "the runner program is too old",
             Self::NeverOnline => "the runner never came online",
+            Self::Dismissed => "something else removed the runner's registration",
             Self::Transient => "AWS failed for a moment",
             Self::Throttled => "AWS throttled the launch",
             Self::Quota => "the account's Fargate quota is used up",
@@ -142,11 +144,6 @@ impl Cause {
             Self::RateLimited => "the forge's rate limit was reached",
             Self::Abandoned => "the launch was cut short",
         }
-    }
-
-    /// The task was accepted, but no runner came of it.
-    pub fn is_failed_boot(self) -> bool {
-        matches!(self, Self::CouldNotStart | Self::TooOld | Self::NeverOnline)
     }
 
     /// The runner was online, which shows that its pool works.
@@ -267,6 +264,14 @@ impl Runner {
         progress.started_at = progress.started_at.or(task.started_at);
         if progress.end.is_none() {
             progress.end.clone_from(&task.end);
+            let idled_out_at = progress.started_at.map(|at| at + self.limits.idle() / 2);
+            if let Some(end) = &mut progress.end
+                && end.cause == Cause::Idle
+                && !progress.deregistered
+                && Some(end.at) < idled_out_at
+            {
+                end.cause = Cause::Dismissed;
+            }
         }
     }
 

@@ -89,6 +89,10 @@ impl Forge {
         self.scan_interval.unwrap_or(seconds(if self.webhooks { 60 } else { 15 }))
     }
 
+    pub fn set_scan_interval(&mut self, interval: Duration) {
+        self.scan_interval = Some(interval);
+    }
+
     pub(super) fn resolve(&mut self, name: &str) -> Result<(), Problem> {
         self.name = check::name(name)?;
         self.resolve_urls()?;

@@ -40,7 +40,7 @@ pub(super) fn for_endings(input: Input<'_>, fleet: &Fleet<'_>, queue: &Queue<'_>
         if end.cause == Cause::Idle {
             strike(member, queue, input, ledger);
         } else if !(runner.spot && avoid_spot(runner, end, ledger, input.now)) {
-            apply_brake(runner, end, fleet, ledger, input.now);
+            apply_brake(member, end, fleet, ledger, input.now);
         }
     }
     if input.config.spend.daily_limit.is_some() {
@@ -91,8 +91,9 @@ fn still_needed(brake: &mut Brake, fleet: &Fleet<'_>, now: Time) -> bool {
     good_probes < PROBES_TO_RELEASE && (brake.failures > 0 || now < brake.last.at + minutes(1))
 }
 
-fn apply_brake(runner: &Runner, end: &End, fleet: &Fleet<'_>, ledger: &mut Ledger, now: Time) {
-    let Some(step) = Step::failed_by(runner) else { return };
+fn apply_brake(member: &Member<'_>, end: &End, fleet: &Fleet<'_>, ledger: &mut Ledger, now: Time) {
+    let runner = member.runner;
+    let Some(step) = Step::failed_by(runner, member.took.is_some()) else { return };
     if matches!(step, Step::Boot(_)) && passed(&step, runner.serial, fleet).next().is_some() {
         // A later runner booted, so this is not a failure in a row.
         return;

@@ -10,7 +10,7 @@ use super::{Input, LAUNCH_CLAIM, Plan};
 use crate::allowance::WRITE_POINTS;
 use crate::config::ForgeKind;
 use crate::job::Job;
-use crate::ledger::Attempts;
+use crate::ledger::{Attempts, Ledger};
 use crate::repo::{Repo, Scope};
 use crate::runner::{Cause, Purpose, Runner, RunnerState};
 use crate::time::{Time, doubled, minutes, seconds};
@@ -63,6 +63,12 @@ pub enum StopReason {
 
 pub(super) fn cleanup_key(runner: &Runner) -> String {
     format!("clean {}", runner.name)
+}
+
+/// How many removals have failed more than once and are still being tried.
+pub fn failing_cleanups(ledger: &Ledger) -> u32 {
+    let is_removal = |key: &str| ["clean ", "retire ", "stop "].iter().any(|verb| key.starts_with(verb));
+    ledger.chores.iter().filter(|(key, attempts)| is_removal(key) && attempts.made > 2).count() as u32
 }
 
 /// The first and the longest wait before a chore is tried again.
@@ -270,8 +276,7 @@ impl Agenda<'_, '_> {
         let (runner, key) = (member.runner, cleanup_key(member.runner));
         if member.paired.is_none() {
             // Both forges remove a one-job runner that has finished its job.
-            let gone = runner.progress.deregistered
-                || runner.cause() == Some(Cause::RanJob) && member.took.is_some_and(|job| !job.is_live());
+            let gone = runner.progress.deregistered || runner.cause() == Some(Cause::RanJob);
             let never_registered =
                 matches!(runner.cause(), Some(Cause::RegistrationRefused | Cause::RateLimited));
             let deregister = !gone && !never_registered && runner.purpose != Purpose::Adopted;

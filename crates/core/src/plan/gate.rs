@@ -39,10 +39,10 @@ impl<'a> Gate<'a> {
             in_repo: HashMap::new(),
             in_flight: 0,
             probes_left: ledger.brakes.iter().map(|brake| probes_left(brake, fleet, input.now)).collect(),
-            spend_limit_until: spend.daily_limit.and_then(|limit| {
-                let (day, tomorrow) = spend.day(input.now);
-                (ledger.spend.total(day, input.now) + input.spent_elsewhere >= limit).then_some(tomorrow)
-            }),
+            spend_limit_until: spend
+                .daily_limit
+                .filter(|limit| input.spent_today(ledger) >= *limit)
+                .map(|_| spend.day(input.now).1),
         };
         for member in fleet.holding_places() {
             gate.take_place(&member.runner.pool, &member.runner.scope);

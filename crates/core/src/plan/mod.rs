@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::chores::{Chore, RunJobs, StopReason};
+pub use self::chores::{Chore, RunJobs, StopReason, failing_cleanups};
 use self::fleet::Fleet;
 use self::queue::Queue;
 pub use self::tally::{PoolTally, tally};
@@ -36,6 +36,13 @@ pub struct Input<'a> {
     /// Today's spend on the other forges.
     pub spent_elsewhere: f64,
     pub now: Time,
+}
+
+impl Input<'_> {
+    /// Over all forges, with this one's part as `ledger` has it.
+    pub fn spent_today(&self, ledger: &Ledger) -> f64 {
+        ledger.spend.total(self.config.spend.day(self.now).0, self.now) + self.spent_elsewhere
+    }
 }
 
 #[derive(Debug, Default)]

@@ -1,0 +1,64 @@
+//! `muster check`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use muster_core::config::Pool;
+use muster_core::text::span;
+
+use crate::config_file;
+use crate::terminal::{count, paragraph};
+
+/// Validate a config and show what it means, offline
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  muster check samples/configs/two-forges.toml")]
+pub struct Args {
+    #[arg(default_value = config_file::DEFAULT)]
+    file: PathBuf,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let config = config_file::read(&args.file)?;
+    for forge in config.forges.values() {
+        let intake = if forge.webhooks {
+            format!("POST /webhook/{}", forge.name)
+        } else {
+            format!("no webhooks, a scan every {}", span(forge.scan_interval()))
+        };
+        println!(
+            "{}",
+            paragraph(
+                &format!("forge {}: ", forge.name),
+                &format!("{} for {}; {intake}", forge.url, forge.repos.join(", "))
+            )
+        );
+        for pool in config.pools_of(forge) {
+            println!("{}", paragraph(&format!("  pool {}: ", pool.name), &describe(pool)));
+        }
+    }
+    for warning in config.warnings() {
+        println!("{}", paragraph("warning: ", &warning));
+    }
+    println!(
+        "The config is valid: {}, {}.",
+        count(config.forges.len(), "forge"),
+        count(config.pools.len(), "pool")
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(pool: &Pool) -> String {
+    let limits = pool.limits();
+    let traits = [
+        Some(format!("runs-on [{}]", pool.labels.join(", "))),
+        Some(format!("up to {} of {}", count(pool.max_runners() as usize, "runner"), pool.size)),
+        pool.max_size.map(|size| format!("by label up to {size}")),
+        Some(format!("idle for {}, jobs for {}", span(limits.idle()), span(limits.job()))),
+        pool.warm_scope.as_ref().map(|scope| format!("{} warm for {scope}", pool.warm_runners)),
+        pool.spot.then(|| "on Spot".into()),
+        pool.capacity_provider.as_ref().map(|provider| format!("on {provider}")),
+        pool.allow_public.then(|| "public repositories too".into()),
+    ];
+    traits.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}

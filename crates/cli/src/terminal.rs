@@ -1,0 +1,48 @@
+//! Text on its way to a terminal.
+
+use comfy_table::{ContentArrangement, Table, presets};
+
+/// Other people's text with nothing left in it that a terminal would act on, or that reorders a line.
+pub fn plain(text: &str) -> String {
+    let acts = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// 80 when the output is not a terminal.
+pub fn width() -> u16 {
+    console::Term::stdout().size_checked().map_or(80, |(_, columns)| columns.clamp(40, 120))
+}
+
+/// `text` made plain and wrapped, hanging under `lead`. A long word such as a URL is never broken.
+pub fn paragraph(lead: &str, text: &str) -> String {
+    let hang = " ".repeat(console::measure_text_width(lead));
+    let options = textwrap::Options::new(width().into())
+        .initial_indent(lead)
+        .subsequent_indent(&hang)
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::fill(&plain(text), options)
+}
+
+/// Columns that fit the terminal, with every cell made plain.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table
+        .load_preset(presets::NOTHING)
+        .set_content_arrangement(ContentArrangement::Dynamic)
+        .set_width(width())
+        .set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.iter().map(|cell| plain(cell)).collect::<Vec<_>>()));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+/// Such as `1 job` or `3 jobs`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

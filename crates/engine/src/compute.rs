@@ -1,0 +1,137 @@
+//! Tasks, as the engine needs them, and how ECS's words are read.
+
+use async_trait::async_trait;
+use muster_core::runner::{Cause, End, Runner, TaskSighting};
+use muster_core::text::fingerprint;
+use muster_core::time::Time;
+use serde::Deserialize;
+
+use crate::error::{CallError, Result};
+
+/// The name of the essential container in every pool's task definition.
+pub const CONTAINER: &str = "runner";
+
+#[derive(Debug)]
+pub enum Launch {
+    Started(String),
+    /// ECS answered that this runner has no task, and would answer so again.
+    Declined(Cause, String),
+    /// This call started nothing, which says nothing of an earlier one.
+    Refused(Cause, CallError),
+    Unknown(CallError),
+}
+
+#[async_trait]
+pub trait Compute: Send + Sync {
+    /// Starts at most one task for the runner, however often it is called.
+    async fn run(&self, forge: &str, runner: &Runner) -> Launch;
+    /// Leaves out tasks that ECS does not know, which may just be too new.
+    async fn describe(&self, arns: &[String]) -> Result<Vec<Task>>;
+    /// Every task of this deployment that is starting or running, or an error.
+    async fn list(&self) -> Result<Vec<String>>;
+    async fn stop(&self, arn: &str, reason: &str) -> Result<()>;
+}
+
+/// The `startedBy` of a deployment's tasks.
+pub fn started_by(deployment: &str) -> String {
+    format!("muster-{}", fingerprint(deployment, 8))
+}
+
+/// The `group` of a runner's task. Unlike tags, it comes back in events.
+pub fn group(forge: &str, runner: &Runner) -> String {
+    format!("muster:{forge}:{}:{}", runner.pool, runner.name)
+}
+
+/// The fields of an ECS task that matter, as an event's `detail` has them.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Task {
+    pub task_arn: String,
+    pub group: String,
+    pub last_status: String,
+    pub created_at: Option<jiff::Timestamp>,
+    pub started_at: Option<jiff::Timestamp>,
+    pub stopped_at: Option<jiff::Timestamp>,
+    pub stop_code: Option<String>,
+    pub stopped_reason: Option<String>,
+    pub containers: Vec<Container>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Container {
+    pub name: String,
+    pub exit_code: Option<i32>,
+    pub reason: Option<String>,
+}
+
+pub struct Owner<'a> {
+    pub forge: &'a str,
+    pub pool: &'a str,
+    pub runner: &'a str,
+}
+
+impl Task {
+    pub fn owner(&self) -> Option<Owner<'_>> {
+        match self.group.split(':').collect::<Vec<_>>()[..] {
+            ["muster", forge, pool, runner] => Some(Owner { forge, pool, runner }),
+            _ => None,
+        }
+    }
+
+    /// False for any status that is not known to come before the container starts.
+    pub fn is_pending(&self) -> bool {
+        self.started_at.is_none() && matches!(self.last_status.as_str(), "PROVISIONING" | "PENDING")
+    }
+
+    pub fn sighting(&self, now: Time) -> TaskSighting {
+        let stopped = matches!(self.last_status.as_str(), "STOPPED" | "DELETED");
+        TaskSighting {
+            arn: self.task_arn.clone(),
+            started_at: self.started_at.map(Time::from).or((self.last_status == "RUNNING").then_some(now)),
+            end: stopped.then(|| self.end(self.stopped_at.map_or(now, Time::from))),
+        }
+    }
+
+    fn end(&self, at: Time) -> End {
+        let exit_code = self
+            .containers
+            .iter()
+            .find(|container| container.name == CONTAINER)
+            .and_then(|container| container.exit_code);
+        let reasons = self
+            .stopped_reason
+            .iter()
+            .chain(self.containers.iter().filter_map(|container| container.reason.as_ref()));
+        let detail = reasons
+            .cloned()
+            .chain(exit_code.map(|code| format!("exit code {code}")))
+            .collect::<Vec<_>>()
+            .join("; ");
+        let cause = match (self.stop_code.as_deref(), exit_code) {
+            (Some("SpotInterruption" | "TerminationNotice"), _) => Cause::SpotInterruption,
+            (_, None) if self.started_at.is_none() => shortage(&detail).unwrap_or(Cause::CouldNotStart),
+            (Some("UserInitiated" | "InfrastructureHealth"), _) => Cause::Stopped,
+            (_, Some(code)) => Cause::of_exit(code),
+            (_, None) => Cause::Died,
+        };
+        End::new(at, cause, &detail)
+    }
+}
+
+/// The shortage that ECS's text tells of, whichever exception or failure it comes in.
+pub fn shortage(text: &str) -> Option<Cause> {
+    const SIGNS: [(&str, Cause); 9] = [
+        ("throttl", Cause::Throttled),
+        ("requestlimitexceeded", Cause::Throttled),
+        ("rate exceeded", Cause::Throttled),
+        ("limit on the number of", Cause::Quota),
+        ("capacity is unavailable", Cause::NoCapacity),
+        ("resource:", Cause::NoCapacity),
+        ("no container instances", Cause::NoCapacity),
+        ("insufficientfreeaddresses", Cause::NoCapacity),
+        ("provisioning capacity limit", Cause::NoCapacity),
+    ];
+    let text = text.to_lowercase();
+    SIGNS.iter().find(|(sign, _)| text.contains(sign)).map(|(_, cause)| *cause)
+}

@@ -1,0 +1,87 @@
+//! The one error type: a call to an outside service that failed.
+
+use std::fmt;
+use std::time::Duration;
+
+use muster_core::text::bounded;
+
+pub type Result<T, E = CallError> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// No answer, a server error or an unreadable reply. The call may have taken effect.
+    Unknown,
+    /// The service said no, or the call was never sent.
+    Refused,
+    RateLimited(Duration),
+    /// A scan left the call unmade, to stay within its share of the allowance or its time.
+    Yielded,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub struct CallError(Box<Details>);
+
+#[derive(Clone, Debug)]
+pub struct Details {
+    pub failure: Failure,
+    /// The HTTP method, or an AWS action such as `ecs:RunTask`.
+    pub method: String,
+    /// The URL, or the AWS resource.
+    pub url: String,
+    pub status: Option<u16>,
+    pub request_id: Option<String>,
+    pub body: String,
+}
+
+impl CallError {
+    pub fn new(failure: Failure, method: impl fmt::Display, url: &str, body: &str) -> Self {
+        let body = bounded(body.trim(), 300);
+        Self(Box::new(Details {
+            failure,
+            method: method.to_string(),
+            url: url.into(),
+            status: None,
+            request_id: None,
+            body,
+        }))
+    }
+
+    pub fn answered(mut self, status: u16, request_id: Option<&str>) -> Self {
+        self.0.status = Some(status);
+        self.0.request_id = request_id.map(|id| bounded(id, 100));
+        self
+    }
+
+    pub fn has_status(&self, statuses: &[u16]) -> bool {
+        self.failure == Failure::Refused && self.status.is_some_and(|status| statuses.contains(&status))
+    }
+}
+
+impl std::ops::Deref for CallError {
+    type Target = Details;
+
+    fn deref(&self) -> &Details {
+        &self.0
+    }
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.method, self.url)?;
+        if let Some(status) = self.status {
+            write!(f, " answered {status}")?;
+        }
+        if let Some(id) = &self.request_id {
+            write!(f, " (request {id})")?;
+        }
+        write!(f, ": {}", self.body)
+    }
+}
+
+/// An error and its causes, on one line.
+pub fn with_causes(error: &dyn std::error::Error) -> String {
+    std::iter::successors(Some(error), |error| error.source())
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
+}

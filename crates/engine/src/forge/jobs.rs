@@ -1,0 +1,77 @@
+//! Reading runs and jobs.
+
+use muster_core::job::Sighting;
+use muster_core::repo::{Repo, Scope};
+
+use super::pager::Page;
+use super::wire::WireJob;
+use super::{Api, As, Gap, Listing, Rations, Reply, Run};
+use crate::error::Result;
+
+/// A run of any of these can hold a queued job. The first two nearly always do the holding.
+pub const LIVE_RUN_STATUSES: [&str; 5] = ["queued", "in_progress", "waiting", "pending", "requested"];
+
+impl Api {
+    /// `None` if the forge answers 404.
+    pub async fn job(&self, repo: &Repo, id: u64, rations: Option<&Rations>) -> Result<Option<Sighting>> {
+        let scope = Scope::Repo(repo.clone());
+        let url = self.url(&format!("/repos/{repo}/actions/jobs/{id}"));
+        match self.fetch(&url, As::Owner(&scope), rations, Reply::json::<WireJob>).await {
+            Ok(fetched) => Ok(Some(fetched.content.sighting(repo))),
+            Err(error) if error.has_status(&[404, 410]) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn jobs_of_run(
+        &self,
+        repo: &Repo,
+        run_id: u64,
+        rations: Option<&Rations>,
+    ) -> Listing<Sighting> {
+        let (path, scope) = (format!("/repos/{repo}/actions/runs/{run_id}/jobs"), Scope::Repo(repo.clone()));
+        self.list(&path, As::Owner(&scope), rations).await.filter_map(|job: WireJob| Some(job.sighting(repo)))
+    }
+
+    /// Gitea only. With all live statuses in one list, a job that starts does not shift the pages.
+    pub async fn live_jobs(&self, scope: &Scope, rations: Option<&Rations>) -> Listing<Sighting> {
+        let path = format!("{}/actions/jobs?status=queued&status=in_progress&status=waiting", scope.path());
+        self.list(&path, As::Owner(scope), rations).await.filter_map(|job: WireJob| match scope {
+            Scope::Repo(repo) => Some(job.sighting(repo)),
+            _ => Some(job.sighting(&job.repo_in_url()?)),
+        })
+    }
+
+    /// GitHub only. The newest runs, unfiltered: filters go through a search index, which can be stale.
+    /// Also returns whether there are older ones.
+    pub async fn newest_runs(&self, repo: &Repo, rations: Option<&Rations>) -> Result<(Vec<Run>, bool)> {
+        let url = self.url(&format!("/repos/{repo}/actions/runs?exclude_pull_requests=true&per_page=30"));
+        let page =
+            self.fetch(&url, As::Owner(&Scope::Repo(repo.clone())), rations, Page::<Run>::of).await?.content;
+        let has_more = page.total_count > Some(page.items.len());
+        Ok((page.items, has_more))
+    }
+
+    /// GitHub only. Past the cap on results, it goes on from the oldest run that it has seen.
+    pub async fn runs(&self, repo: &Repo, status: &str, rations: Option<&Rations>) -> Listing<Run> {
+        let scope = Scope::Repo(repo.clone());
+        let path = format!("/repos/{repo}/actions/runs?status={status}&exclude_pull_requests=true");
+        let mut listing: Listing<Run> = self.list(&path, As::Owner(&scope), rations).await;
+        while matches!(listing.gap, Some(Gap::Capped)) {
+            let oldest = listing.items.iter().map(|run| run.created_at.as_str()).min().unwrap_or_default();
+            let created: String = form_urlencoded::byte_serialize(format!("<={oldest}").as_bytes()).collect();
+            let older = self.list(&format!("{path}&created={created}"), As::Owner(&scope), rations).await;
+            let known = listing.items.len();
+            listing.items.extend(older.items);
+            listing.items.sort_by_key(|run| run.id);
+            listing.items.dedup_by_key(|run| run.id);
+            listing.pages += older.pages;
+            listing.request_ids.extend(older.request_ids);
+            listing.gap = older.gap;
+            if listing.items.len() == known {
+                break;
+            }
+        }
+        listing
+    }
+}

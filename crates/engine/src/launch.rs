@@ -1,0 +1,110 @@
+//! Turning a reservation into a task. Another function can take over after any step.
+
+use std::time::Duration;
+
+use muster_core::facts::{Stored, key};
+use muster_core::runner::{Cause, End, Runner, TaskSighting};
+
+use crate::bucket::credential_key;
+use crate::compute::Launch;
+use crate::dispatcher::Dispatcher;
+use crate::error::{CallError, Failure, Result};
+use crate::store::Put;
+
+/// The pauses between tries of one RunTask.
+const RUN_TASK_PAUSES: [Duration; 3] =
+    [Duration::from_millis(200), Duration::from_millis(700), Duration::from_secs(2)];
+
+impl Dispatcher {
+    /// Returns whether a task was started.
+    pub async fn launch(&self, runner: Runner) -> bool {
+        let name = runner.name.clone();
+        self.try_launch(runner)
+            .await
+            .inspect_err(|error| tracing::error!(runner = name, %error, "launch left for a later pass"))
+            .unwrap_or(false)
+    }
+
+    async fn try_launch(&self, mut runner: Runner) -> Result<bool> {
+        if let Err((cause, error)) = self.prepare(&mut runner).await {
+            runner.fail_launch(&self.failed(&runner, cause, &error.to_string()));
+        }
+        // RunTask is sent only by whoever wins this write, so a reservation without a record has no task.
+        match self.table.put(0, runner.clone()).await? {
+            Put::Written(record) if record.holds_place() => self.start(record, false).await,
+            Put::Written(_) => Ok(false),
+            Put::Conflict(_) => {
+                tracing::warn!(runner = runner.name, "launch took so long that it was given up");
+                self.remove_traces(&runner, runner.progress.registration.is_some()).await.map(|()| false)
+            }
+        }
+    }
+
+    /// Registers the runner, and puts its credential where only its task's execution role reads.
+    async fn prepare(&self, runner: &mut Runner) -> Result<(), (Cause, CallError)> {
+        let group = self.config.pools.get(&runner.pool).and_then(|pool| pool.runner_group_id);
+        let registration = self.api.register(runner, group).await.map_err(|error| match error.failure {
+            Failure::RateLimited(_) => (Cause::RateLimited, error),
+            // A 409 says that the name is taken, so an earlier try got through.
+            Failure::Refused if !error.has_status(&[409]) => (Cause::RegistrationRefused, error),
+            _ => (Cause::RegistrationUnknown, error),
+        })?;
+        runner.progress.registration = Some(registration.id);
+        let file = format!("MUSTER_CREDENTIAL={}\n", registration.credential.expose());
+        let stored = self.bucket.put(&credential_key(self.name(), &runner.name), file.into()).await;
+        stored.map_err(|error| {
+            (if error.failure == Failure::Refused { Cause::Config } else { Cause::Transient }, error)
+        })
+    }
+
+    pub async fn resume(&self, name: &str) -> Result<()> {
+        match self.table.get::<Runner>(&key::runner(name)).await? {
+            Some(record) if record.holds_place() && record.progress.task.is_none() => {
+                self.start(record, true).await.map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn abandon(&self, mut runner: Runner) -> Result<()> {
+        runner.fail_launch(&End::new(
+            self.now(),
+            Cause::Abandoned,
+            "the function that reserved it did not get as far as RunTask",
+        ));
+        self.table.put(0, runner).await.map(drop)
+    }
+
+    /// Once any try `may_have_started` a task, a refusal no longer proves that there is none.
+    async fn start(&self, record: Stored<Runner>, mut may_have_started: bool) -> Result<bool> {
+        let mut pauses = RUN_TASK_PAUSES.into_iter();
+        let (cause, detail) = loop {
+            let outcome = self.compute.run(self.name(), &record).await;
+            may_have_started |= matches!(outcome, Launch::Unknown(_));
+            match (outcome, pauses.next()) {
+                (Launch::Started(arn), _) => {
+                    tracing::info!(runner = record.name, pool = record.pool, scope = %record.scope, purpose = ?record.purpose, task = arn, "launched");
+                    let (task, now) = (TaskSighting { arn, started_at: None, end: None }, self.now());
+                    return self
+                        .edit_known_runner(Some(record), |runner| runner.observe(&task, now))
+                        .await
+                        .map(|_| true);
+                }
+                (Launch::Unknown(error) | Launch::Refused(Cause::Throttled, error), Some(pause)) => {
+                    tracing::warn!(runner = record.name, %error, "repeating RunTask");
+                    tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
+                }
+                (Launch::Declined(cause, detail), _) => break (cause, detail),
+                (Launch::Refused(cause, error), _) if !may_have_started => break (cause, error.to_string()),
+                (Launch::Unknown(error) | Launch::Refused(_, error), _) => return Err(error),
+            }
+        };
+        let end = self.failed(&record, cause, &detail);
+        self.edit_known_runner(Some(record), |runner| runner.fail_launch(&end)).await.map(|_| false)
+    }
+
+    fn failed(&self, runner: &Runner, cause: Cause, detail: &str) -> End {
+        tracing::warn!(runner = runner.name, pool = runner.pool, ?cause, error = detail, "launch failed");
+        End::new(self.now(), cause, detail)
+    }
+}

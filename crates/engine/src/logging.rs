@@ -1,0 +1,26 @@
+//! Logs as JSON lines, in which other people's text stays text.
+
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::prelude::*;
+
+/// Only Muster's own events pass: the SDK's can hold request bodies. `MUSTER_LOG=debug` shows more of them.
+pub fn subscriber(
+    writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+) -> impl tracing::Subscriber + Send + Sync {
+    let level = std::env::var("MUSTER_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
+    let lines = tracing_subscriber::fmt::layer()
+        .json()
+        .flatten_event(true)
+        .with_target(false)
+        .with_span_list(false)
+        .with_writer(writer);
+    tracing_subscriber::registry()
+        .with(Targets::new().with_target("muster", level).with_target("lambda_runtime", Level::WARN))
+        .with(lines)
+}
+
+pub fn to_stdout() {
+    subscriber(std::io::stdout).init();
+}

@@ -1,0 +1,47 @@
+//! The stack's health in a few numbers. Each is a billed metric, so none is split by pool or forge.
+
+use muster_core::time::Time;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Metrics {
+    pub oldest_wait_seconds: u64,
+    pub sweep_age_seconds: u64,
+    pub incomplete_listings: u32,
+    pub unannounced_jobs: u32,
+    pub open_breakers: u32,
+    pub failed_cleanups: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowance_left: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spend_limit_reached: Option<u32>,
+}
+
+impl Metrics {
+    /// The worse of the two, or the sum of what they count.
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            oldest_wait_seconds: self.oldest_wait_seconds.max(other.oldest_wait_seconds),
+            sweep_age_seconds: self.sweep_age_seconds.max(other.sweep_age_seconds),
+            incomplete_listings: self.incomplete_listings + other.incomplete_listings,
+            unannounced_jobs: self.unannounced_jobs + other.unannounced_jobs,
+            open_breakers: self.open_breakers + other.open_breakers,
+            failed_cleanups: self.failed_cleanups + other.failed_cleanups,
+            allowance_left: self.allowance_left.into_iter().chain(other.allowance_left).min(),
+            spend_limit_reached: self.spend_limit_reached.max(other.spend_limit_reached),
+        }
+    }
+
+    /// One line of CloudWatch's embedded metric format.
+    pub fn to_emf(&self, stack: &str, now: Time) -> Value {
+        let mut line = json!(self);
+        let unit = |name: &str| if name.ends_with("Seconds") { "Seconds" } else { "Count" };
+        let names = line.as_object().into_iter().flat_map(|values| values.keys());
+        let metrics: Vec<_> = names.map(|name| json!({ "Name": name, "Unit": unit(name) })).collect();
+        line["Stack"] = stack.into();
+        line["_aws"] = json!({ "Timestamp": now, "CloudWatchMetrics": [{ "Namespace": "Muster", "Dimensions": [["Stack"]], "Metrics": metrics }] });
+        line
+    }
+}

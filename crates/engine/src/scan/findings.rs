@@ -1,0 +1,196 @@
+//! Recording what a scan's listings show, and summing the scan up.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::StreamExt;
+use muster_core::config::Forge;
+use muster_core::job::{JobState, Sighting};
+use muster_core::notes::ScanReport;
+use muster_core::repo::{Repo, Scope};
+use muster_core::route::route;
+use muster_core::text::bounded;
+use muster_core::time::{Time, hours};
+
+use super::{Memory, REPOS_AT_ONCE, Scan};
+use crate::error::Result;
+use crate::forge::{Gap, Listing};
+use crate::lock;
+use crate::record::log_listing;
+
+const MOST_PROBLEMS_KEPT: usize = 5;
+const WRITES_AT_ONCE: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Findings {
+    /// Tracked jobs that a listing should have shown and did not.
+    unseen: BTreeSet<u64>,
+    public: BTreeMap<Repo, bool>,
+    unannounced: BTreeMap<Repo, u32>,
+    incomplete: u32,
+    pub failed_cleanups: u32,
+    problems: Vec<String>,
+}
+
+impl Findings {
+    pub fn note_problem(&mut self, subject: &str, problem: &dyn std::fmt::Display) {
+        if self.problems.len() < MOST_PROBLEMS_KEPT {
+            self.problems.push(bounded(&format!("{subject}: {problem}"), 400));
+        }
+    }
+
+    pub fn report(
+        &mut self,
+        before: &ScanReport,
+        memory: &mut Memory,
+        forge: &Forge,
+        calls: u32,
+        started_at: Time,
+    ) -> ScanReport {
+        for repo in self.unannounced.keys() {
+            // Where one webhook went missing, more may.
+            memory.repos.entry(repo.clone()).or_default().active_until = started_at + hours(1);
+        }
+        let readable = || memory.repos.values().filter(|repo| !repo.failing);
+        let swept_at = if memory.repos.is_empty() {
+            Some(started_at)
+        } else {
+            readable().map(|repo| repo.swept_at).min().flatten()
+        };
+        let first_scan_at = before.first_scan_at.unwrap_or(started_at);
+        let longest_unvisited = readable()
+            .map(|repo| {
+                started_at.since(repo.tried_at.max(swept_at.or(before.swept_at).unwrap_or(first_scan_at)))
+            })
+            .max();
+        let passes = (memory.repos.len() as f64 / memory.pace.max(0.1)).ceil().max(1.0);
+        let bound = forge.scan_interval().mul_f64(passes).max(longest_unvisited.unwrap_or_default())
+            + forge.scan_interval();
+        ScanReport {
+            generation: memory.generation,
+            claim: None,
+            first_scan_at: Some(first_scan_at),
+            last_scan_at: Some(started_at),
+            swept_at: swept_at.filter(|_| !memory.discovery_fails).max(before.swept_at),
+            bound_seconds: bound.as_secs(),
+            repos: memory.repos.len(),
+            active_repos: memory.repos.values().filter(|repo| repo.active_until > started_at).count(),
+            calls,
+            incomplete_listings: self.incomplete,
+            unannounced_jobs: self.unannounced.values().sum(),
+            failed_cleanups: self.failed_cleanups,
+            problems: std::mem::take(&mut self.problems),
+        }
+    }
+}
+
+impl Scan<'_> {
+    pub(super) fn note_gap(&self, subject: &str, gap: &Gap) {
+        if !gap.is_postponement() {
+            tracing::warn!(subject, %gap, "scan incomplete");
+            let mut findings = lock(&self.findings);
+            findings.incomplete += 1;
+            findings.note_problem(subject, gap);
+        }
+    }
+
+    /// Records a listing of `scope`'s jobs, or of one run's, even if it is incomplete.
+    pub(super) async fn take_in(
+        &self,
+        scope: &Scope,
+        run_id: Option<u64>,
+        listing: Listing<Sighting>,
+        asked_at: Time,
+    ) -> Result<(), Gap> {
+        let dispatcher = self.dispatcher;
+        log_listing(
+            "jobs",
+            scope,
+            run_id,
+            &listing,
+            Some(listing.items.iter().filter(|job| dispatcher.wants_runner(job)).count()),
+        );
+        if listing
+            .gap
+            .as_ref()
+            .is_none_or(|gap| matches!(gap, Gap::Shifted) || (run_id.is_some() && gap.has_status(&[404])))
+        {
+            let shown: BTreeSet<_> = listing.items.iter().map(|job| job.id).collect();
+            let expected = match scope {
+                Scope::Repo(repo) => self.tracked.range(repo..=repo),
+                _ => self.tracked.range::<Repo, _>(..),
+            };
+            let expected = expected.filter(|(repo, _)| scope.contains(repo)).flat_map(|(_, jobs)| jobs);
+            lock(&self.findings).unseen.extend(
+                expected
+                    .filter(|job| run_id.is_none_or(|id| id == job.run_id) && !shown.contains(&job.id))
+                    .map(|job| job.id),
+            );
+        }
+
+        let (mut writes, mut failure) = (Vec::new(), None);
+        for sighting in listing.items {
+            match self.weigh(&sighting).await {
+                Ok(Some(public)) => writes.push(self.record(sighting, public, asked_at)),
+                Ok(None) => {}
+                Err(error) => failure = Some(error),
+            }
+        }
+        let written: Vec<_> = futures::stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).collect().await;
+        let failure = failure.or(written.into_iter().find_map(Result::err));
+        listing.gap.or(failure.map(Gap::from)).map_or(Ok(()), Err)
+    }
+
+    /// If the job is any of our business, whether its repository is public.
+    async fn weigh(&self, sighting: &Sighting) -> Result<Option<bool>> {
+        let dispatcher = self.dispatcher;
+        if let Some(known) = dispatcher.known_job(sighting.id).await {
+            return Ok(Some(known.public));
+        }
+        if !dispatcher.wants_runner(sighting) {
+            return Ok(dispatcher.explains_a_runner(sighting).await.then_some(false));
+        }
+        let public = self.is_public(&sighting.repo).await?;
+        let routed = route(&dispatcher.config, dispatcher.forge(), &sighting.repo, public, &sighting.labels);
+        Ok(routed.inspect_err(|refusal| tracing::info!(job = sighting.id, repository = %sighting.repo, %refusal, "no runner")).ok().map(|_| public))
+    }
+
+    /// Asked afresh in each scan that finds a job, since a repository can be made public at any time.
+    async fn is_public(&self, repo: &Repo) -> Result<bool> {
+        if let Some(public) = lock(&self.findings).public.get(repo) {
+            return Ok(*public);
+        }
+        // Outside the rations: a job has been found, and this is the first step of its launch.
+        let public = self.dispatcher.api.repository(repo, None).await?.is_public();
+        lock(&self.findings).public.insert(repo.clone(), public);
+        Ok(public)
+    }
+
+    async fn record(&self, sighting: Sighting, public: bool, asked_at: Time) -> Result<()> {
+        let known = self.dispatcher.known_job(sighting.id).await;
+        let expected = known.as_ref().is_some_and(|job| job.state == JobState::Queued || job.doubt.is_some());
+        if let Some(job) = self.dispatcher.record_answer(known, sighting, public, asked_at).await? {
+            self.nudge.send();
+            if job.state == JobState::Queued && !expected {
+                tracing::info!(job = job.id, repository = %job.repo, run_id = job.run_id, "found a job that no webhook announced");
+                *lock(&self.findings).unannounced.entry(job.repo).or_default() += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// A job that a listing no longer shows is read singly, never taken for finished.
+    pub(super) async fn read_unseen_jobs(&self) {
+        let unseen = std::mem::take(&mut lock(&self.findings).unseen);
+        let reads =
+            self.tracked.values().flatten().filter(|job| unseen.contains(&job.id)).map(|job| async move {
+                match self.dispatcher.reread_job(job, Some(&self.rations)).await {
+                    Ok(_) => self.nudge.send(),
+                    Err(error) => self.note_gap(job.repo.as_str(), &error.into()),
+                }
+            });
+        futures::stream::iter(reads.collect::<Vec<_>>())
+            .buffer_unordered(REPOS_AT_ONCE)
+            .collect::<()>()
+            .await;
+    }
+}

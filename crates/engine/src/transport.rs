@@ -1,0 +1,73 @@
+//! How requests reach a forge.
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http::{Request, Response};
+
+/// A page of a hundred runs is about 2 MB.
+pub const MAX_REPLY_BYTES: usize = 32 << 20;
+
+#[async_trait]
+pub trait Transport: Send + Sync {
+    /// Follows no redirect. The error says why there was no reply.
+    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String>;
+}
+
+#[cfg(feature = "aws")]
+pub use network::Network;
+
+#[cfg(feature = "aws")]
+mod network {
+    use std::sync::OnceLock;
+
+    use super::*;
+    use crate::error::with_causes;
+
+    /// Built on first use: a webhook is answered without it.
+    #[derive(Default)]
+    pub struct Network {
+        further_authorities: Vec<reqwest::Certificate>,
+        client: OnceLock<reqwest::Result<reqwest::Client>>,
+    }
+
+    impl Network {
+        /// Trusts the certificates in `pem` as well as the system's.
+        pub fn trusting(pem: &[u8]) -> Result<Self, String> {
+            let further_authorities =
+                reqwest::Certificate::from_pem_bundle(pem).map_err(|error| with_causes(&error))?;
+            if further_authorities.is_empty() {
+                return Err("it holds no PEM certificate".into());
+            }
+            Ok(Self { further_authorities, client: OnceLock::new() })
+        }
+
+        fn client(&self) -> Result<&reqwest::Client, String> {
+            let build = || {
+                reqwest::Client::builder()
+                    .redirect(reqwest::redirect::Policy::none())
+                    // A connection that sat through a Lambda freeze is likely dead.
+                    .pool_idle_timeout(std::time::Duration::from_secs(20))
+                    .tls_certs_merge(self.further_authorities.clone())
+                    .build()
+            };
+            self.client.get_or_init(build).as_ref().map_err(|error| with_causes(error))
+        }
+    }
+
+    #[async_trait]
+    impl Transport for Network {
+        async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
+            let failed = |error: reqwest::Error| with_causes(&error.without_url());
+            let mut reply =
+                self.client()?.execute(request.try_into().map_err(failed)?).await.map_err(failed)?;
+            let mut body = Vec::new();
+            while let Some(chunk) = reply.chunk().await.map_err(failed)? {
+                if body.len() + chunk.len() > MAX_REPLY_BYTES {
+                    return Err(format!("the reply is larger than {} MiB", MAX_REPLY_BYTES >> 20));
+                }
+                body.extend_from_slice(&chunk);
+            }
+            Ok(Response::from(reply).map(|_| body.into()))
+        }
+    }
+}

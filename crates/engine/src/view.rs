@@ -1,0 +1,126 @@
+//! An instance's copy of a forge's records. After one full read it reads only what has been written since,
+//! so that a pass costs the same under a long backlog as under none.
+
+use std::time::Duration;
+
+use futures::future::{try_join, try_join_all};
+use muster_core::facts::{Facts, Shelf, Stored, key};
+use muster_core::ledger::Ledger;
+use muster_core::plan::Input;
+use muster_core::time::{Time, minutes, seconds};
+use tokio::sync::MutexGuard;
+
+use crate::dispatcher::Dispatcher;
+use crate::error::Result;
+use crate::store::Table;
+
+/// A write is stamped before it is sent, and given up on sooner than this.
+const WRITE_LAG: Duration = seconds(5);
+/// Bounds the harm of a write that landed later still.
+const FULL_READ_EVERY: Duration = minutes(10);
+/// How long a finished job may be all that shows its runner to be used.
+const CLOSED_MATTERS_FOR: Duration = minutes(5);
+
+#[derive(Default)]
+pub(crate) struct View {
+    pub facts: Facts,
+    read_at: Time,
+    read_fully_at: Time,
+    /// Every runner up to this serial has been seen.
+    seen_through: u64,
+}
+
+impl View {
+    /// `ledger` must have been read first: a reservation leaves it only once the runner has a record.
+    pub async fn refresh(&mut self, table: &Table, ledger: &Ledger) -> Result<()> {
+        let now = table.clock.now();
+        let mut current = now < self.read_fully_at + FULL_READ_EVERY;
+        if current {
+            let since = self.read_at - WRITE_LAG;
+            read(table, since, since, &mut self.facts).await?;
+            current = self.has_every_runner(ledger);
+        }
+        if !current {
+            let mut facts = Facts::default();
+            read(table, Time(0), now - CLOSED_MATTERS_FOR, &mut facts).await?;
+            (self.facts, self.read_fully_at) = (facts, now);
+        }
+        self.read_at = now;
+        self.seen_through =
+            ledger.reservations.iter().map(|runner| runner.serial - 1).min().unwrap_or(ledger.serial);
+        self.facts.forget_closed(now);
+        Ok(())
+    }
+
+    /// The cap must not rest on clocks, so a gap in the serials forces a full read.
+    fn has_every_runner(&self, ledger: &Ledger) -> bool {
+        let wanted = self.seen_through + 1..=ledger.serial;
+        let recorded = self.facts.runners.values().map(|runner| &runner.value);
+        let reserved =
+            ledger.reservations.iter().filter(|runner| !self.facts.runners.contains_key(&runner.name));
+        wanted.is_empty()
+            || recorded.chain(reserved).filter(|runner| wanted.contains(&runner.serial)).count() as u64
+                >= ledger.serial - self.seen_through
+    }
+}
+
+async fn read(table: &Table, live_since: Time, closed_since: Time, facts: &mut Facts) -> Result<()> {
+    let shelf = |shelf, since| table.store.written_since(&table.forge, shelf, since);
+    let (live, closed) = try_join(shelf(Shelf::Live, live_since), shelf(Shelf::Closed, closed_since)).await?;
+    live.into_iter().chain(closed).for_each(|item| facts.absorb(item));
+    Ok(())
+}
+
+/// All that the planner needs, as of now. Holding it keeps the instance's other work from the view.
+pub(crate) struct Picture<'a> {
+    dispatcher: &'a Dispatcher,
+    view: MutexGuard<'a, View>,
+    pub ledger: Stored<Ledger>,
+    spent_elsewhere: f64,
+}
+
+impl Picture<'_> {
+    pub fn facts(&self) -> &Facts {
+        &self.view.facts
+    }
+
+    pub fn input(&self) -> Input<'_> {
+        let Dispatcher { config, namer, .. } = self.dispatcher;
+        Input {
+            config,
+            forge: self.dispatcher.forge(),
+            namer,
+            facts: self.facts(),
+            ledger: &self.ledger,
+            spent_elsewhere: self.spent_elsewhere,
+            now: self.dispatcher.now(),
+        }
+    }
+}
+
+impl Dispatcher {
+    pub async fn picture(&self) -> Result<Picture<'_>> {
+        self.picture_after(self.table.get_or_default(key::LEDGER).await?).await
+    }
+
+    pub async fn picture_after(&self, ledger: Stored<Ledger>) -> Result<Picture<'_>> {
+        let mut view = self.view.lock().await;
+        let ((), spent_elsewhere) =
+            try_join(view.refresh(&self.table, &ledger), self.spent_elsewhere()).await?;
+        view.facts.allowance.value = self.api.allowance_with(&view.facts.allowance);
+        Ok(Picture { dispatcher: self, view, ledger, spent_elsewhere })
+    }
+
+    async fn spent_elsewhere(&self) -> Result<f64> {
+        if self.config.spend.daily_limit.is_none() {
+            return Ok(0.0);
+        }
+        let others = self.config.forges.keys().filter(|forge| *forge != self.name());
+        let ledgers = others.map(|forge| async {
+            Table { forge: forge.clone(), ..self.table.clone() }.get_or_default::<Ledger>(key::LEDGER).await
+        });
+        let ledgers = try_join_all(ledgers).await?;
+        let (day, _) = self.config.spend.day(self.now());
+        Ok(ledgers.iter().map(|ledger| ledger.spend.total(day, self.now())).sum())
+    }
+}
