@@ -166,11 +166,10 @@ fn add_rules(stack: &mut Template) {
         stack.add(id, "AWS::Events::Rule", rule);
         allow_invocation(stack, &format!("{id}Permission"), "ReconcilerFunction", "events", arn(id));
     }
-    // The next sweep repairs whatever an event was for. Lambda would otherwise queue six hours of them.
+    // A sweep repairs whatever a dropped event was for. Lambda would otherwise queue six hours of them.
     let retries = json!({
         "FunctionName": reference("ReconcilerFunction"),
         "Qualifier": "$LATEST",
-        "MaximumRetryAttempts": 0,
         "MaximumEventAgeInSeconds": 300,
     });
     stack.add("ReconcilerRetries", "AWS::Lambda::EventInvokeConfig", retries);
