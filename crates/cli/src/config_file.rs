@@ -5,17 +5,26 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use muster_core::config::Config;
+use muster_stack::Bundle;
 
 pub const DEFAULT: &str = "muster.toml";
 
 pub fn read(path: &Path) -> Result<Config> {
-    let name = path.display().to_string();
-    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
+    Ok(Config::parse(&path.display().to_string(), &text(path)?)?)
+}
+
+/// The config with the files that it names.
+pub fn read_bundle(path: &Path) -> Result<Bundle> {
+    Ok(Bundle::new(path, text(path)?)?)
+}
+
+fn text(path: &Path) -> Result<String> {
+    let name = path.display();
+    std::fs::read_to_string(path).map_err(|error| match error.kind() {
         ErrorKind::NotFound => {
             anyhow!("there is no {name}; name another file, or write one with `muster init`")
         }
         ErrorKind::InvalidData => anyhow!("{name} is not UTF-8, which TOML requires; save it as UTF-8"),
         _ => anyhow!("cannot read {name}: {error}"),
-    })?;
-    Ok(Config::parse(&name, &text)?)
+    })
 }

@@ -3,4 +3,5 @@
 
 pub mod check;
 pub mod config_file;
+pub mod synth;
 pub mod terminal;

@@ -16,12 +16,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Check(check::Args),
+    Synth(muster::synth::Args),
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Check(args) => check::run(&args),
+        Command::Synth(args) => muster::synth::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {}", muster::terminal::plain(&format!("{error:#}")));

@@ -20,7 +20,11 @@ pub struct Bundle {
 
 impl Bundle {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let text = fs::read_to_string(path).map_err(Error::file("read", path))?;
+        Self::new(path, fs::read_to_string(path).map_err(Error::file("read", path))?)
+    }
+
+    /// From the text of the config at `path`, where `stack.ca_file` is looked for.
+    pub fn new(path: &Path, text: String) -> Result<Self, Error> {
         let config = Config::parse(&path.display().to_string(), &text)?;
         let ca_file = config.stack.ca_file.as_ref().map(|name| path.with_file_name("").join(name));
         let certificates = ca_file.map(|path| read_certificates(&path)).transpose()?;
