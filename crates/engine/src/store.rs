@@ -1,5 +1,7 @@
 //! The table, as the engine needs it. Each forge has its own partition.
 
+use std::ops::RangeInclusive;
+
 use async_trait::async_trait;
 use muster_core::facts::{Item, Kind, Shelf, Stored};
 use muster_core::job::{Job, JobState};
@@ -38,8 +40,13 @@ pub trait Store: Send + Sync {
 
     async fn get(&self, forge: &str, key: &str) -> Result<Option<Item>>;
 
-    /// Everything on the shelf that was last written at or after `since`, read consistently.
-    async fn written_since(&self, forge: &str, shelf: Shelf, since: Time) -> Result<Vec<Item>>;
+    /// Everything on the shelf that was last written within `times`, read consistently.
+    async fn written_within(
+        &self,
+        forge: &str,
+        shelf: Shelf,
+        times: RangeInclusive<Time>,
+    ) -> Result<Vec<Item>>;
 
     /// Takes the lease if it is free or has run out, and otherwise leaves a mark for its holder.
     async fn acquire(&self, forge: &str, holder: u64, now: Time, until: Time) -> Result<Option<Lease>>;

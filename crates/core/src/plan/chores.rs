@@ -11,6 +11,7 @@ use crate::allowance::WRITE_POINTS;
 use crate::config::ForgeKind;
 use crate::job::Job;
 use crate::ledger::{Attempts, Ledger};
+use crate::notes::Switches;
 use crate::repo::{Repo, Scope};
 use crate::runner::{Cause, Purpose, Runner, RunnerState};
 use crate::time::{Time, doubled, minutes, seconds};
@@ -144,6 +145,10 @@ impl Agenda<'_, '_> {
     }
 
     fn settle_doubts(&mut self) {
+        // A call could put a token back into a bucket that was emptied for deletion.
+        if self.input.facts.switches.is_draining(Switches::ALL) {
+            return;
+        }
         for job in self.input.facts.jobs.values() {
             let Some(doubt) = job.doubt else { continue };
             let key = || format!("read {} {}", job.id, doubt.since.0);

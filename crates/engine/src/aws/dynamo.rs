@@ -1,5 +1,6 @@
 //! The store on DynamoDB.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -156,7 +157,12 @@ impl Store for Dynamo {
         output.item.map(|attributes| self.decode(attributes)).transpose()
     }
 
-    async fn written_since(&self, forge: &str, shelf: Shelf, since: Time) -> Result<Vec<Item>> {
+    async fn written_within(
+        &self,
+        forge: &str,
+        shelf: Shelf,
+        times: RangeInclusive<Time>,
+    ) -> Result<Vec<Item>> {
         let request = self
             .client
             .query()
@@ -165,8 +171,8 @@ impl Store for Dynamo {
             .consistent_read(true)
             .key_condition_expression("pk = :forge AND shelf BETWEEN :first AND :last")
             .expression_attribute_values(":forge", text(forge))
-            .expression_attribute_values(":first", shelf_key(shelf, since))
-            .expression_attribute_values(":last", shelf_key(shelf, Time(i64::MAX)));
+            .expression_attribute_values(":first", shelf_key(shelf, *times.start()))
+            .expression_attribute_values(":last", shelf_key(shelf, *times.end()));
         let (mut pages, mut items) = (request.into_paginator().send(), Vec::new());
         while let Some(page) =
             pages.try_next().await.map_err(|error| call_error("dynamodb:Query", &self.table, &error))?

@@ -31,7 +31,7 @@ impl Scan<'_> {
             }
             match self.list_gitea_jobs(&scope).await {
                 Err(gap) if gap.has_status(&[403, 404]) => {
-                    drop(memory.denied.insert(scope.path(), self.now() + minutes(30)))
+                    memory.denied.insert(scope.path(), self.now() + minutes(30));
                 }
                 // Its repositories get their own lists, so that one bad repository does not hide the others.
                 Err(gap @ Gap::Failed { .. }) => self.note_gap(&scope.to_string(), &gap),
