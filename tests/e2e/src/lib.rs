@@ -1,5 +1,6 @@
 //! What the end-to-end tests and benchmarks share.
 
+pub mod account;
 pub mod gitea;
 pub mod policy;
 pub mod stack;
