@@ -3,5 +3,7 @@
 
 pub mod check;
 pub mod config_file;
+pub mod operate;
+pub mod stack;
 pub mod synth;
 pub mod terminal;

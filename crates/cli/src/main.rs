@@ -4,6 +4,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use muster::check;
+use muster::operate::{jobs, prune, report, status, switch, why};
+use muster_engine::operator::Position;
 
 /// Gives every queued GitHub or Gitea job one fresh runner on ECS, with no server.
 #[derive(Parser)]
@@ -17,6 +19,14 @@ struct Cli {
 enum Command {
     Check(check::Args),
     Synth(muster::synth::Args),
+    Status(status::Args),
+    Why(why::Args),
+    Jobs(jobs::Args),
+    Report(report::Args),
+    Pause(switch::PauseArgs),
+    Resume(switch::ResumeArgs),
+    Drain(switch::DrainArgs),
+    Prune(prune::Args),
 }
 
 #[tokio::main]
@@ -24,9 +34,22 @@ async fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Check(args) => check::run(&args),
         Command::Synth(args) => muster::synth::run(&args),
+        Command::Status(args) => status::run(args).await,
+        Command::Why(args) => why::run(args).await,
+        Command::Jobs(args) => jobs::run(args).await,
+        Command::Report(args) => report::run(args).await,
+        Command::Pause(args) => switch::set(args.which, Position::Paused).await,
+        Command::Resume(args) => switch::set(args.which, Position::Running).await,
+        Command::Drain(args) => switch::drain(args).await,
+        Command::Prune(args) => prune::run(args).await,
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {}", muster::terminal::plain(&format!("{error:#}")));
+        let reader_left = error
+            .downcast_ref()
+            .is_some_and(|error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe);
+        if !reader_left {
+            eprintln!("error: {}", muster::terminal::plain(&format!("{error:#}")));
+        }
         ExitCode::from(2)
     })
 }

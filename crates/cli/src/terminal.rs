@@ -1,13 +1,17 @@
 //! Text on its way to a terminal.
 
+use std::io::Write;
+
 use comfy_table::{ContentArrangement, Table, presets};
 
-/// Other people's text with nothing left in it that a terminal would act on, or that reorders a line.
+/// Whether a terminal would act on the character, or reorder the line for it.
+fn acts(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Other people's text, made safe to show.
 pub fn plain(text: &str) -> String {
-    let acts = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
     text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
@@ -45,4 +49,15 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
 /// Such as `1 job` or `3 jobs`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// One line of JSON, in which nothing is left raw that a terminal would act on.
+pub fn json(value: &impl serde::Serialize) -> anyhow::Result<String> {
+    let escaped = |c: char| if acts(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
+    Ok(serde_json::to_string(value)?.chars().map(escaped).collect())
+}
+
+/// Like `println!`, but a reader that has gone, such as `head`, is an error and no panic.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
 }

@@ -174,19 +174,25 @@ impl Job {
         job
     }
 
+    pub fn as_sighting(&self) -> Sighting {
+        let Self { id, run_id, repo, name, labels, state, runner, conclusion, started_at, .. } = self.clone();
+        Sighting {
+            id,
+            run_id,
+            repo,
+            name,
+            labels,
+            state,
+            runner: runner.filter(|_| state >= JobState::Running),
+            conclusion,
+            started_at,
+        }
+    }
+
     /// What to make of the API answering 404 for this job.
     pub fn as_vanished(&self) -> Sighting {
-        Sighting {
-            id: self.id,
-            run_id: self.run_id,
-            repo: self.repo.clone(),
-            name: self.name.clone(),
-            labels: self.labels.clone(),
-            state: JobState::Done,
-            runner: None,
-            conclusion: self.conclusion.clone().or_else(|| Some(VANISHED.into())),
-            started_at: None,
-        }
+        let conclusion = self.conclusion.clone().or_else(|| Some(VANISHED.into()));
+        Sighting { state: JobState::Done, conclusion, ..self.as_sighting() }
     }
 
     pub fn is_live(&self) -> bool {

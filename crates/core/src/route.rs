@@ -53,7 +53,10 @@ pub fn route<'a>(
             Ok(Route { pool, size: size_for(pool, labels)? })
         })
         .min_by_key(|routed| {
-            routed.as_ref().map(|route| (route.size, route.pool.labels.len())).map_err(|_| ())
+            routed
+                .as_ref()
+                .map(|route| (route.size, route.pool.labels.len()))
+                .map_err(|refusal| !matches!(refusal, Refusal::TooLarge { .. }))
         })
         .unwrap_or_else(|| Err(mismatch(config, forge, labels)))
 }
@@ -69,17 +72,13 @@ fn answers_to(pool: &Pool, labels: &[String]) -> bool {
 
 /// Labels only raise the size: any runner of the pool may be handed a job that counts on the pool's own.
 fn size_for(pool: &Pool, labels: &[String]) -> Result<Size, Refusal> {
-    let mut asked = labels.iter().filter(|label| !pool.offers(label)).peekable();
-    if asked.peek().is_none() {
-        return Ok(pool.size);
-    }
-    let limit = pool.max_size.ok_or_else(|| Refusal::SizesOff { pool: pool.name.clone() })?;
+    let asked = labels.iter().filter(|label| !pool.offers(label));
     let wanted = asked.fold(pool.size, |size, label| size.raised_by(label).unwrap_or(size));
     let wanted = pool.round_up(wanted).unwrap_or(wanted);
-    if wanted.fits(limit) {
-        Ok(wanted)
-    } else {
-        Err(Refusal::TooLarge { pool: pool.name.clone(), wanted, limit })
+    match pool.max_size {
+        limit if wanted.fits(limit.unwrap_or(pool.size)) => Ok(wanted),
+        Some(limit) => Err(Refusal::TooLarge { pool: pool.name.clone(), wanted, limit }),
+        None => Err(Refusal::SizesOff { pool: pool.name.clone() }),
     }
 }
 

@@ -26,13 +26,20 @@ pub struct Parts {
     pub clock: Clock,
 }
 
+/// Where the tasks' output goes.
+#[derive(Clone, Debug)]
+pub enum RunnerLogs {
+    CloudWatch(String),
+    /// One file for each task, named for its id.
+    Directory(std::path::PathBuf),
+}
+
 #[derive(Clone, Debug)]
 pub struct Deployment {
     /// Unique to one stack. It marks the runners and tasks that are ours.
     pub id: String,
     pub stack: String,
-    /// The CloudWatch log group of the runners, if they have one.
-    pub runner_logs: Option<String>,
+    pub runner_logs: Option<RunnerLogs>,
     /// For one try of a call to a forge.
     pub forge_timeout: Duration,
 }

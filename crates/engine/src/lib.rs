@@ -20,6 +20,7 @@ mod launch;
 #[cfg(feature = "aws")]
 pub mod logging;
 pub mod metrics;
+pub mod operator;
 mod reconcile;
 mod record;
 mod scan;
@@ -29,7 +30,7 @@ mod sweep;
 pub mod transport;
 mod view;
 
-pub use self::engine::{Deployment, Engine, Parts};
+pub use self::engine::{Deployment, Engine, Parts, RunnerLogs};
 pub use self::intake::{Answer, Decision, FollowUp};
 
 /// No lock here guards an invariant that a panic could break.

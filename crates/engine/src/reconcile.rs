@@ -58,8 +58,7 @@ impl Engine {
 impl Dispatcher {
     async fn patrol(&self, scans_before: Time, until: Time, nudge: &Nudge) -> Result<Metrics> {
         if self.is_drained().await? {
-            self.sweep_credentials().await?;
-            self.empty_cache().await?;
+            self.empty_bucket().await?;
             if !self.sweep_tasks().await? {
                 return Ok(Metrics::default());
             }
@@ -76,9 +75,9 @@ impl Dispatcher {
     /// Whether everything is switched off and nothing is left running.
     pub async fn is_drained(&self) -> Result<bool> {
         let picture = self.picture().await?;
-        let empty = |pool: &PoolTally| pool.runners() + pool.cleaning == 0;
+
         Ok(picture.facts().switches.draining.contains(Switches::ALL)
-            && tally(picture.input()).values().all(empty))
+            && tally(picture.input()).values().all(PoolTally::is_empty))
     }
 
     /// Returns how many of the sweeps failed.

@@ -109,7 +109,8 @@ impl Dispatcher {
     }
 
     /// A stack can be deleted only with its bucket empty.
-    pub async fn empty_cache(&self) -> Result<()> {
+    pub async fn empty_bucket(&self) -> Result<()> {
+        self.sweep_credentials().await?;
         self.delete_objects(self.bucket.list(&cache_prefix(self.name())).await?).await
     }
 

@@ -24,6 +24,9 @@ async fn handle(
     LambdaEvent { payload, context }: LambdaEvent<Value>,
 ) -> Result<Value, Error> {
     let until = Time(context.deadline.cast_signed()) - WIND_DOWN;
+    if let Some(request) = payload.get("operator") {
+        return Ok(serde_json::to_value(engine.operate(request).await)?);
+    }
     if payload["detail-type"] == "ECS Task State Change" {
         // An error makes Lambda deliver the event again.
         engine.task_changed(&Task::deserialize(&payload["detail"])?, until).await?;

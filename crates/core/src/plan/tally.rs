@@ -24,6 +24,11 @@ pub struct PoolTally {
 }
 
 impl PoolTally {
+    /// Nothing is running, and nothing is left to remove.
+    pub fn is_empty(&self) -> bool {
+        self.runners() + self.cleaning == 0
+    }
+
     pub fn runners(&self) -> usize {
         self.starting + self.idle + self.busy + self.stopping
     }

@@ -25,7 +25,7 @@ pub use self::secrets_manager::SecretsManager;
 use crate::clock::Clock;
 use crate::error::{CallError, Failure, with_causes};
 use crate::transport::Network;
-use crate::{Deployment, Engine, Parts};
+use crate::{Deployment, Engine, Parts, RunnerLogs};
 
 /// The stack's resources, which its template hands to the functions as variables.
 #[derive(Clone, Debug)]
@@ -59,7 +59,7 @@ impl Resources {
         let pairs = list("MUSTER_TASK_DEFINITIONS")?;
         Ok(Self {
             deployment: Deployment {
-                runner_logs: variable("MUSTER_RUNNER_LOGS"),
+                runner_logs: variable("MUSTER_RUNNER_LOGS").map(RunnerLogs::CloudWatch),
                 ..Deployment::new(required("MUSTER_DEPLOYMENT")?, required("MUSTER_STACK")?)
             },
             table: required("MUSTER_TABLE")?,

@@ -1,0 +1,137 @@
+use muster_core::config::{Config, ConfigError, Pool};
+use muster_core::repo::{Repo, Scope};
+use muster_core::size::Size;
+use muster_core::time::{Time, minutes};
+
+use crate::github_with;
+
+const HEAD: &str =
+    "[forges.github]\nkind = \"github\"\nrepos = [\"acme/*\"]\n[pools.linux]\nlabels = [\"fargate\"]\n";
+
+fn pool(keys: &str) -> Pool {
+    Config::parse("muster.toml", &format!("{HEAD}{keys}")).unwrap().pools["linux"].clone()
+}
+
+fn error(text: &str) -> ConfigError {
+    Config::parse("muster.toml", text).unwrap_err()
+}
+
+fn size(cpu: u32, memory_mib: u32) -> Size {
+    Size { cpu, memory_mib, disk_gib: 20 }
+}
+
+#[test]
+fn a_byte_order_mark_crlf_and_comments_change_nothing() {
+    let clean = Config::parse("a", HEAD).unwrap();
+    let saved = Config::parse("b", &format!("\u{feff}# ours\r\n{}", HEAD.replace('\n', "  \r\n"))).unwrap();
+    assert_eq!(saved.digest, clean.digest);
+    assert_ne!(Config::parse("c", &format!("{HEAD}cpu = 1")).unwrap().digest, clean.digest);
+}
+
+#[test]
+fn sizes_are_read_as_people_write_them() {
+    for memory in ["\"4GB\"", "\"4 GiB\"", "\"4g\"", "4096", "\"4096\"", "\"4096 MB\"", "\" 4gb \""] {
+        assert_eq!(pool(&format!("cpu = 2\nmemory = {memory}")).size, size(2048, 4096), "{memory}");
+    }
+    for cpu in ["0.5", "\"0.5\"", "\".5 vCPU\"", "512"] {
+        assert_eq!(pool(&format!("cpu = {cpu}")).size, size(512, 1024), "{cpu}");
+    }
+}
+
+#[test]
+fn a_size_that_is_half_given_is_completed() {
+    assert_eq!(pool("").size, size(2048, 4096));
+    assert_eq!(pool("memory = \"2GB\"").size, size(1024, 2048));
+    assert_eq!(pool("memory = \"32GB\"").size, size(8192, 32768));
+    assert_eq!(pool("max_cpu = 8").max_size, Some(size(8192, 16384)));
+    assert_eq!(pool("max_memory = \"64GB\"").max_size, Some(size(16384, 65536)));
+}
+
+#[test]
+fn letter_case_does_not_matter_in_values_and_names() {
+    let text = "[forges.GitHub]\nkind = \"GitHub\"\nrepos = \"Acme/Widgets/\"\n\
+                [pools.Linux]\nforge = \"GITHUB\"\nlabels = \"Fargate\"\narchitecture = \"ARM64\"\nidle_timeout = \"7M\"";
+    let config = Config::parse("muster.toml", text).unwrap();
+    assert!(config.forges["github"].lists(&Repo::new("ACME/widgets").unwrap()));
+    assert_eq!(config.pools["linux"].limits().idle(), minutes(7));
+    assert!(config.pools["linux"].offers("aarch64"));
+}
+
+#[test]
+fn each_kind_of_address_gives_the_right_api_base() {
+    for (kind, url, api) in [
+        ("github", "", "https://api.github.com"),
+        ("github", "https://GitHub.com/", "https://api.github.com"),
+        ("github", "https://api.github.com", "https://api.github.com"),
+        ("github", "https://acme.ghe.com", "https://api.acme.ghe.com"),
+        ("github", "https://fooghe.com", "https://fooghe.com/api/v3"),
+        ("github", "https://ghe.example.com:8443/", "https://ghe.example.com:8443/api/v3"),
+        ("github", "https://ghe.example.com/api/v3/", "https://ghe.example.com/api/v3"),
+        ("gitea", "https://example.com/git/", "https://example.com/git/api/v1"),
+    ] {
+        let text = HEAD.replace("kind = \"github\"", &format!("kind = \"{kind}\"\nurl = \"{url}\""));
+        assert_eq!(Config::parse("muster.toml", &text).unwrap().forges["github"].api_url, api);
+    }
+}
+
+#[test]
+fn an_error_names_the_file_the_line_and_the_key() {
+    for (keys, key, hint) in [
+        ("max_runner = 5", "pools.linux.max_runner", "max_runners"),
+        ("memory = 4", "pools.linux.memory", "\"4GB\""),
+        ("memory = \"5.5GB\"", "pools.linux.memory", "\"6GB\""),
+        ("cpu = 3", "pools.linux.cpu", "cpu = 4"),
+        ("cpu = \"0,5\"", "pools.linux.cpu", "0.5"),
+        ("idle_timeout = 5", "pools.linux.idle_timeout", "with its unit"),
+        ("forge = \"gitlab\"", "pools.linux.forge", "github"),
+        ("docker = true", "pools.linux.docker", "capacity_provider"),
+        ("warm_runners = 1", "pools.linux.warm_runners", "scope = \"organization\""),
+        ("scope = \"instance\"", "pools.linux.scope", "only Gitea"),
+        ("secrets = { KEY = \"hunter2\" }", "pools.linux.secrets.KEY", "never the value"),
+        ("image = “x”", "image", "curly quotes"),
+    ] {
+        let error = error(&format!("{HEAD}{keys}"));
+        assert_eq!((error.line, error.key.as_str()), (6, key), "{error}");
+        assert!(error.to_string().starts_with("muster.toml:6: ") && error.message.contains(hint), "{error}");
+    }
+}
+
+#[test]
+fn a_secret_in_the_file_is_refused_without_being_repeated() {
+    let error = error(&HEAD.replace("repos", "token = \"hunter2\"\nrepos")).to_string();
+    assert!(error.contains("muster connect") && !error.contains("hunter2"), "{error}");
+}
+
+#[test]
+fn a_wider_scope_is_refused_where_it_reaches_beyond_the_list() {
+    let error = error(&format!("{}scope = \"organisation\"", HEAD.replace("acme/*", "acme/widgets")));
+    assert!(error.message.contains("\"acme/*\""), "{error}");
+    assert_eq!(pool("scope = \"org\"\nwarm_runners = 1").warm_scope, Some(Scope::Org("acme".into())));
+}
+
+#[test]
+fn a_pool_needs_a_label_of_its_own() {
+    assert_eq!(error(&HEAD.replace("fargate", "Self-Hosted")).key, "pools.linux.labels");
+    assert!(error(&HEAD.replace("fargate", "self-hosted, fargate")).message.contains("its own quotes"));
+}
+
+#[test]
+fn pools_that_share_a_particular_label_get_a_warning() {
+    let warnings = |small| {
+        github_with(&format!("[pools.a]\nlabels = [\"self-hosted\", \"{small}\"]\n[pools.b]\nlabels = [\"self-hosted\", \"ecs\", \"big\"]")).warnings()
+    };
+    assert!(warnings("ecs")[0].contains("pools a and b overlap"));
+    assert_eq!(warnings("small"), [""; 0]);
+}
+
+#[test]
+fn a_warm_schedule_follows_its_time_zone_and_can_run_past_midnight() {
+    let keys = "scope = \"org\"\nwarm_runners = 1\n\
+                warm_schedule = { days = \"Mon-Fri\", from = \"8:00\", to = \"02:00\", time_zone = \"europe/berlin\" }";
+    let schedule = pool(keys).warm_schedule.unwrap();
+    let on = |utc: &str| schedule.includes(Time::from(utc.parse::<jiff::Timestamp>().unwrap()));
+    assert!(!on("2027-01-04T06:59:00Z") && on("2027-01-04T07:00:00Z"), "a Monday in winter");
+    assert!(on("2027-07-05T06:00:00Z"), "a Monday in summer");
+    assert!(on("2027-01-09T00:30:00Z") && !on("2027-01-09T09:00:00Z"), "Friday night, then Saturday");
+    assert!(!on("2027-01-04T00:30:00Z"), "Sunday night");
+}

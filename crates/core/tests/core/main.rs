@@ -1,0 +1,20 @@
+//! Tests of the pure core, through its public interface.
+
+mod config;
+mod jobs;
+mod links;
+mod planner;
+mod report;
+mod routing;
+
+use muster_core::config::Config;
+
+/// A config of one GitHub forge for `acme/*`, with `rest` after it.
+fn github_with(rest: &str) -> Config {
+    Config::parse("muster.toml", &format!("[forges.github]\nkind = \"github\"\nrepos = [\"acme/*\"]\n{rest}"))
+        .unwrap()
+}
+
+fn strings(texts: &[&str]) -> Vec<String> {
+    texts.iter().map(ToString::to_string).collect()
+}

@@ -1,0 +1,104 @@
+use muster_core::repo::Repo;
+use muster_core::route::{Refusal, route};
+use muster_core::size::Size;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::{github_with, strings};
+
+const POOLS: &str = r#"
+[pools.small]
+labels = ["self-hosted", "fargate"]
+max_cpu = 8
+max_disk = "100GB"
+[pools.large]
+labels = ["self-hosted", "fargate", "large"]
+cpu = 16
+[pools.open]
+labels = ["open"]
+allow_public = true
+"#;
+
+fn routed(repo: &str, public: bool, labels: &[&str]) -> Result<(String, Size), Refusal> {
+    let config = github_with(POOLS);
+    route(&config, &config.forges["github"], &Repo::new(repo).unwrap(), public, &strings(labels))
+        .map(|route| (route.pool.name.clone(), route.size))
+}
+
+fn pool(labels: &[&str]) -> Result<String, Refusal> {
+    routed("acme/widgets", false, labels).map(|(pool, _)| pool)
+}
+
+#[test]
+fn the_smallest_pool_with_all_the_labels_serves_the_job() {
+    assert_eq!(pool(&["Self-Hosted", "FARGATE", "linux", "x64"]).unwrap(), "small");
+    assert_eq!(pool(&["fargate", "large"]).unwrap(), "large");
+    assert_eq!(pool(&["large", "open"]), Err(Refusal::SplitLabels));
+}
+
+#[test]
+fn generic_labels_alone_match_nothing() {
+    for labels in [&[][..], &[""], &["self-hosted"], &["self-hosted", "Linux", "X64"], &["cpu-4"]] {
+        assert_eq!(pool(labels), Err(Refusal::NoParticularLabel), "{labels:?}");
+    }
+}
+
+#[test]
+fn a_slip_in_a_label_is_named_with_the_nearest() {
+    let unknown = |label: &str, nearest: Option<&str>| {
+        Err(Refusal::UnknownLabel { label: label.into(), nearest: nearest.map(String::from) })
+    };
+    assert_eq!(pool(&["self-hosted", "fargaet"]), unknown("fargaet", Some("fargate")));
+    assert_eq!(pool(&["ubuntu-latest"]), unknown("ubuntu-latest", None));
+    assert_eq!(pool(&["fargate", "arm64"]), unknown("arm64", None));
+}
+
+#[test]
+fn unlisted_and_public_repositories_are_refused() {
+    assert_eq!(routed("acme-evil/widgets", false, &["fargate"]), Err(Refusal::Unlisted));
+    assert!(matches!(routed("acme/widgets", true, &["fargate"]), Err(Refusal::Public { .. })));
+    assert!(routed("acme/widgets", true, &["open"]).is_ok());
+}
+
+#[test]
+fn size_labels_round_up_within_the_pools_limits() {
+    let size = |labels| {
+        routed("acme/widgets", false, labels).map(|(_, size)| (size.cpu, size.memory_mib, size.disk_gib))
+    };
+    assert_eq!(size(&["fargate", "cpu-3"]), Ok((4096, 8192, 20)));
+    assert_eq!(size(&["fargate", "Memory-16GB", "disk-100gb"]), Ok((2048, 16384, 100)));
+    assert_eq!(
+        size(&["fargate", "cpu-8"]),
+        Ok((8192, 16384, 20)),
+        "an unset max_memory allows what max_cpu needs"
+    );
+    assert_eq!(size(&["fargate", "cpu-0.5"]), Ok((2048, 4096, 20)), "never less than the pool's own");
+    assert_eq!(pool(&["fargate", "cpu-16"]).unwrap(), "large", "which is that size anyway");
+    for over in [
+        &["fargate", "cpu-17"],
+        &["fargate", "memory-33gb"],
+        &["fargate", "cpu-99999999999"],
+        &["fargate", "disk-101gb"],
+    ] {
+        assert!(matches!(size(over), Err(Refusal::TooLarge { .. })), "{over:?}");
+    }
+    assert!(matches!(size(&["open", "cpu-4"]), Err(Refusal::SizesOff { .. })));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn order_case_and_repetition_of_labels_change_no_route(
+        labels in prop::collection::vec("self-hosted|fargate|large|open|linux|(cpu|memory|disk)-[0-9]{1,12}(gb)?|\\PC{0,6}", 0..5),
+    ) {
+        let plain: Vec<_> = labels.iter().map(String::as_str).collect();
+        let shouted: Vec<_> = labels.iter().rev().chain(&labels).map(|label| label.to_ascii_uppercase()).collect();
+        let routes = [plain, shouted.iter().map(String::as_str).collect()].map(|labels| routed("acme/widgets", false, &labels).ok());
+        prop_assert_eq!(&routes[0], &routes[1]);
+        if let Some((_, size)) = &routes[0] {
+            prop_assert_eq!(size.on_fargate(), Some(*size));
+            prop_assert!(labels.iter().any(|label| ["fargate", "large", "open"].contains(&label.as_str())));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! What operators ask of a running Muster. The reconciler answers, so it reaches a private forge and
+//! the operator needs only the right to invoke it.
+
+mod locate;
+mod prune;
+mod status;
+mod switch;
+mod timeline;
+mod usage;
+mod why;
+
+use futures::future::try_join_all;
+use muster_core::link::Link;
+use muster_core::time::Time;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use self::prune::{Leftover, Leftovers, Removals};
+pub use self::status::{ForgeStatus, PoolStatus, Status};
+pub use self::switch::Position;
+pub use self::timeline::{Layer, Moment};
+pub use self::why::{JobRow, Jobs, Why};
+use crate::Engine;
+use crate::dispatcher::Dispatcher;
+use crate::error::CallError;
+use crate::forge::Gap;
+
+/// Each is answered with the type that it names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Request {
+    /// [`Status`].
+    Status,
+    /// [`Why`].
+    Why { url: String },
+    /// [`Jobs`].
+    Jobs { url: String },
+    /// [`Status`]. Without a pool, for everything.
+    Switch { pool: Option<String>, to: Position },
+    /// [`Leftovers`]: our offline runners, or the offline runners whose names match.
+    Leftovers { pattern: Option<String> },
+    /// [`Removals`].
+    Remove { runners: Vec<Leftover> },
+    /// [`muster_core::report::Usage`].
+    Usage { from: Time, to: Time },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Response<T = Value> {
+    Answer(T),
+    Error(String),
+}
+
+/// Why a request has no answer, in words for the operator.
+struct Unanswered(String);
+
+impl From<CallError> for Unanswered {
+    fn from(error: CallError) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl From<Gap> for Unanswered {
+    fn from(gap: Gap) -> Self {
+        Self(gap.to_string())
+    }
+}
+
+impl Engine {
+    /// `request` is a [`Request`] as JSON, perhaps from another version of the command.
+    pub async fn operate(&self, request: &Value) -> Response {
+        let answer = match Request::deserialize(request) {
+            Ok(request) => self.answer_operator(request).await,
+            Err(error) => Err(Unanswered(format!(
+                "Muster {} does not understand the request ({error}); use the same version of `muster`",
+                status::VERSION
+            ))),
+        };
+        answer.map_or_else(|Unanswered(why)| Response::Error(why), Response::Answer)
+    }
+
+    async fn answer_operator(&self, request: Request) -> Result<Value, Unanswered> {
+        use serde_json::json;
+        Ok(match request {
+            Request::Status => json!(self.status().await?),
+            Request::Why { url } => {
+                let (dispatcher, link) = self.follow_link(&url)?;
+                json!(dispatcher.why(&link, &self.deployment).await?)
+            }
+            Request::Jobs { url } => {
+                let (dispatcher, link) = self.follow_link(&url)?;
+                json!(dispatcher.jobs(&link).await?)
+            }
+            Request::Switch { pool, to } => {
+                self.switch(pool.as_deref(), to).await?;
+                json!(self.status().await?)
+            }
+            Request::Leftovers { pattern } => json!(self.find_leftovers(pattern.as_deref()).await?),
+            Request::Remove { runners } => json!(self.remove_leftovers(&runners).await),
+            Request::Usage { from, to } => {
+                let usages =
+                    try_join_all(self.dispatchers.values().map(|dispatcher| dispatcher.usage(from, to)))
+                        .await?;
+                json!(usages.into_iter().fold(muster_core::report::Usage::default(), |mut all, usage| {
+                    all.extend(usage);
+                    all
+                }))
+            }
+        })
+    }
+
+    fn follow_link(&self, url: &str) -> Result<(&Dispatcher, Link), Unanswered> {
+        let link = Link::parse(&self.config, url).map_err(Unanswered)?;
+        Ok((&self.dispatchers[&link.forge], link))
+    }
+}

@@ -1,0 +1,111 @@
+//! The state of every pool and forge.
+
+use futures::future::try_join_all;
+use muster_core::allowance::Account;
+use muster_core::config::ForgeKind;
+use muster_core::facts::key;
+use muster_core::notes::ScanReport;
+use muster_core::plan::{PoolTally, tally};
+use muster_core::time::Time;
+use muster_core::verdict::{Verdict, braked};
+use serde::{Deserialize, Serialize};
+
+use super::Position;
+use crate::Engine;
+use crate::dispatcher::Dispatcher;
+use crate::error::Result;
+
+pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub stack: String,
+    /// Of the function that answered.
+    pub version: String,
+    pub config_digest: String,
+    pub now: Time,
+    pub daily_limit: Option<f64>,
+    /// Kept only where there is a limit.
+    pub spent_today: Option<f64>,
+    pub forges: Vec<ForgeStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ForgeStatus {
+    pub name: String,
+    pub kind: ForgeKind,
+    pub url: String,
+    pub webhooks: bool,
+    /// The last delivery that moved one of our jobs, to the minute.
+    pub last_webhook: Option<Time>,
+    pub scan: ScanReport,
+    /// Of the installation or token that is closest to its limit.
+    pub allowance: Option<Account>,
+    pub pools: Vec<PoolStatus>,
+    /// Open breakers, and lesser hold-ups such as a used-up quota.
+    pub brakes: Vec<Verdict>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PoolStatus {
+    pub name: String,
+    pub position: Position,
+    #[serde(flatten)]
+    pub tally: PoolTally,
+    /// While this is ahead, the pool launches on demand.
+    pub spot_paused_until: Option<Time>,
+}
+
+impl Engine {
+    pub(super) async fn status(&self) -> Result<Status> {
+        let (forges, spent): (Vec<_>, Vec<_>) =
+            try_join_all(self.dispatchers.values().map(Dispatcher::status)).await?.into_iter().unzip();
+        let daily_limit = self.config.spend.daily_limit;
+        Ok(Status {
+            stack: self.deployment.stack.clone(),
+            version: VERSION.into(),
+            config_digest: self.config.digest.clone(),
+            now: self.clock().now(),
+            daily_limit,
+            spent_today: daily_limit.and(spent.first().copied()),
+            forges,
+        })
+    }
+}
+
+impl Dispatcher {
+    /// With today's spend over all forges.
+    async fn status(&self) -> Result<(ForgeStatus, f64)> {
+        let (scan, picture) =
+            futures::try_join!(self.table.get_or_default::<ScanReport>(key::SCAN), self.picture())?;
+        let input = picture.input();
+        let (facts, ledger, forge) = (input.facts, input.ledger, input.forge);
+        let pools = tally(input).into_iter().map(|(name, tally)| PoolStatus {
+            position: Position::of(&facts.switches, &name),
+            spot_paused_until: ledger
+                .spot
+                .get(&name)
+                .map(|health| health.avoid_until)
+                .filter(|until| *until > input.now),
+            name,
+            tally,
+        });
+        let status = ForgeStatus {
+            name: forge.name.clone(),
+            kind: forge.kind,
+            url: forge.url.clone(),
+            webhooks: forge.webhooks,
+            last_webhook: facts.jobs.values().filter_map(|job| job.heard_at).max().max(ledger.last_webhook),
+            scan: scan.value,
+            allowance: facts.allowance.tightest(input.now).copied(),
+            pools: pools.collect(),
+            brakes: ledger
+                .brakes
+                .iter()
+                .filter(|brake| brake.holds_back() && brake.failures > 0)
+                .map(braked)
+                .collect(),
+        };
+        Ok((status, input.spent_today(ledger)))
+    }
+}

@@ -1,0 +1,46 @@
+//! The raw material of `muster report`.
+
+use muster_core::facts::{Record, Shelf};
+use muster_core::report::{JobUsage, TaskUsage, Usage};
+use muster_core::route::route;
+use muster_core::spend::{billed_time, cost};
+use muster_core::time::Time;
+
+use crate::dispatcher::Dispatcher;
+use crate::error::Result;
+
+impl Dispatcher {
+    pub(super) async fn usage(&self, from: Time, to: Time) -> Result<Usage> {
+        let shelf = |shelf| self.table.store.written_within(self.name(), shelf, from..=to.max(from));
+        let (live, closed) = futures::try_join!(shelf(Shelf::Live), shelf(Shelf::Closed))?;
+        let (mut usage, now) = (Usage::default(), self.now());
+        for item in live.into_iter().chain(closed) {
+            match item.value {
+                Record::Job(job) => {
+                    let Some(runner) = job.runner.filter(|name| self.namer.owns(name)) else { continue };
+                    let pool = route(&self.config, self.forge(), &job.repo, job.public, &job.labels)
+                        .map_or("unknown", |route| &route.pool.name);
+                    let wait_seconds = job
+                        .started_at
+                        .zip(job.queued_at)
+                        .map(|(started, queued)| started.since(queued).as_secs_f64());
+                    usage
+                        .jobs
+                        .insert(runner, JobUsage { repo: job.repo.into(), pool: pool.into(), wait_seconds });
+                }
+                Record::Runner(runner) if runner.progress.launched_at.is_some() => {
+                    let minutes = billed_time(&runner, Time(0), now).as_secs_f64() / 60.0;
+                    let task = TaskUsage {
+                        scope: runner.scope.to_string(),
+                        minutes,
+                        cost: cost(&self.config, &runner, Time(0), now),
+                        pool: runner.pool,
+                    };
+                    usage.tasks.insert(runner.name, task);
+                }
+                _ => {}
+            }
+        }
+        Ok(usage)
+    }
+}
