@@ -3,6 +3,7 @@
 
 pub mod check;
 pub mod config_file;
+pub mod embedded;
 pub mod operate;
 pub mod stack;
 pub mod synth;

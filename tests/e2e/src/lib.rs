@@ -5,3 +5,4 @@ pub mod gitea;
 pub mod policy;
 pub mod stack;
 pub mod tools;
+pub mod world;

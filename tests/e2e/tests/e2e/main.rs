@@ -1,7 +1,9 @@
 //! One binary for all end-to-end tests, so that it is linked once.
 
 mod aws_stand_ins;
+mod functions;
 mod gitea_harness;
 mod github_stand_in;
+mod launch;
 mod stack;
 mod start_script;

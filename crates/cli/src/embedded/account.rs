@@ -1,0 +1,74 @@
+//! The stack's resources in the sandbox, and engines that use them.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use aws_config::retry::RetryConfig;
+use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_credential_types::Credentials;
+use aws_credential_types::provider::SharedCredentialsProvider;
+use muster_core::config::Config;
+use muster_engine::aws::Resources;
+use muster_engine::bucket::credentials_prefix;
+use muster_engine::secrets::Secrets;
+use muster_engine::transport::Network;
+use muster_engine::{Deployment, Engine};
+use muster_sandbox::aws::{Aws, REGION, ecs};
+
+/// The table, the bucket and the secret all have this name.
+const NAME: &str = "muster";
+
+/// Creates what deploying `config` would create, and what it takes for granted in the account.
+pub fn create_stack(
+    aws: &Aws,
+    config: &Config,
+    deployment: Deployment,
+    secrets: &Secrets,
+) -> Result<Resources> {
+    aws.dynamodb().create_table(&muster_stack::create_table_request(NAME))?;
+    aws.s3().create_bucket(NAME);
+
+    let mut account = ecs::Settings::default();
+    if !config.stack.subnets.is_empty() {
+        account.subnets.clone_from(&config.stack.subnets);
+    }
+    account.security_groups.extend(config.stack.security_groups.iter().cloned());
+    account
+        .capacity_providers
+        .extend(config.pools.values().filter_map(|pool| pool.capacity_provider.clone()));
+    aws.ecs().configure(|settings| settings.clone_from(&account));
+
+    let task_definitions = config.pools.values().map(|pool| {
+        let request = muster_stack::task_definition_request(config, pool);
+        Ok((pool.name.clone(), aws.ecs().register_task_definition(&request)?))
+    });
+    Ok(Resources {
+        deployment,
+        table: NAME.into(),
+        bucket: NAME.into(),
+        secret: aws.secrets().create(NAME, serde_json::to_string(secrets)?.as_str()),
+        cluster: account.cluster,
+        subnets: account.subnets,
+        security_groups: account.security_groups,
+        task_definitions: task_definitions.collect::<Result<_>>()?,
+    })
+}
+
+/// One function instance. It reads nothing of the user's AWS settings, so it cannot reach a real account.
+pub fn engine(aws: &Aws, config: &Arc<Config>, resources: &Resources, network: Network) -> Engine {
+    let credentials = Credentials::new("embedded", "sandbox", None, None, "sandbox");
+    let sdk = SdkConfig::builder()
+        .behavior_version(BehaviorVersion::latest())
+        .region(Region::new(REGION))
+        .endpoint_url(aws.url())
+        .credentials_provider(SharedCredentialsProvider::new(credentials))
+        .retry_config(RetryConfig::standard())
+        .build();
+    Engine::new(config.clone(), resources.deployment.clone(), resources.parts(config, &sdk, network))
+}
+
+/// The keys of the one-job credentials that are in the bucket.
+pub fn credentials(aws: &Aws, resources: &Resources, forge: &str) -> Result<Vec<String>> {
+    let keys = aws.s3().objects(&resources.bucket)?.into_keys();
+    Ok(keys.filter(|key| key.starts_with(&credentials_prefix(forge))).collect())
+}

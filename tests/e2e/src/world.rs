@@ -1,0 +1,322 @@
+//! Muster between stand-ins for AWS and a forge, driven by what its users and the outside world do.
+//!
+//! The stack is created from the rendered template. Nothing scans unless a test says so.
+//!
+//! ```text
+//! let world = World::github().pool("max_runners = 60").start();
+//! world.set_webhooks(Webhooks::Drop);
+//! world.push_matrix(53);
+//! world.scan().await;
+//! assert_eq!(world.finished().await, Tally::clean(53));
+//! ```
+
+mod app;
+pub mod binaries;
+mod builder;
+mod functions;
+mod local;
+mod logs;
+mod runners;
+mod webhooks;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use muster::embedded::{self, Embedded};
+use muster_core::runner::Namer;
+use muster_engine::aws::Resources;
+use muster_engine::secrets::{ForgeSecrets, Secrets};
+use muster_sandbox::aws::Aws;
+use muster_sandbox::aws::ecs::{Status, Task};
+use muster_sandbox::forge::{
+    Conclusion, Delivery, ForgeServer, JobId, JobState, Kind, RunId, RunSpec, TOKEN, WEBHOOK_SECRET,
+};
+use serde_json::Value;
+use tokio::task::JoinSet;
+
+pub use self::app::AppKey;
+pub use self::builder::Builder;
+pub use self::functions::{Functions, Reply};
+pub use self::local::Local;
+pub use self::runners::Runners;
+pub use self::webhooks::Webhooks;
+use crate::stack::Stack;
+
+/// The forge's name in the config, whichever kind it is.
+pub const FORGE: &str = "forge";
+/// The pool that every world has, and its one label.
+pub const POOL: &str = "small";
+pub const LABEL: &str = "ecs-small";
+/// A private repository that every world has.
+pub const REPO: &str = "acme/widgets";
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// An invocation that makes no call to AWS for this long is taken to be sleeping.
+const SILENCE: Duration = Duration::from_millis(500);
+
+/// Dropping it ends everything. If a test fails, the end of Muster's log is printed.
+pub struct World {
+    pub aws: Arc<Aws>,
+    pub forge: Arc<ForgeServer>,
+    pub stack: Stack,
+    pub resources: Resources,
+    pub functions: Arc<Functions>,
+    crew: Arc<runners::Crew>,
+    post: Arc<webhooks::Post>,
+    background: Mutex<JoinSet<()>>,
+    directory: tempfile::TempDir,
+}
+
+/// What the stand-ins hold, whatever Muster believes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Jobs that succeeded on a runner which Muster launched.
+    pub jobs_run: usize,
+    /// Jobs that are queued or running.
+    pub jobs_left: usize,
+    /// Every task that ECS ever started.
+    pub tasks: usize,
+    pub live_tasks: usize,
+    /// Other people's included.
+    pub registrations: usize,
+    pub credentials: usize,
+}
+
+impl Tally {
+    /// Each of `jobs` jobs ran, there was one task for each, and nothing is left.
+    pub fn clean(jobs: usize) -> Self {
+        Self { jobs_run: jobs, tasks: jobs, ..Self::default() }
+    }
+}
+
+impl World {
+    pub fn github() -> Builder {
+        Self::on(Kind::GitHub)
+    }
+
+    pub fn gitea() -> Builder {
+        Self::on(Kind::Gitea)
+    }
+
+    pub fn on(kind: Kind) -> Builder {
+        Builder::new(kind)
+    }
+
+    /// Starts a run, whose webhooks meet the fate that is set now.
+    pub fn push(&self, repo: &str, spec: RunSpec) -> RunId {
+        self.forge.with(|forge, now| forge.push(repo, spec, now))
+    }
+
+    /// Starts a run in [`REPO`] whose jobs ask for [`LABEL`].
+    pub fn push_matrix(&self, jobs: usize) -> RunId {
+        self.push(REPO, RunSpec::matrix(jobs, &[LABEL]))
+    }
+
+    pub fn push_job(&self) -> JobId {
+        self.jobs_of(self.push_matrix(1))[0]
+    }
+
+    pub fn cancel(&self, run: RunId) {
+        self.forge.with(|forge, now| forge.cancel(run, now));
+    }
+
+    /// What becomes of the webhooks of everything that happens from now on.
+    pub fn set_webhooks(&self, fate: Webhooks) {
+        self.post.set(fate);
+    }
+
+    /// The deliveries that [`Webhooks::Hold`] has kept since the last call.
+    pub fn held_webhooks(&self) -> Vec<Delivery> {
+        self.post.take_held()
+    }
+
+    pub async fn deliver(&self, delivery: &Delivery) -> Reply {
+        self.functions.deliver(delivery).await.expect("the webhook function answers")
+    }
+
+    /// What the tasks that start from now on do.
+    pub fn set_runners(&self, runners: Runners) {
+        self.crew.set(runners);
+    }
+
+    /// What the next `count` tasks do, before the usual applies again.
+    pub fn next_runners(&self, count: usize, runners: Runners) {
+        self.crew.queue(count, runners);
+    }
+
+    /// Lets every idle task connect and every held job finish. Later tasks just work.
+    pub fn release(&self) {
+        self.crew.release();
+    }
+
+    /// Whether ECS's task events reach Muster, as they do at first.
+    pub fn set_task_events(&self, delivered: bool) {
+        self.functions.set_task_events(delivered);
+    }
+
+    /// Fires the schedule, and returns when its scans are over. Launching may go on.
+    pub async fn scan(&self) {
+        self.functions.scan().await;
+    }
+
+    /// Scans again and again from now on, with `pause` between two.
+    pub fn keep_scanning(&self, pause: Duration) {
+        let functions = self.functions.clone();
+        lock(&self.background).spawn(async move {
+            loop {
+                functions.scan().await;
+                tokio::time::sleep(pause).await;
+            }
+        });
+    }
+
+    /// Ends every invocation wherever it is. Later ones start cold.
+    pub fn crash(&self) {
+        self.functions.restart();
+    }
+
+    /// Deploys an edited config on the same resources. It cannot add a pool, and needs engines in process.
+    pub fn redeploy(&self, edit: impl FnOnce(&str) -> String) {
+        let path = self.config_path();
+        std::fs::write(&path, edit(&std::fs::read_to_string(&path).unwrap())).unwrap();
+        self.embedded().kill();
+        self.functions.restart();
+    }
+
+    pub fn config_path(&self) -> std::path::PathBuf {
+        self.directory.path().join("muster.toml")
+    }
+
+    /// Replaces the forge's part of the stack's secret.
+    pub fn set_secrets(&self, secrets: ForgeSecrets) {
+        let json = serde_json::to_string(&Secrets::new([(FORGE.into(), secrets)])).unwrap();
+        self.aws.secrets().create(&self.resources.deployment.stack, json.as_str());
+    }
+
+    /// The engines in this process, for `invoke` and `router`. A crash or a redeploy replaces them.
+    pub fn embedded(&self) -> Embedded {
+        self.functions.embedded()
+    }
+
+    /// Waits for `condition`, and fails the test if it takes two minutes.
+    pub async fn until(&self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
+        let held = eventually(async || condition(self).then_some(())).await;
+        assert!(held.is_some(), "gave up waiting until {what}: {:?}", self.tally());
+    }
+
+    /// Waits until no webhook is on its way, and every invocation has ended or is sleeping until something is due.
+    pub async fn settled(&self) {
+        let mut last_call = (self.aws.calls().len(), Instant::now());
+        self.until("Muster is at rest", |world| {
+            let calls = world.aws.calls().len();
+            if calls != last_call.0 {
+                last_call = (calls, Instant::now());
+            }
+            world.post.is_empty() && (world.functions.is_idle() || last_call.1.elapsed() > SILENCE)
+        })
+        .await;
+    }
+
+    /// Waits until every job and task is over, and none of Muster's registrations or credentials is left.
+    pub async fn finished(&self) -> Tally {
+        let namer = Namer::new(&self.resources.deployment.id, FORGE);
+        let over = |world: &Self| {
+            matches!(world.tally(), Tally { jobs_left: 0, live_tasks: 0, credentials: 0, .. })
+                && !world.registrations().iter().any(|name| namer.owns(name))
+        };
+        self.until("everything is over", over).await;
+        self.settled().await;
+        self.until("everything is still over", over).await;
+        self.tally()
+    }
+
+    pub async fn until_job(&self, job: JobId, state: JobState) {
+        self.until(&format!("job {job} is {state:?}"), |world| world.state_of(job) == state).await;
+    }
+
+    pub fn jobs_of(&self, run: RunId) -> Vec<JobId> {
+        self.forge.with(|forge, _| forge.run(run).expect("a run that was pushed").jobs.clone())
+    }
+
+    pub fn state_of(&self, job: JobId) -> JobState {
+        self.forge.with(|forge, _| forge.job(job).expect("a job that was pushed").state)
+    }
+
+    pub fn jobs_in(&self, state: JobState) -> usize {
+        self.forge.with(|forge, _| forge.jobs().filter(|job| job.state == state).count())
+    }
+
+    /// Oldest first, stopped ones included.
+    pub fn tasks(&self) -> Vec<Task> {
+        self.aws.ecs().tasks()
+    }
+
+    /// The names of the forge's registrations, in every scope.
+    pub fn registrations(&self) -> Vec<String> {
+        self.forge.with(|forge, _| forge.runners().map(|runner| runner.name.clone()).collect())
+    }
+
+    /// The table's items, as DynamoDB JSON.
+    pub fn items(&self) -> Vec<Value> {
+        self.aws.dynamodb().items(&self.resources.table).unwrap()
+    }
+
+    /// How many calls AWS has had for an action such as `ecs:RunTask`.
+    pub fn calls_of(&self, action: &str) -> usize {
+        self.aws.calls().iter().filter(|call| call.access.action == action).count()
+    }
+
+    pub fn tally(&self) -> Tally {
+        let tasks = self.tasks();
+        let launched = |name: &str| tasks.iter().any(|task| task.group.rsplit(':').next() == Some(name));
+        let jobs_run = self.forge.with(|forge, _| {
+            let succeeded = forge.jobs().filter(|job| job.state == JobState::Done(Conclusion::Success));
+            succeeded.filter(|job| job.runner.as_ref().is_some_and(|(_, name)| launched(name))).count()
+        });
+        Tally {
+            jobs_run,
+            jobs_left: self.jobs_in(JobState::Queued) + self.jobs_in(JobState::Running),
+            tasks: tasks.len(),
+            live_tasks: tasks.iter().filter(|task| task.status != Status::Stopped).count(),
+            registrations: self.registrations().len(),
+            credentials: embedded::credentials(&self.aws, &self.resources, FORGE).unwrap().len(),
+        }
+    }
+
+    /// Everything that the functions have logged.
+    pub fn log(&self) -> String {
+        self.functions.log()
+    }
+
+    /// The log lines with this message.
+    pub fn logged(&self, message: &str) -> Vec<Value> {
+        logs::with_message(&self.log(), message)
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        logs::show_if_failing(|| self.log());
+    }
+}
+
+/// The secrets that a new stand-in forge accepts.
+pub fn token_secrets() -> ForgeSecrets {
+    ForgeSecrets { webhook_secrets: vec![WEBHOOK_SECRET.into()], token: Some(TOKEN.into()), app: None }
+}
+
+/// Looks until something is found, or gives up after two minutes.
+pub async fn eventually<T>(mut look: impl AsyncFnMut() -> Option<T>) -> Option<T> {
+    let (started, mut found) = (Instant::now(), look().await);
+    while found.is_none() && started.elapsed() < PATIENCE {
+        // The longer it takes, the less a look should cost those who do the work.
+        let pause = (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(400));
+        tokio::time::sleep(pause).await;
+        found = look().await;
+    }
+    found
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,158 @@
+//! Describing a [`World`], and starting it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use muster::embedded::forward_task_events;
+use muster_engine::Deployment;
+use muster_engine::aws::Resources;
+use muster_engine::secrets::ForgeSecrets;
+use muster_sandbox::aws::Aws;
+use muster_sandbox::aws::host::TaskHost;
+use muster_sandbox::forge::{Forge, ForgeServer, Kind};
+use muster_stack::Bundle;
+use tokio::task::JoinSet;
+
+use super::runners::Crew;
+use super::webhooks::Post;
+use super::{AppKey, FORGE, Functions, LABEL, POOL, REPO, Runners, Webhooks, World, token_secrets};
+use crate::stack::{Stack, WEBHOOK};
+
+pub struct Builder {
+    forge: Forge,
+    repos: Vec<String>,
+    forge_keys: String,
+    pool_keys: String,
+    sections: String,
+    secrets: ForgeSecrets,
+    runners: Runners,
+    webhooks: Webhooks,
+    aws: Option<Aws>,
+    /// `None` runs the built binaries.
+    instances: Option<usize>,
+    forge_timeout: Duration,
+}
+
+impl Builder {
+    pub(super) fn new(kind: Kind) -> Self {
+        let mut forge = Forge::new(kind);
+        forge.add_repo(REPO);
+        Self {
+            forge,
+            repos: vec![REPO.into()],
+            forge_keys: String::new(),
+            pool_keys: String::new(),
+            sections: String::new(),
+            secrets: token_secrets(),
+            runners: Runners::Work(Duration::ZERO),
+            webhooks: Webhooks::Deliver,
+            aws: None,
+            instances: Some(1),
+            forge_timeout: Deployment::FORGE_TIMEOUT,
+        }
+    }
+
+    /// The config's `repos`, in place of [`REPO`] alone.
+    pub fn repos(self, patterns: &[&str]) -> Self {
+        Self { repos: patterns.iter().map(|&pattern| pattern.into()).collect(), ..self }
+    }
+
+    /// More lines for the forge's section of the config.
+    pub fn forge(self, keys: &str) -> Self {
+        Self { forge_keys: format!("{}{keys}\n", self.forge_keys), ..self }
+    }
+
+    /// More lines for the section of [`POOL`].
+    pub fn pool(self, keys: &str) -> Self {
+        Self { pool_keys: format!("{}{keys}\n", self.pool_keys), ..self }
+    }
+
+    /// More sections, such as another pool.
+    pub fn config(self, sections: &str) -> Self {
+        Self { sections: format!("{}{sections}\n", self.sections), ..self }
+    }
+
+    /// Prepares the stand-in: its settings, its repositories, and what has happened already.
+    pub fn prepare(mut self, change: impl FnOnce(&mut Forge)) -> Self {
+        change(&mut self.forge);
+        self
+    }
+
+    /// Connects by a GitHub App that is installed on `acme`, in place of the token.
+    pub fn app(mut self) -> Self {
+        self.forge.settings.app = Some(AppKey::shared().public());
+        self.forge.install_app("acme");
+        Self { secrets: AppKey::secrets(&AppKey::shared().pkcs1()), ..self }
+    }
+
+    pub fn secrets(self, secrets: ForgeSecrets) -> Self {
+        Self { secrets, ..self }
+    }
+
+    pub fn runners(self, runners: Runners) -> Self {
+        Self { runners, ..self }
+    }
+
+    pub fn webhooks(self, webhooks: Webhooks) -> Self {
+        Self { webhooks, ..self }
+    }
+
+    /// Runs the tasks on `host`, in place of [`Runners`].
+    pub fn host(self, host: impl TaskHost) -> Self {
+        Self { aws: Some(Aws::start(host)), ..self }
+    }
+
+    /// Has this many engines take turns, each with its own caches.
+    pub fn instances(self, count: usize) -> Self {
+        Self { instances: Some(count), ..self }
+    }
+
+    /// Runs the built function binaries, through the Lambda Runtime API.
+    pub fn built_functions(self) -> Self {
+        Self { instances: None, ..self }
+    }
+
+    /// For one try of a call to the forge. The built functions keep their own.
+    pub fn forge_timeout(self, forge_timeout: Duration) -> Self {
+        Self { forge_timeout, ..self }
+    }
+
+    /// Needs a Tokio runtime. Requests to the forge and calls to AWS are recorded.
+    pub fn start(self) -> World {
+        let kind = format!("{:?}", self.forge.kind()).to_lowercase();
+        let forge = Arc::new(ForgeServer::start(self.forge));
+        forge.log_requests();
+        let crew = Arc::new(Crew::new(forge.clone(), self.runners));
+        let aws = Arc::new(self.aws.unwrap_or_else(|| Aws::start(crew.host())));
+        aws.record_calls();
+
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("muster.toml");
+        let Self { repos, forge_keys, pool_keys, sections, .. } = self;
+        let url = forge.url();
+        let config = format!(
+            "[forges.{FORGE}]\nkind = {kind:?}\nurl = {url:?}\nrepos = {repos:?}\n{forge_keys}\n\
+             [pools.{POOL}]\nlabels = [{LABEL:?}]\n{pool_keys}\n{sections}"
+        );
+        std::fs::write(&path, config).unwrap();
+        let stack = Stack::create(&Bundle::read(&path).unwrap_or_else(|error| panic!("{error}")), &aws);
+        let variables = stack.environment(WEBHOOK);
+        let mut resources = Resources::from_variables(|name| variables.get(name).cloned()).unwrap();
+        resources.deployment.forge_timeout = self.forge_timeout;
+
+        let functions = Arc::new(match self.instances {
+            Some(count) => Functions::in_process(&aws, &resources, &path, count),
+            None => Functions::built(&aws, &stack),
+        });
+        let post = Arc::new(Post::new(forge.clone(), self.webhooks));
+        let mut background = JoinSet::new();
+        background.spawn(post.clone().deliver_to(functions.clone()));
+        let target = functions.clone();
+        background.spawn(forward_task_events(aws.ecs().subscribe(), move |event| target.task_changed(event)));
+
+        let background = Mutex::new(background);
+        let world = World { aws, forge, stack, resources, functions, crew, post, background, directory };
+        world.set_secrets(self.secrets);
+        world
+    }
+}

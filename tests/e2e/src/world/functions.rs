@@ -1,0 +1,205 @@
+//! The two functions: engines in this process, or the built binaries under the sandbox's Lambda.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use http::HeaderMap;
+use muster::embedded::{self, Embedded};
+use muster_engine::aws::Resources;
+use muster_engine::transport::Network;
+use muster_sandbox::aws::Aws;
+use muster_sandbox::aws::lambda::{Encoding, Function, Gateway};
+use muster_sandbox::forge::Delivery;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+
+use super::logs::Capture;
+use super::{FORGE, binaries, lock};
+use crate::stack::{RECONCILER, Stack, WEBHOOK};
+
+pub struct Functions {
+    hosting: Hosting,
+    task_events: AtomicBool,
+}
+
+enum Hosting {
+    InProcess(Box<InProcess>),
+    Built { webhook: Function, reconciler: Arc<Function>, invocations: Mutex<JoinSet<()>> },
+}
+
+struct InProcess {
+    aws: Arc<Aws>,
+    resources: Resources,
+    config: PathBuf,
+    count: usize,
+    logs: Capture,
+    running: Mutex<Option<Embedded>>,
+}
+
+/// The answer to a delivery.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Reply {
+    #[serde(skip)]
+    pub status: u16,
+    pub decision: String,
+    pub reason: String,
+    pub job: Option<u64>,
+}
+
+impl Reply {
+    pub fn new(status: u16, body: &str) -> Self {
+        Self { status, ..serde_json::from_str(body).unwrap_or_else(|_| panic!("{status} with {body:?}")) }
+    }
+
+    /// Such as `(202, "queued")`.
+    pub fn verdict(&self) -> (u16, &str) {
+        (self.status, &self.decision)
+    }
+}
+
+impl Functions {
+    pub(super) fn in_process(aws: &Arc<Aws>, resources: &Resources, config: &Path, count: usize) -> Self {
+        Self::new(Hosting::InProcess(Box::new(InProcess {
+            aws: aws.clone(),
+            resources: resources.clone(),
+            config: config.into(),
+            count,
+            logs: Capture::default(),
+            running: Mutex::default(),
+        })))
+    }
+
+    pub(super) fn built(aws: &Aws, stack: &Stack) -> Self {
+        let function = |id, name| Function::new(stack.function(id, &binaries::function(name), aws)).unwrap();
+        Self::new(Hosting::Built {
+            webhook: function(WEBHOOK, "muster-webhook"),
+            reconciler: Arc::new(function(RECONCILER, "muster-reconciler")),
+            invocations: Mutex::default(),
+        })
+    }
+
+    fn new(hosting: Hosting) -> Self {
+        Self { hosting, task_events: AtomicBool::new(true) }
+    }
+
+    /// `None` if the function died before it answered.
+    pub async fn deliver(&self, delivery: &Delivery) -> Option<Reply> {
+        self.post(&format!("/webhook/{FORGE}"), &delivery.headers, &delivery.body).await
+    }
+
+    pub async fn post(&self, path: &str, headers: &HeaderMap, body: &[u8]) -> Option<Reply> {
+        if let Hosting::InProcess(hosting) = &self.hosting {
+            let body = Bytes::copy_from_slice(body);
+            let answer = hosting.embedded().deliver(path.into(), headers.clone(), body).await?;
+            return Some(Reply::new(answer.status.as_u16(), &answer.body()));
+        }
+        let headers: Vec<_> = headers.iter().map(|(name, value)| (name, value.to_str().unwrap())).collect();
+        self.invoke_webhook(&Gateway::HttpApi.post(path, &headers, body, Encoding::Plain)).await
+    }
+
+    /// Gives a gateway's event to the built webhook function.
+    pub async fn invoke_webhook(&self, event: &Value) -> Option<Reply> {
+        let response = self.lambdas().0.invoke(event).await.result.ok()?;
+        let status = u16::deserialize(&response["statusCode"]).unwrap();
+        Some(Reply::new(status, response["body"].as_str().unwrap()))
+    }
+
+    /// The built webhook and reconciler functions.
+    pub fn lambdas(&self) -> (&Function, &Function) {
+        let Hosting::Built { webhook, reconciler, .. } = &self.hosting else {
+            panic!("this world runs its engines in process: start it with built_functions()")
+        };
+        (webhook, reconciler)
+    }
+
+    pub(super) fn embedded(&self) -> Embedded {
+        let Hosting::InProcess(hosting) = &self.hosting else {
+            panic!("this world runs the built functions")
+        };
+        hosting.embedded()
+    }
+
+    pub(super) async fn scan(&self) {
+        if let Hosting::InProcess(hosting) = &self.hosting {
+            return drop(hosting.embedded().scan().await);
+        }
+        // The function answers only when it has nothing more to wait for, but prints its metrics at once.
+        let reports = || self.lambdas().1.output().matches("CloudWatchMetrics").count();
+        let before = reports();
+        let mut answered = self.invoke_reconciler(json!({ "detail-type": "Scheduled Event", "detail": {} }));
+        while reports() == before && (&mut answered).now_or_never().is_none() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    pub(super) fn set_task_events(&self, delivered: bool) {
+        self.task_events.store(delivered, Ordering::Relaxed);
+    }
+
+    /// Gives the reconciler an "ECS Task State Change", unless those are being lost.
+    pub fn task_changed(&self, event: Value) {
+        match &self.hosting {
+            _ if !self.task_events.load(Ordering::Relaxed) => {}
+            Hosting::InProcess(hosting) => hosting.embedded().task_changed(event),
+            Hosting::Built { .. } => drop(self.invoke_reconciler(event)),
+        }
+    }
+
+    fn invoke_reconciler(&self, event: Value) -> tokio::sync::oneshot::Receiver<()> {
+        let (answer, answered) = tokio::sync::oneshot::channel();
+        if let Hosting::Built { reconciler, invocations, .. } = &self.hosting {
+            let reconciler = reconciler.clone();
+            lock(invocations).spawn(async move {
+                reconciler.invoke(&event).await;
+                answer.send(()).ok();
+            });
+        }
+        answered
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        match &self.hosting {
+            Hosting::InProcess(hosting) => hosting.embedded().is_idle(),
+            Hosting::Built { webhook, reconciler, invocations } => {
+                let mut invocations = lock(invocations);
+                while invocations.try_join_next().is_some() {}
+                let is_idle = |function: &Function| function.idle().now_or_never().is_some();
+                invocations.is_empty() && is_idle(webhook) && is_idle(reconciler)
+            }
+        }
+    }
+
+    pub(super) fn restart(&self) {
+        match &self.hosting {
+            Hosting::InProcess(hosting) => lock(&hosting.running).take().iter().for_each(Embedded::kill),
+            Hosting::Built { webhook, reconciler, .. } => {
+                webhook.kill_all();
+                reconciler.kill_all();
+            }
+        }
+    }
+
+    pub(super) fn log(&self) -> String {
+        match &self.hosting {
+            Hosting::InProcess(hosting) => hosting.logs.text(),
+            Hosting::Built { webhook, reconciler, .. } => webhook.output() + &reconciler.output(),
+        }
+    }
+}
+
+impl InProcess {
+    /// Starts cold if nothing is running.
+    fn embedded(&self) -> Embedded {
+        let start = || {
+            let config = Arc::new(muster::config_file::read(&self.config).unwrap());
+            let engine = |_| embedded::engine(&self.aws, &config, &self.resources, Network::default());
+            self.logs.during(|| Embedded::new((0..self.count).map(engine)))
+        };
+        lock(&self.running).get_or_insert_with(start).clone()
+    }
+}

@@ -1,0 +1,134 @@
+//! A `muster local` process, whose tasks run the real start script around the stand-in runner.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use muster_sandbox::forge::WEBHOOK_SECRET;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{FORGE, LABEL, POOL, binaries, eventually, logs};
+use crate::gitea::Gitea;
+
+/// Dropping it ends the process and its tasks. If a test fails, the end of its log is printed.
+pub struct Local {
+    /// For the arguments and variables of the next start. It has nothing of this process's environment.
+    pub command: Command,
+    process: Option<Child>,
+    address: String,
+    home: TempDir,
+}
+
+impl Local {
+    /// Serves `repos` of a real Gitea as [`FORGE`], with [`POOL`], whose section `pool_keys` goes on.
+    pub fn for_gitea(gitea: &Gitea, repos: &[&str], pool_keys: &str) -> Self {
+        let url = gitea.url();
+        let mut local = Self::new(&format!(
+            "[forges.{FORGE}]\nkind = \"gitea\"\nurl = {url:?}\nrepos = {repos:?}\n\n\
+             [pools.{POOL}]\nlabels = [{LABEL:?}]\n{pool_keys}\n"
+        ));
+        local.command.env("MUSTER_FORGE_TOKEN", gitea.token());
+        local.command.env("MUSTER_FORGE_WEBHOOK_SECRET", WEBHOOK_SECRET);
+        local
+    }
+
+    /// With any config and no secrets yet.
+    pub fn new(config: &str) -> Self {
+        let home = tempfile::tempdir().unwrap();
+        let bin = home.path().join("bin");
+        fs::create_dir(&bin).unwrap();
+        for name in ["gitea-runner", "Runner.Listener"] {
+            symlink(binaries::stand_in_runner(), bin.join(name)).unwrap();
+        }
+        fs::write(home.path().join("muster.toml"), config).unwrap();
+        let mut command = Command::new(binaries::muster());
+        command.args(["local", "--config", "muster.toml", "--listen", "127.0.0.1:0"]);
+        command.current_dir(home.path()).stdin(Stdio::null()).env_clear().env("HOME", home.path());
+        command.env("PATH", format!("{}:/usr/bin:/bin", bin.display()));
+        Self { command, process: None, address: String::new(), home }
+    }
+
+    /// Its home and working directory, with `muster.toml` and the runner programs' `bin`.
+    pub fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    /// How long the jobs take that start from now on.
+    pub fn set_job_time(&self, time: Duration) {
+        fs::write(self.home().join("bin/work-seconds"), time.as_secs_f64().to_string()).unwrap();
+    }
+
+    /// Starts it, or starts it again with a new log, and waits until it listens.
+    pub async fn start(&mut self) {
+        let log = File::create(self.log_path()).unwrap();
+        self.process = Some(self.command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
+        let listening = eventually(async || {
+            assert_eq!(self.process.as_mut()?.try_wait().unwrap(), None, "muster local ended");
+            self.logged("listening").pop()
+        });
+        self.address = listening.await.expect("muster local listens")["address"].as_str().unwrap().into();
+    }
+
+    /// As `--local` takes it.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn webhook_url(&self) -> String {
+        format!("http://{}/webhook/{FORGE}", self.address)
+    }
+
+    /// Sends it a signal, and waits for its end.
+    pub async fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        let status = eventually(async || self.process.as_mut()?.try_wait().unwrap()).await;
+        let status = status.expect("muster local ends");
+        self.process = None;
+        status
+    }
+
+    /// Both its outputs.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.log_path()).unwrap_or_default()
+    }
+
+    /// The log lines with this message.
+    pub fn logged(&self, message: &str) -> Vec<Value> {
+        logs::with_message(&self.log(), message)
+    }
+
+    /// What each task has printed.
+    pub fn task_logs(&self) -> Vec<String> {
+        let files = fs::read_dir(self.logged("listening")[0]["task_logs"].as_str().unwrap()).unwrap();
+        files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect()
+    }
+
+    fn log_path(&self) -> PathBuf {
+        self.home().join("muster.log")
+    }
+
+    fn signal(&mut self, signal: Signal) {
+        if let Some(process) = &mut self.process
+            && matches!(process.try_wait(), Ok(None))
+        {
+            kill(Pid::from_raw(process.id().cast_signed()), signal).unwrap();
+        }
+    }
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        logs::show_if_failing(|| self.log());
+        // A second signal ends the tasks without waiting for them. SIGKILL would leave them running.
+        self.signal(Signal::SIGTERM);
+        self.signal(Signal::SIGINT);
+        if let Some(process) = &mut self.process {
+            process.wait().ok();
+        }
+    }
+}
