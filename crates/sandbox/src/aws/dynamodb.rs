@@ -123,6 +123,16 @@ impl DynamoDb {
         usage.write_units += units;
         result
     }
+
+    /// Where an update creates the item, dynoxide returns its key as the old item, and DynamoDB nothing.
+    fn update(&self, input: Value) -> ApiResult {
+        let bare_key = (input["ReturnValues"] == "ALL_OLD").then(|| input["Key"].clone());
+        let mut output = self.write(input, Database::update_item)?;
+        if bare_key.is_some_and(|key| output["Attributes"] == key) {
+            remove(&mut output, "Attributes");
+        }
+        Ok(output)
+    }
 }
 
 type Action<I, O> = fn(&Database, I) -> dynoxide::Result<O>;
@@ -149,7 +159,7 @@ impl JsonApi for DynamoDb {
             "Query" => self.read(input, Database::query),
             "Scan" => self.read(input, Database::scan),
             "PutItem" => self.write(input, Database::put_item),
-            "UpdateItem" => self.write(input, Database::update_item),
+            "UpdateItem" => self.update(input),
             "DeleteItem" => self.write(input, Database::delete_item),
             "DescribeTable" => self.run(&input, Database::describe_table),
             _ => Err(ApiError::unknown_operation(operation)),
