@@ -1,1 +1,27 @@
-//! Muster.
+//! The real engine and planner in a virtual world: Lambda, DynamoDB, S3, ECS, runners and both forges, on one
+//! thread, in virtual time, and the same again from the same seed. `docs/reliability.md` has the method.
+//!
+//! [`simulate`] gives a script a [`World`]. A referee checks the promises all the while, from what happens to
+//! jobs, tasks and registrations, and [`World::settle`] returns its verdict.
+
+mod bucket;
+mod conditions;
+mod ecs;
+mod figures;
+mod forges;
+mod functions;
+mod link;
+mod referee;
+mod script;
+mod store;
+mod task;
+mod world;
+
+pub use self::conditions::{Conditions, Outage};
+pub use self::ecs::SimTask;
+pub use self::figures::{Figures, Samples};
+pub use self::forges::HOSTED;
+pub use self::link::Mishap;
+pub use self::referee::{Breach, Promise};
+pub use self::task::Misbehaviour;
+pub use self::world::{DEPLOYMENT, World, simulate};

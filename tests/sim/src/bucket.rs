@@ -1,0 +1,30 @@
+//! The bucket in memory.
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use muster_engine::bucket::Bucket;
+use muster_engine::error::Result;
+
+use crate::link::{Link, Service};
+
+#[async_trait]
+impl Bucket for Link {
+    async fn put(&self, key: &str, body: Bytes) -> Result<()> {
+        self.aws(Service::S3, "s3:PutObject", key, |state| drop(state.bucket.insert(key.into(), body))).await
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+        self.aws(Service::S3, "s3:GetObject", key, |state| state.bucket.get(key).cloned()).await
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.aws(Service::S3, "s3:DeleteObject", key, |state| drop(state.bucket.remove(key))).await
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
+        self.aws(Service::S3, "s3:ListObjectsV2", prefix, |state| {
+            state.bucket.keys().filter(|key| key.starts_with(prefix)).cloned().collect()
+        })
+        .await
+    }
+}

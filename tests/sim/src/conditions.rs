@@ -1,0 +1,143 @@
+//! How the world behaves. A script may change any of it at any time.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::Duration;
+
+use muster_core::time::{minutes, seconds};
+
+/// Shares are from 0 to 1.
+#[derive(Clone, Debug)]
+pub struct Conditions {
+    /// From RunTask until the runner is online.
+    pub boot_time: Range<Duration>,
+    /// Drawn so that short jobs are the commonest.
+    pub job_time: Range<Duration>,
+    /// Whether the reconciler is invoked each minute.
+    pub schedule: bool,
+    /// Keeps webhooks for [`World::take_held`](crate::World::take_held).
+    pub hold_webhooks: bool,
+    /// How long a healthy world may neglect a job, or keep a useless task or credential.
+    pub patience: Duration,
+
+    pub webhooks_dropped: f64,
+    pub webhooks_doubled: f64,
+    /// Held back for up to a minute, so that later ones overtake them.
+    pub webhooks_reordered: f64,
+    pub events_lost: f64,
+    pub events_doubled: f64,
+    pub events_reordered: f64,
+    pub boots_failing: f64,
+    pub invocations_dying: f64,
+    /// For longer than the planner's lease.
+    pub invocations_stalling: f64,
+    /// Of all calls to AWS and the forges. The call has taken effect.
+    pub replies_lost: f64,
+    /// Other writes come between two pages.
+    pub items_per_page: usize,
+    /// How long ECS may deny a new task.
+    pub tasks_invisible_for: Duration,
+    pub vcpu_quota: Option<u32>,
+    pub spot_interrupted: f64,
+    pub outages: BTreeSet<Outage>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outage {
+    /// Every API call gets a 503, and no webhook is sent. Runners work on.
+    Forges,
+    Webhooks,
+    /// No invocation starts.
+    Lambda,
+    DynamoDb,
+    S3,
+    /// The API and the events. Tasks work on.
+    Ecs,
+    /// No image can be pulled.
+    Registry,
+    /// No Spot capacity. That is no excuse for a job to wait.
+    Spot,
+}
+
+impl Default for Conditions {
+    /// No faults.
+    fn default() -> Self {
+        Self {
+            boot_time: seconds(30)..seconds(60),
+            job_time: minutes(2)..minutes(2),
+            schedule: true,
+            hold_webhooks: false,
+            patience: minutes(15),
+            webhooks_dropped: 0.0,
+            webhooks_doubled: 0.0,
+            webhooks_reordered: 0.0,
+            events_lost: 0.0,
+            events_doubled: 0.0,
+            events_reordered: 0.0,
+            boots_failing: 0.0,
+            invocations_dying: 0.0,
+            invocations_stalling: 0.0,
+            replies_lost: 0.0,
+            items_per_page: 1000,
+            tasks_invisible_for: seconds(1),
+            vcpu_quota: None,
+            spot_interrupted: 0.0,
+            outages: BTreeSet::new(),
+        }
+    }
+}
+
+impl Conditions {
+    /// Every fault that comes by chance.
+    pub fn faulty() -> Self {
+        Self {
+            webhooks_dropped: 0.05,
+            webhooks_doubled: 0.05,
+            webhooks_reordered: 0.10,
+            events_lost: 0.05,
+            events_doubled: 0.05,
+            events_reordered: 0.10,
+            boots_failing: 0.02,
+            invocations_dying: 0.01,
+            invocations_stalling: 0.002,
+            replies_lost: 0.001,
+            items_per_page: 25,
+            tasks_invisible_for: seconds(20),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn is_down(&self, part: Outage) -> bool {
+        self.outages.contains(&part)
+    }
+
+    pub(crate) fn is_healthy(&self) -> bool {
+        self.outages.iter().all(|outage| *outage == Outage::Spot)
+    }
+}
+
+pub(crate) fn chance(share: f64) -> bool {
+    share > 0.0 && fastrand::f64() < share
+}
+
+pub(crate) fn between(range: &Range<Duration>) -> Duration {
+    range.start + (range.end - range.start).mul_f64(fastrand::f64())
+}
+
+pub(crate) fn millis(range: Range<u64>) -> Duration {
+    Duration::from_millis(fastrand::u64(range))
+}
+
+/// Spreads `position`, from 0 to 1, evenly over the orders of magnitude in `range`.
+pub(crate) fn log_scale(range: &Range<Duration>, position: f64) -> Duration {
+    range.start.mul_f64(range.end.div_duration_f64(range.start).powf(position))
+}
+
+/// When the copies of one message arrive: there may be none, or two.
+pub(crate) fn arrivals(lost: f64, doubled: f64, reordered: f64) -> Vec<Duration> {
+    if chance(lost) {
+        return Vec::new();
+    }
+    let first = if chance(reordered) { millis(1000..60_000) } else { millis(150..250) };
+    std::iter::once(first).chain(chance(doubled).then(|| first + millis(0..30_000))).collect()
+}

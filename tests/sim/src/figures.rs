@@ -1,0 +1,154 @@
+//! What is measured, as opposed to judged.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Response, StatusCode};
+use muster_core::facts::{Record, key};
+use muster_core::time::{Time, minutes};
+use muster_engine::metrics::Metrics;
+use muster_sandbox::forge::{Change, Delivery, Event, JobId, Kind, RepoId};
+
+use crate::ecs::SimTask;
+use crate::world::State;
+
+/// A repository is active if a webhook about one of our jobs came from it this recently.
+const ACTIVE_FOR: Duration = minutes(10);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Samples(Vec<u32>);
+
+impl Samples {
+    pub(crate) fn add(&mut self, time: Duration) {
+        self.0.push(time.as_millis().try_into().unwrap_or(u32::MAX));
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The least time that `share` of the samples stay within. Zero if there are none.
+    pub fn within(&self, share: f64) -> Duration {
+        let Some(rank) = ((self.0.len() as f64 * share).ceil() as usize).checked_sub(1) else {
+            return Duration::ZERO;
+        };
+        Duration::from_millis((*self.0.clone().select_nth_unstable(rank).1).into())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Figures {
+    /// From queueing to start, for each job that Muster owed a runner.
+    pub waits: Samples,
+    /// These are the waits under an ideal dispatcher, which launches at the instant of queueing.
+    pub boots: Samples,
+    pub longest_neglect: Duration,
+    pub tasks: u64,
+    pub launches_to_the_cap: u64,
+    /// The tasks that ran no job, by how they ended.
+    pub unused_tasks: BTreeMap<String, u64>,
+
+    pub invocations: u64,
+    pub deaths: u64,
+    pub timeouts: u64,
+    pub function_time: Duration,
+
+    /// From the queueing of a GitHub job whose webhook was dropped until the table has it or it starts.
+    pub found_in_active_repos: Samples,
+    pub found_in_any_repo: Samples,
+    /// The worst that a scan reported.
+    pub reported_bound: Duration,
+    /// The most reads that counted against GitHub's allowance between two of its resets.
+    pub most_paid_reads_in_an_hour: u64,
+    /// Calls that GitHub refused for a rate limit.
+    pub refused_reads: u64,
+    pub refused_writes: u64,
+    /// The largest that the scan's memory has been in the bucket.
+    pub scan_memory_bytes: usize,
+}
+
+impl Figures {
+    pub fn runners_per_job(&self) -> f64 {
+        self.tasks as f64 / self.waits.count() as f64
+    }
+
+    pub(crate) fn note_stopped(&mut self, task: &SimTask) {
+        if task.job.is_none() {
+            let code = task.exit_code().map(|code| format!("exit {code}"));
+            *self.unused_tasks.entry(code.unwrap_or_else(|| "never started".into())).or_default() += 1;
+        }
+    }
+}
+
+/// Measurements under way.
+#[derive(Default)]
+pub(crate) struct Stopwatch {
+    /// Since when, and whether the repository was active then.
+    unannounced: HashMap<(usize, JobId), (Time, bool)>,
+    last_heard_from: HashMap<(usize, RepoId), Time>,
+    /// When GitHub's hour ends, and the paid reads in it.
+    hour: (Option<http::HeaderValue>, u64),
+}
+
+impl State {
+    pub fn note_webhook(&mut self, site: usize, delivery: &Delivery, arrives: bool) {
+        let forge = &self.sites[site].forge;
+        let Some(job) = forge.job(delivery.job).filter(|_| forge.kind() == Kind::GitHub) else { return };
+        let (now, repo, owed) = (self.clock.now(), (site, job.repo), self.is_owed_a_runner(site, job.id));
+        let on_our_runner =
+            job.runner.as_ref().is_some_and(|(_, name)| name.starts_with(&self.sites[site].our_prefix));
+        if arrives && (owed || on_our_runner) {
+            self.stopwatch.last_heard_from.insert(repo, now);
+        } else if !arrives && owed && self.conditions.is_healthy() {
+            let active = self.stopwatch.last_heard_from.get(&repo).is_some_and(|at| now < *at + ACTIVE_FOR);
+            self.stopwatch.unannounced.insert((site, job.id), (now, active));
+        }
+    }
+
+    pub fn note_found(&mut self, site: usize, job: JobId) {
+        if let Some((since, active)) = self.stopwatch.unannounced.remove(&(site, job)) {
+            let time = self.clock.now().since(since);
+            self.figures.found_in_any_repo.add(time);
+            if active {
+                self.figures.found_in_active_repos.add(time);
+            }
+        }
+    }
+
+    pub fn note_left_queue(&mut self, site: usize, event: &Event, wait: Duration) {
+        if matches!(event.change, Change::Started { .. }) {
+            self.figures.waits.add(wait);
+            self.note_found(site, event.job);
+        }
+        self.stopwatch.unannounced.remove(&(site, event.job));
+    }
+
+    pub fn note_call(&mut self, method: &Method, response: &Response<Bytes>) {
+        let Some(reset) = response.headers().get("x-ratelimit-reset") else { return };
+        let (hour, figures) = (&mut self.stopwatch.hour, &mut self.figures);
+        if hour.0.as_ref() != Some(reset) {
+            *hour = (Some(reset.clone()), 0);
+        }
+        match (response.status(), method == Method::GET) {
+            (StatusCode::FORBIDDEN, true) => figures.refused_reads += 1,
+            (StatusCode::FORBIDDEN, false) => figures.refused_writes += 1,
+            (StatusCode::NOT_MODIFIED, _) | (_, false) => {}
+            (_, true) => hour.1 += 1,
+        }
+        figures.most_paid_reads_in_an_hour = figures.most_paid_reads_in_an_hour.max(hour.1);
+    }
+
+    pub fn note_metrics(&mut self, metrics: Metrics) {
+        self.metrics = Some(metrics);
+        let figures = &mut self.figures;
+        for partition in self.table.values() {
+            if let Some(Record::ScanReport(report)) = partition.get(key::SCAN).map(|item| &item.value) {
+                figures.reported_bound =
+                    figures.reported_bound.max(Duration::from_secs(report.bound_seconds));
+            }
+        }
+        let cached = self.bucket.iter().filter(|(key, _)| key.starts_with("cache/"));
+        figures.scan_memory_bytes = figures.scan_memory_bytes.max(cached.map(|(_, body)| body.len()).sum());
+    }
+}

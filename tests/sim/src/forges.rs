@@ -1,0 +1,198 @@
+//! The sandbox's forges, wired in: their API as the engine's transport, their webhooks, and their hosted runners.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use aws_lc_rs::encoding::AsDer;
+use aws_lc_rs::rsa::{KeyPair, KeySize};
+use aws_lc_rs::signature::KeyPair as _;
+use base64::Engine as _;
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode};
+use jiff::Timestamp;
+use muster_core::config::{self, ForgeKind};
+use muster_core::runner::Namer;
+use muster_core::time::{Time, seconds};
+use muster_engine::transport::Transport;
+use muster_sandbox::forge::{App, Change, Conclusion, Delivery, Forge, JobId, Kind, RunnerId};
+use tokio::time::sleep;
+
+use crate::conditions::{Outage, arrivals};
+use crate::ecs::TaskId;
+use crate::link::{Link, Mishap, Service};
+use crate::referee::Promise;
+use crate::world::{DEPLOYMENT, State, World};
+
+/// A job with this label runs on the forge's own runners.
+pub const HOSTED: &str = "ubuntu-latest";
+
+const APP_ID: u64 = 42;
+
+/// It differs from one process to the next, and nothing that is simulated depends on it.
+static APP_KEY: LazyLock<KeyPair> =
+    LazyLock::new(|| KeyPair::generate(KeySize::Rsa2048).expect("an RSA key can be generated"));
+
+/// One forge of the config.
+pub(crate) struct Site {
+    pub name: String,
+    pub forge: Forge,
+    /// The task behind each runner that is online.
+    pub connected: BTreeMap<RunnerId, TaskId>,
+    pub job_times: BTreeMap<JobId, Duration>,
+    pub held: Vec<Delivery>,
+    /// How the names of this deployment's runners begin.
+    pub our_prefix: String,
+    url: String,
+}
+
+impl Site {
+    pub fn new(config: &config::Forge) -> Self {
+        let (mut forge, url) = match config.kind {
+            ForgeKind::Github => (Forge::github(), &config.api_url),
+            ForgeKind::Gitea => (Forge::gitea(), &config.url),
+        };
+        forge.settings.lean = true;
+        forge.settings.base_url.clone_from(url);
+        forge.settings.webhook.take_if(|_| !config.webhooks);
+        Self {
+            name: config.name.clone(),
+            forge,
+            connected: BTreeMap::new(),
+            job_times: BTreeMap::new(),
+            held: Vec::new(),
+            our_prefix: Namer::new(DEPLOYMENT, &config.name).name(0, Time(0)).replace("-0-0", "-"),
+            url: format!("{url}/"),
+        }
+    }
+
+    /// Returns the App's side of it.
+    pub fn install_app(&mut self, owner: &str) -> muster_engine::secrets::App {
+        self.forge.settings.app = Some(App::from_der(APP_ID, APP_KEY.public_key().as_ref()));
+        self.forge.install_app(owner);
+        let der = APP_KEY.as_der().expect("a generated key can be exported");
+        let key = base64::engine::general_purpose::STANDARD.encode(der.as_ref());
+        let pem = format!("-----BEGIN PRIVATE KEY-----\n{key}\n-----END PRIVATE KEY-----");
+        muster_engine::secrets::App { id: APP_ID, private_key: pem.into() }
+    }
+}
+
+impl World {
+    /// Does something on a forge, and lets its consequences loose.
+    pub(crate) fn act<T>(&self, site: usize, action: impl FnOnce(&mut Forge, Timestamp) -> T) -> T {
+        let mut state = self.state();
+        let result = action(&mut state.sites[site].forge, self.now().timestamp());
+        state.pump(site);
+        result
+    }
+
+    async fn run_hosted(self, site: usize, job: JobId) {
+        sleep(seconds(5)).await;
+        if self.act(site, |forge, now| forge.start_hosted(job, now)) {
+            let time = self.state().job_time(site, job);
+            sleep(time).await;
+            self.act(site, |forge, now| forge.finish_job(job, Conclusion::Success, now));
+        }
+    }
+}
+
+impl State {
+    pub fn site_named(&self, forge: &str) -> usize {
+        let position = self.sites.iter().position(|site| site.name == forge);
+        position.unwrap_or_else(|| panic!("the config has no forge {forge}"))
+    }
+
+    /// Passes on what has happened on a forge to the referee, the runners and the webhook function.
+    pub fn pump(&mut self, site: usize) {
+        for event in self.sites[site].forge.take_events() {
+            self.note_job_event(site, &event);
+            let Site { forge, connected, .. } = &self.sites[site];
+            let Some(job) = forge.job(event.job) else { continue };
+            let ring = |task: &TaskId| self.cluster.tasks[task].bell.notify_one();
+            match event.change {
+                Change::Queued if job.spec.labels.iter().any(|label| label == HOSTED) => {
+                    tokio::spawn(self.world().run_hosted(site, job.id));
+                }
+                Change::Queued => {
+                    let scopes = forge.repo(job.repo).scopes();
+                    let idle = forge
+                        .runners()
+                        .filter(|runner| runner.job.is_none() && scopes.contains(&runner.scope));
+                    idle.filter_map(|runner| connected.get(&runner.id)).for_each(ring);
+                }
+                Change::Finished(_) => {
+                    job.runner.iter().filter_map(|(id, _)| connected.get(id)).for_each(ring)
+                }
+                _ => {}
+            }
+        }
+        for delivery in self.sites[site].forge.take_deliveries() {
+            self.send_webhook(site, delivery);
+        }
+    }
+
+    pub fn send_webhook(&mut self, site: usize, delivery: Delivery) {
+        let conditions = &self.conditions;
+        if conditions.hold_webhooks {
+            return self.sites[site].held.push(delivery);
+        }
+        let down = conditions.is_down(Outage::Webhooks) || conditions.is_down(Outage::Forges);
+        let dropped = if down { 1.0 } else { conditions.webhooks_dropped };
+        let arrivals = arrivals(dropped, conditions.webhooks_doubled, conditions.webhooks_reordered);
+        self.note_webhook(site, &delivery, !arrivals.is_empty());
+        for delay in arrivals {
+            let (world, forge, delivery) = (self.world(), self.sites[site].name.clone(), delivery.clone());
+            tokio::spawn(async move {
+                sleep(delay).await;
+                world.invoke_webhook(&forge, delivery, None).await;
+            });
+        }
+    }
+
+    fn serve(&mut self, request: &Request<Bytes>) -> Result<Response<Bytes>, String> {
+        let url = request.uri().to_string();
+        let site = self.sites.iter().position(|site| url.starts_with(&site.url)).ok_or("no such host")?;
+        let doomed =
+            (request.method() == Method::DELETE).then(|| url.rsplit('/').next()?.parse().ok()).flatten();
+        let doomed = doomed.and_then(|id| self.sites[site].forge.runner(id));
+        let doomed = doomed.map(|runner| (runner.id, runner.name.clone()));
+
+        let response = self.sites[site].forge.handle(request, self.clock.now().timestamp());
+        if let Some((id, name)) = doomed.filter(|_| response.status().is_success()) {
+            self.note_deregistered(site, id, &name);
+        }
+        self.note_call(request.method(), &response);
+        self.pump(site);
+        Ok(response)
+    }
+
+    fn note_deregistered(&mut self, site: usize, id: RunnerId, name: &str) {
+        if !name.starts_with(&self.sites[site].our_prefix) {
+            self.breach(Promise::Trespassed, format!("runner {name} was deregistered"));
+        }
+        if let Some(&task) = self.sites[site].connected.get(&id) {
+            if self.sites[site].forge.kind() == Kind::Gitea {
+                self.judge_ending(task, "its runner was deregistered");
+            }
+            self.cluster.task(task).bell.notify_one();
+        }
+    }
+}
+
+#[async_trait]
+impl Transport for Link {
+    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
+        let describe = || format!("{} {}", request.method(), request.uri());
+        match self.call(Service::Forge, describe, |state| state.serve(&request)).await {
+            Ok(answer) => answer,
+            Err(Mishap::Reply(response)) => Ok(response),
+            Err(Mishap::Fail) => {
+                let mut response = Response::new(Bytes::from_static(b"Service Unavailable"));
+                *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+                Ok(response)
+            }
+            Err(_) => Err("connection reset".into()),
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! The two functions, as Lambda runs them: warm instances with one invocation each, cold starts, timeouts and
+//! deaths. The handlers do what `functions/*/src/main.rs` do.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use muster_core::time::{Time, minutes, seconds};
+use muster_engine::compute::Task;
+use muster_engine::{Answer, Deployment, Engine};
+use muster_sandbox::forge::Delivery;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use crate::conditions::{Conditions, Outage, chance, millis};
+use crate::link::{Link, Mishap};
+use crate::world::{DEPLOYMENT, World};
+
+const WIND_DOWN: Duration = seconds(30);
+const KEPT_WARM: Duration = minutes(7);
+
+#[derive(Clone, Copy)]
+enum Trigger {
+    Webhook,
+    TaskEvent,
+    Schedule,
+}
+
+impl Trigger {
+    /// The function's position in [`Functions::warm`], and its timeout.
+    fn function(self) -> (usize, Duration) {
+        match self {
+            Self::Webhook => (0, seconds(60)),
+            Self::TaskEvent | Self::Schedule => (1, seconds(120)),
+        }
+    }
+}
+
+struct Instance {
+    engine: Arc<Engine>,
+    link: Arc<Link>,
+    last_used: Time,
+}
+
+#[derive(Default)]
+pub(crate) struct Functions {
+    /// The most recently used last.
+    warm: [Vec<Instance>; 2],
+    fates: [Fates; 3],
+}
+
+impl Functions {
+    pub fn retire_instances(&mut self) {
+        self.warm = Default::default();
+    }
+}
+
+/// Spreads deaths and stalls over all the calls of one trigger's invocations.
+#[derive(Default)]
+struct Fates {
+    /// One that an invocation ends too soon to meet passes to a later one, so that the share holds.
+    owed: Vec<Mishap>,
+    usual_calls: u32,
+}
+
+impl Fates {
+    fn draw(&mut self, conditions: &Conditions) -> Option<(u32, Mishap)> {
+        if chance(conditions.invocations_dying) {
+            self.owed.push(if fastrand::bool() { Mishap::DieBefore } else { Mishap::DieAfter });
+        }
+        if chance(conditions.invocations_stalling) {
+            self.owed.push(Mishap::Stall(millis(10_000..25_000)));
+        }
+        self.owed.pop().map(|fate| (fastrand::u32(..=self.usual_calls), fate))
+    }
+}
+
+impl World {
+    /// An instance that is no part of Lambda's, for an operator's requests.
+    pub fn engine(&self) -> Arc<Engine> {
+        self.new_instance().engine
+    }
+
+    fn new_instance(&self) -> Instance {
+        let (link, config) = (Link::new(self), self.config());
+        let engine = Arc::new(Engine::new(config, Deployment::new(DEPLOYMENT, "muster"), link.parts()));
+        Instance { engine, link, last_used: self.now() }
+    }
+
+    async fn instance(&self, function: usize) -> Instance {
+        let warm = {
+            let warm = &mut self.state().functions.warm[function];
+            warm.drain(..warm.partition_point(|instance| instance.last_used + KEPT_WARM < self.now()));
+            warm.pop()
+        };
+        if let Some(instance) = warm {
+            return instance;
+        }
+        sleep(millis(100..300)).await;
+        self.new_instance()
+    }
+
+    /// The handler is given the time after which it starts no new pass. `None` if it did not finish.
+    async fn invoke<T, F: Future<Output = T>>(
+        &self,
+        trigger: Trigger,
+        handler: impl FnOnce(Arc<Engine>, Time) -> F,
+    ) -> Option<T> {
+        if self.state().conditions.is_down(Outage::Lambda) {
+            return None;
+        }
+        let (function, time_limit) = trigger.function();
+        let Instance { engine, link, .. } = self.instance(function).await;
+        link.calls.store(0, Relaxed);
+        *link.fate.lock().unwrap() = {
+            let state = &mut *self.state();
+            state.functions.fates[trigger as usize].draw(&state.conditions)
+        };
+
+        let started_at = self.now();
+        let work = Box::pin(handler(engine.clone(), started_at + time_limit - WIND_DOWN));
+        let finished = tokio::select! {
+            biased;
+            () = link.died.notified() => None,
+            finished = timeout(time_limit, work) => Some(finished.ok()),
+        };
+
+        let mut state = self.state();
+        state.figures.invocations += 1;
+        state.figures.function_time += self.now().since(started_at);
+        let fates = &mut state.functions.fates[trigger as usize];
+        fates.owed.extend(link.fate.lock().unwrap().take().map(|(_, fate)| fate));
+        match &finished {
+            None => state.figures.deaths += 1,
+            Some(None) => state.figures.timeouts += 1,
+            Some(Some(_)) => {
+                fates.usual_calls = link.calls.load(Relaxed);
+                if Arc::ptr_eq(&engine.config, &state.config) {
+                    state.functions.warm[function].push(Instance { engine, link, last_used: self.now() });
+                }
+            }
+        }
+        finished.flatten()
+    }
+
+    pub(crate) async fn invoke_webhook(
+        &self,
+        forge: &str,
+        delivery: Delivery,
+        reply: Option<oneshot::Sender<Answer>>,
+    ) {
+        self.invoke(Trigger::Webhook, |engine, until| async move {
+            let delivery =
+                muster_engine::delivery::Delivery { headers: &delivery.headers, body: &delivery.body };
+            let mut answer = engine.receive(&format!("/webhook/{forge}"), delivery).await;
+            let follow_up = answer.follow_up.take();
+            reply.map(|reply| reply.send(answer));
+            if let Some(follow_up) = follow_up {
+                engine.follow_up(follow_up, until).await;
+            }
+        })
+        .await;
+    }
+
+    /// Invokes the reconciler with a task event. Lambda tries a failed one twice more.
+    pub async fn task_event(&self, task: &Task) {
+        let handler = |engine: Arc<Engine>, until| async move { engine.task_changed(task, until).await };
+        for pause in [Duration::ZERO, minutes(1), minutes(2)] {
+            sleep(pause).await;
+            if let Some(Ok(())) = self.invoke(Trigger::TaskEvent, handler).await {
+                return;
+            }
+        }
+    }
+
+    /// Invokes the reconciler as the schedule does, and waits for it to end.
+    pub async fn reconcile(&self) {
+        self.invoke(Trigger::Schedule, |engine, until| async move {
+            engine.reconcile(until, |metrics| self.state().note_metrics(metrics)).await;
+        })
+        .await;
+    }
+
+    pub(crate) async fn keep_schedule(self) {
+        loop {
+            let world = self.clone();
+            tokio::spawn(async move {
+                sleep(millis(500..4000)).await;
+                if world.state().conditions.schedule {
+                    world.reconcile().await;
+                }
+            });
+            sleep(minutes(1)).await;
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! The way from one function instance to the outside. Latency, outages, lost replies and deaths happen here.
+
+use std::future::pending;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use muster_core::time::seconds;
+use muster_engine::Parts;
+use muster_engine::error::{CallError, Failure};
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use crate::conditions::{Outage, chance, millis};
+use crate::world::{State, World};
+
+/// What [`World::inject`] does to a call.
+#[derive(Clone)]
+pub enum Mishap {
+    /// A server error, with no effect.
+    Fail,
+    /// It takes effect and the connection breaks. For DynamoDB, the SDK then sends it again.
+    LoseReply,
+    /// It takes effect, and no answer comes in the time that the caller allows.
+    TimeOut,
+    /// It takes effect, and the answer comes this much later.
+    Stall(Duration),
+    DieBefore,
+    DieAfter,
+    /// A forge answers with this, and does nothing.
+    Reply(http::Response<Bytes>),
+    /// AWS refuses with this message and status 400.
+    Refuse(&'static str),
+    /// RunTask answers 200 with no task and this reason.
+    Decline(&'static str),
+    /// This happens first, and then the call goes as usual.
+    Before(Arc<dyn Fn(&World) + Send + Sync>),
+}
+
+pub(crate) struct Rule {
+    pub needle: String,
+    pub remaining: usize,
+    pub mishap: Mishap,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Service {
+    Forge,
+    DynamoDb,
+    S3,
+    Ecs,
+}
+
+impl Service {
+    fn one_way(self) -> Duration {
+        millis(match self {
+            Self::Forge => 40..160,
+            Self::DynamoDb => 2..6,
+            Self::S3 => 8..25,
+            Self::Ecs => 60..300,
+        })
+    }
+
+    fn outage(self) -> Outage {
+        match self {
+            Self::Forge => Outage::Forges,
+            Self::DynamoDb => Outage::DynamoDb,
+            Self::S3 => Outage::S3,
+            Self::Ecs => Outage::Ecs,
+        }
+    }
+
+    /// As the adapters set it. The engine times a forge itself, and gives up sooner than this.
+    fn timeout(self) -> Duration {
+        seconds(match self {
+            Self::Forge => 60,
+            Self::DynamoDb => 4,
+            Self::S3 | Self::Ecs => 5,
+        })
+    }
+}
+
+pub(crate) struct Link {
+    pub world: World,
+    /// Calls in this invocation so far.
+    pub calls: AtomicU32,
+    /// What befalls this invocation, and at which call.
+    pub fate: Mutex<Option<(u32, Mishap)>>,
+    pub died: Notify,
+    dead: AtomicBool,
+}
+
+impl Link {
+    pub fn new(world: &World) -> Arc<Self> {
+        Arc::new(Self {
+            world: world.clone(),
+            calls: AtomicU32::new(0),
+            fate: Mutex::new(None),
+            died: Notify::new(),
+            dead: AtomicBool::new(false),
+        })
+    }
+
+    pub fn parts(self: &Arc<Self>) -> Parts {
+        Parts {
+            store: self.clone(),
+            compute: self.clone(),
+            bucket: self.clone(),
+            secrets: Arc::new(self.world.state().secrets.clone()),
+            transport: self.clone(),
+            clock: self.world.clock,
+        }
+    }
+
+    /// The error is the mishap that kept the answer away.
+    pub async fn call<T>(
+        &self,
+        service: Service,
+        describe: impl Fn() -> String,
+        effect: impl FnOnce(&mut State) -> T,
+    ) -> Result<T, Mishap> {
+        sleep(service.one_way()).await;
+        if self.dead.load(Relaxed) {
+            return pending().await;
+        }
+        let mishap = self.mishap(service, describe);
+        match &mishap {
+            Some(Mishap::DieBefore) => return self.die().await,
+            Some(Mishap::Before(happen)) => happen(&self.world),
+            Some(refusal @ (Mishap::Fail | Mishap::Reply(_) | Mishap::Refuse(_) | Mishap::Decline(_))) => {
+                return Err(refusal.clone());
+            }
+            _ => {}
+        }
+        let answer = effect(&mut self.world.state());
+        match mishap {
+            Some(Mishap::DieAfter) => return self.die().await,
+            Some(Mishap::LoseReply) => return Err(Mishap::LoseReply),
+            Some(Mishap::TimeOut) => {
+                sleep(service.timeout()).await;
+                return Err(Mishap::TimeOut);
+            }
+            Some(Mishap::Stall(time)) => sleep(time).await,
+            _ => sleep(service.one_way()).await,
+        }
+        Ok(answer)
+    }
+
+    /// A call to AWS, with the error that the adapter would give.
+    pub async fn aws<T>(
+        &self,
+        service: Service,
+        action: &str,
+        resource: &str,
+        effect: impl FnOnce(&mut State) -> T,
+    ) -> Result<T, CallError> {
+        let called = self.call(service, || format!("{action} {resource}"), effect).await;
+        called.map_err(|mishap| mishap.into_error(action, resource))
+    }
+
+    fn mishap(&self, service: Service, describe: impl Fn() -> String) -> Option<Mishap> {
+        let number = self.calls.fetch_add(1, Relaxed);
+        if let Some((_, fate)) = self.fate.lock().unwrap().take_if(|(at, _)| *at == number) {
+            return Some(fate);
+        }
+        let mut state = self.world.state();
+        if state.conditions.is_down(service.outage()) {
+            return Some(Mishap::Fail);
+        }
+        if !state.rules.is_empty() {
+            let call = describe();
+            let mut armed = state.rules.iter_mut().filter(|rule| rule.remaining > 0);
+            if let Some(rule) = armed.find(|rule| call.contains(&rule.needle)) {
+                rule.remaining -= 1;
+                return Some(rule.mishap.clone());
+            }
+        }
+        chance(state.conditions.replies_lost)
+            .then(|| if fastrand::bool() { Mishap::LoseReply } else { Mishap::TimeOut })
+    }
+
+    async fn die<T>(&self) -> T {
+        self.dead.store(true, Relaxed);
+        self.died.notify_one();
+        pending().await
+    }
+}
+
+impl Mishap {
+    pub(crate) fn into_error(self, action: &str, resource: &str) -> CallError {
+        let error = |failure, body| CallError::new(failure, action, resource, body);
+        match self {
+            Self::Refuse(message) => error(Failure::Refused, message).answered(400, Some("simulated")),
+            Self::Fail => error(Failure::Unknown, "ServiceUnavailable").answered(503, Some("simulated")),
+            _ => error(Failure::Unknown, "no answer"),
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! What a script can do to the world, and see of it. A closure given to one of these must not use the world.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::hmac;
+use http::{HeaderMap, HeaderValue};
+use jiff::Timestamp;
+use muster_core::config::Config;
+use muster_core::facts::{Facts, Kind, key};
+use muster_core::ledger::Ledger;
+use muster_core::plan::{Input, Plan, plan};
+use muster_core::runner::Namer;
+use muster_core::time::{hours, seconds};
+use muster_engine::metrics::Metrics;
+use muster_engine::{Answer, Parts};
+use muster_sandbox::forge::{Delivery, Forge, JobId, RunId, RunSpec, WEBHOOK_SECRET};
+
+use crate::link::{Link, Rule};
+use crate::{Conditions, DEPLOYMENT, Figures, Misbehaviour, Mishap, SimTask, World};
+
+impl World {
+    pub async fn pass(&self, time: Duration) {
+        tokio::time::sleep(time).await;
+    }
+
+    /// Looks each second, and returns how long it took. Panics if that is over `limit`.
+    pub async fn until(&self, what: &str, limit: Duration, mut holds: impl FnMut(&Self) -> bool) -> Duration {
+        let since = self.now();
+        while !holds(self) {
+            assert!(self.now() < since + limit, "not within {limit:?}: {what}");
+            self.pass(seconds(1)).await;
+        }
+        self.now().since(since)
+    }
+
+    pub fn set(&self, change: impl FnOnce(&mut Conditions)) {
+        change(&mut self.state().conditions);
+    }
+
+    /// Plays `mishap` on the next `times` calls whose description contains `needle`. Descriptions are like
+    /// `GET https://api.github.com/...`, `ecs:RunTask POOL`, `s3:PutObject KEY` and `dynamodb:PutItem ledger`.
+    pub fn inject(&self, needle: &str, times: usize, mishap: Mishap) {
+        self.state().rules.push(Rule { needle: needle.into(), remaining: times, mishap });
+    }
+
+    /// The next `tasks` that are launched do this, after those of any earlier call.
+    pub fn misbehave(&self, tasks: usize, misbehaviour: Misbehaviour) {
+        self.state().cluster.misbehaviours.push_back((tasks, misbehaviour));
+    }
+
+    /// Takes back what is left of [`Self::inject`] and [`Self::misbehave`].
+    pub fn heal(&self) {
+        let mut state = self.state();
+        state.rules.clear();
+        state.cluster.misbehaviours.clear();
+    }
+
+    /// Looks at a forge or acts on it. Webhooks are sent, and runners notice.
+    pub fn forge<T>(&self, forge: &str, action: impl FnOnce(&mut Forge, Timestamp) -> T) -> T {
+        let site = self.state().site_named(forge);
+        let result = self.act(site, action);
+        let state = self.state();
+        let site = &state.sites[site];
+        let deleted = site.connected.iter().filter(|(id, _)| site.forge.runner(**id).is_none());
+        deleted.for_each(|(_, task)| state.cluster.tasks[task].bell.notify_one());
+        result
+    }
+
+    /// Starts a run, and returns its id and its jobs'.
+    pub fn push(&self, forge: &str, repo: &str, spec: RunSpec) -> (RunId, Vec<JobId>) {
+        self.forge(forge, |forge, now| {
+            let run = forge.push(repo, spec, now);
+            (run, forge.run(run).map(|run| run.jobs.clone()).unwrap_or_default())
+        })
+    }
+
+    /// Sends the `push` webhook that pre-warming listens to.
+    pub fn announce_push(&self, forge: &str, repo: &str, branch: &str) {
+        let body = serde_json::json!({
+            "ref": format!("refs/heads/{branch}"),
+            "after": format!("{:040x}", fastrand::u64(1..)),
+            "repository": { "full_name": repo, "private": true },
+        })
+        .to_string();
+        let signature =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, WEBHOOK_SECRET.as_bytes()), body.as_bytes());
+        let signature = HeaderValue::try_from(format!("sha256={}", hex::encode(signature)));
+        let mut headers = HeaderMap::new();
+        headers.insert("x-github-event", HeaderValue::from_static("push"));
+        headers.insert("x-hub-signature-256", signature.expect("hex digits make a header"));
+        let mut state = self.state();
+        let site = state.site_named(forge);
+        state.send_webhook(site, Delivery { job: 0, action: "push", headers, body: body.into() });
+    }
+
+    /// How long this job takes, if it has not started yet.
+    pub fn set_job_time(&self, forge: &str, job: JobId, time: Duration) {
+        let mut state = self.state();
+        let site = state.site_named(forge);
+        state.sites[site].job_times.insert(job, time);
+    }
+
+    /// From now on Muster calls this GitHub as an App that is installed on `owner`.
+    pub fn use_app(&self, forge: &str, owner: &str) {
+        let mut state = self.state();
+        let site = state.site_named(forge);
+        state.secrets.forges.entry(forge.into()).or_default().app =
+            Some(state.sites[site].install_app(owner));
+        state.functions.retire_instances();
+    }
+
+    /// Deploys another config with the same forges. Invocations under way finish with the old one.
+    pub fn deploy(&self, config: &str) {
+        let mut state = self.state();
+        state.config = crate::world::parse(config);
+        state.functions.retire_instances();
+    }
+
+    /// The webhooks that [`Conditions::hold_webhooks`] has kept back.
+    pub fn take_held(&self, forge: &str) -> Vec<Delivery> {
+        let mut state = self.state();
+        let site = state.site_named(forge);
+        std::mem::take(&mut state.sites[site].held)
+    }
+
+    /// Returns the answer, unless the function died first. The function then goes on to launch.
+    pub async fn deliver(&self, forge: &str, delivery: &Delivery) -> Option<Answer> {
+        let (reply, answer) = tokio::sync::oneshot::channel();
+        let (world, forge, delivery) = (self.clone(), forge.to_owned(), delivery.clone());
+        tokio::spawn(async move { world.invoke_webhook(&forge, delivery, Some(reply)).await });
+        answer.await.ok()
+    }
+
+    /// The outside, as a function has it.
+    pub fn parts(&self) -> Parts {
+        Link::new(self).parts()
+    }
+
+    pub fn config(&self) -> Arc<Config> {
+        self.state().config.clone()
+    }
+
+    /// In order of launch.
+    pub fn tasks(&self) -> Vec<SimTask> {
+        self.state().cluster.tasks.values().cloned().collect()
+    }
+
+    /// The record under one of [`muster_core::facts::key`]'s keys.
+    pub fn record<T: Kind>(&self, forge: &str, key: &str) -> Option<T> {
+        self.state().partition(forge).get(key)?.value.clone().try_into().ok()
+    }
+
+    /// What the planner makes of the live records now, which gives each job's reason to wait.
+    pub fn plan(&self, forge: &str) -> Plan {
+        let (config, mut facts) = (self.config(), Facts::default());
+        self.state().partition(forge).live().for_each(|item| facts.absorb(item.clone()));
+        plan(Input {
+            config: &config,
+            forge: &config.forges[forge],
+            namer: &Namer::new(DEPLOYMENT, forge),
+            facts: &facts,
+            ledger: &self.record::<Ledger>(forge, key::LEDGER).unwrap_or_default(),
+            spent_elsewhere: 0.0,
+            now: self.now(),
+        })
+    }
+
+    /// The last that the reconciler reported.
+    pub fn metrics(&self) -> Option<Metrics> {
+        self.state().metrics.clone()
+    }
+
+    pub fn figures(&self) -> Figures {
+        self.state().figures.clone()
+    }
+
+    /// Bounds a long run's memory, as ECS and the table's TTL do.
+    pub fn forget_the_past(&self) {
+        let (mut state, now) = (self.state(), self.now());
+        state.cluster.forget_stopped(now);
+        state.table.values_mut().for_each(|partition| partition.expire(now - hours(24)));
+    }
+}

@@ -1,0 +1,191 @@
+//! The table in memory. One contract suite holds it and the DynamoDB adapter to the same behaviour.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::{Bound, RangeInclusive};
+
+use async_trait::async_trait;
+use muster_core::facts::{Item, Record, Shelf, Stored, key};
+use muster_core::job::{Job, JobState};
+use muster_core::time::Time;
+use muster_engine::error::Result;
+use muster_engine::store::{Advance, Lease, Put, Store};
+
+use crate::conditions::millis;
+use crate::link::{Link, Mishap, Service};
+use crate::world::State;
+
+/// As the adapter configures the SDK.
+const ATTEMPTS: u32 = 4;
+
+type Place = (Shelf, Time, String);
+
+#[derive(Default)]
+pub(crate) struct Partition {
+    /// Each with the `put` that wrote it, by which a repeat knows its own write.
+    items: HashMap<String, (Item, u64)>,
+    index: BTreeSet<Place>,
+    /// Its holder, and until when.
+    lease: Option<(u64, Time)>,
+    marks: u64,
+}
+
+pub(crate) type Table = BTreeMap<String, Partition>;
+
+impl Partition {
+    pub fn get(&self, key: &str) -> Option<&Item> {
+        self.items.get(key).map(|(item, _)| item)
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Item> {
+        self.after(Shelf::Live, (Shelf::Live, Time(0), String::new()))
+    }
+
+    /// What the table's TTL does.
+    pub fn expire(&mut self, cutoff: Time) {
+        let old = (Shelf::Closed, Time(0), String::new())..(Shelf::Closed, cutoff, String::new());
+        for (.., key) in self.index.extract_if(old, |_| true) {
+            self.items.remove(&key);
+        }
+    }
+
+    fn after(&self, shelf: Shelf, place: Place) -> impl Iterator<Item = &Item> {
+        let rest = self.index.range((Bound::Excluded(place), Bound::Unbounded));
+        rest.take_while(move |place| place.0 == shelf).map(|(.., key)| &self.items[key].0)
+    }
+
+    fn write(&mut self, item: Item, writer: u64) {
+        let key = item.key();
+        let place = |item: &Item| Some((item.shelf()?, item.written_at, key.clone()));
+        if let Some(old) = self.get(&key).and_then(place) {
+            self.index.remove(&old);
+        }
+        self.index.extend(place(&item));
+        self.items.insert(key, (item, writer));
+    }
+
+    fn advance(&mut self, news: &Job, now: Time) -> Advance {
+        let Some((item, writer)) = self.items.get(&key::job(news.id)) else {
+            self.write(Stored { version: 1, written_at: now, value: news.clone().into() }, 0);
+            return Advance::Applied { was: None };
+        };
+        let Record::Job(old) = &item.value else { unreachable!("a job's key holds a job") };
+        if !old.accepts(news.state) {
+            return Advance::Refused(Box::new(item.with(old.clone())));
+        }
+        let was = Some(old.state);
+        let item = Stored { version: item.version + 1, written_at: now, value: old.advanced(news).into() };
+        self.write(item, *writer);
+        Advance::Applied { was }
+    }
+
+    fn put(&mut self, item: &Item, writer: u64) -> Put<Item> {
+        match self.items.get(&item.key()) {
+            Some((_, last_writer)) if *last_writer == writer => {}
+            current if current.map_or(0, |(old, _)| old.version) + 1 != item.version => {
+                return Put::Conflict(current.map(|(old, _)| old.clone()));
+            }
+            _ => self.write(item.clone(), writer),
+        }
+        Put::Written(item.clone())
+    }
+
+    fn acquire(&mut self, holder: u64, now: Time, until: Time) -> Option<Lease> {
+        self.marks += 1;
+        self.lease.take_if(|(_, held_until)| *held_until <= now);
+        (self.lease.get_or_insert((holder, until)).0 == holder).then_some(Lease { holder, marks: self.marks })
+    }
+
+    fn release(&mut self, lease: Lease) -> bool {
+        self.lease.take_if(|(holder, _)| *holder == lease.holder);
+        self.marks != lease.marks
+    }
+}
+
+impl State {
+    pub fn partition(&mut self, forge: &str) -> &mut Partition {
+        self.table.get_mut(forge).unwrap_or_else(|| panic!("the config has no forge {forge}"))
+    }
+
+    /// Times how long a job whose webhook was lost took to reach the table. No promise is judged by it.
+    fn note_written(&mut self, forge: &str, record: &Record) {
+        if let Record::Job(job) = record
+            && job.state == JobState::Queued
+        {
+            self.note_found(self.site_named(forge), job.id);
+        }
+    }
+}
+
+impl Link {
+    async fn dynamodb<T>(&self, action: &str, subject: &str, effect: impl Fn(&mut State) -> T) -> Result<T> {
+        let mut attempt = 1;
+        loop {
+            match self.call(Service::DynamoDb, || format!("{action} {subject}"), &effect).await {
+                Err(Mishap::LoseReply | Mishap::Fail) if attempt < ATTEMPTS => {
+                    tokio::time::sleep(millis(1..50 << attempt)).await;
+                    attempt += 1;
+                }
+                outcome => return outcome.map_err(|mishap| mishap.into_error(action, subject)),
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Store for Link {
+    async fn advance_job(&self, forge: &str, news: &Job, now: Time) -> Result<Advance> {
+        let advance = |state: &mut State| state.partition(forge).advance(news, now);
+        self.dynamodb("dynamodb:UpdateItem", &key::job(news.id), advance).await
+    }
+
+    async fn put(&self, forge: &str, item: Item) -> Result<Put<Item>> {
+        let writer = fastrand::u64(1..);
+        self.dynamodb("dynamodb:PutItem", &item.key(), |state| {
+            let put = state.partition(forge).put(&item, writer);
+            if matches!(put, Put::Written(_)) {
+                state.note_written(forge, &item);
+            }
+            put
+        })
+        .await
+    }
+
+    async fn get(&self, forge: &str, key: &str) -> Result<Option<Item>> {
+        self.dynamodb("dynamodb:GetItem", key, |state| state.partition(forge).get(key).cloned()).await
+    }
+
+    async fn written_within(
+        &self,
+        forge: &str,
+        shelf: Shelf,
+        times: RangeInclusive<Time>,
+    ) -> Result<Vec<Item>> {
+        let mut items: Vec<Item> = Vec::new();
+        loop {
+            let (at, key) =
+                items.last().map_or((*times.start(), String::new()), |last| (last.written_at, last.key()));
+            let read_page = |state: &mut State| {
+                let size = state.conditions.items_per_page;
+                let rest = state.partition(forge).after(shelf, (shelf, at, key.clone()));
+                let page: Vec<_> =
+                    rest.take_while(|item| item.written_at <= *times.end()).take(size).cloned().collect();
+                (page.len() < size, page)
+            };
+            let (is_last, page) = self.dynamodb("dynamodb:Query", forge, read_page).await?;
+            items.extend(page);
+            if is_last {
+                return Ok(items);
+            }
+        }
+    }
+
+    async fn acquire(&self, forge: &str, holder: u64, now: Time, until: Time) -> Result<Option<Lease>> {
+        let acquire = |state: &mut State| state.partition(forge).acquire(holder, now, until);
+        self.dynamodb("dynamodb:UpdateItem", "lease acquire", acquire).await
+    }
+
+    async fn release(&self, forge: &str, lease: Lease) -> Result<bool> {
+        let release = |state: &mut State| state.partition(forge).release(lease);
+        self.dynamodb("dynamodb:UpdateItem", "lease release", release).await
+    }
+}

@@ -1,0 +1,286 @@
+//! The life of one task: Fargate's boot, the start script, and the runner program. `docs/runners.md` is the model.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine as _;
+use muster_core::runner::Limits;
+use muster_core::time::{Time, minutes, seconds};
+use muster_engine::bucket::credential_key;
+use muster_engine::compute::{CONTAINER, Container};
+use muster_sandbox::forge::{Conclusion, Credential, Gone, JobId, Kind, RunnerId};
+use tokio::sync::Notify;
+
+use crate::conditions::{Outage, between, chance, log_scale, millis};
+use crate::ecs::TaskId;
+use crate::world::World;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Misbehaviour {
+    None,
+    /// Comes online after exactly this long.
+    BootsIn(Duration),
+    /// Stays pending until it is stopped.
+    NeverStarts,
+    PullFails,
+    NoAddresses,
+    TooOld,
+    NeverOnline,
+    /// Comes online, and dies without a word before it takes a job.
+    DiesIdle,
+    /// Is online, and takes no job.
+    Deaf,
+    /// The start script hangs, so that only StopTask ends it.
+    Hangs,
+    /// Spot takes the task back this long after its launch.
+    InterruptedAfter(Duration),
+}
+
+const BOOT_FAILURES: [Misbehaviour; 4] = [
+    Misbehaviour::PullFails,
+    Misbehaviour::NoAddresses,
+    Misbehaviour::NeverOnline,
+    Misbehaviour::NeverStarts,
+];
+
+/// From the container's start until the runner is online.
+const CONNECTING: Duration = seconds(3);
+const NEVER: Time = Time(i64::MAX);
+
+enum Ending {
+    FailedToStart(&'static str),
+    Exit(i32),
+    Stopped,
+    Interrupted,
+}
+
+struct Life {
+    world: World,
+    id: TaskId,
+    site: usize,
+    kind: Kind,
+    limits: Limits,
+    bell: Arc<Notify>,
+    misbehaviour: Misbehaviour,
+    interrupted_at: Time,
+}
+
+pub(crate) async fn live(world: World, id: TaskId, scripted: Option<Misbehaviour>) {
+    let life = Life::new(world, id, scripted);
+    let (Ok(ending) | Err(ending)) = life.run().await;
+    life.end(ending).await;
+}
+
+impl Life {
+    fn new(world: World, id: TaskId, scripted: Option<Misbehaviour>) -> Self {
+        let state = world.state();
+        let (task, conditions) = (&state.cluster.tasks[&id], &state.conditions);
+        let misbehaviour = scripted.unwrap_or_else(|| {
+            if conditions.is_down(Outage::Registry) {
+                Misbehaviour::PullFails
+            } else if chance(conditions.boots_failing) {
+                BOOT_FAILURES[fastrand::usize(..BOOT_FAILURES.len())]
+            } else if task.runner.spot && chance(conditions.spot_interrupted) {
+                Misbehaviour::InterruptedAfter(between(&(seconds(1)..minutes(5))))
+            } else {
+                Misbehaviour::None
+            }
+        });
+        Self {
+            world: world.clone(),
+            id,
+            site: task.site,
+            kind: state.sites[task.site].forge.kind(),
+            limits: task.runner.limits,
+            bell: task.bell.clone(),
+            misbehaviour,
+            interrupted_at: match misbehaviour {
+                Misbehaviour::InterruptedAfter(time) => task.launched_at + time,
+                _ => NEVER,
+            },
+        }
+    }
+
+    /// An error is an end that came from outside or too early.
+    async fn run(&self) -> Result<Ending, Ending> {
+        let credential = self.boot().await?;
+        let registration = self.connect(credential).await?;
+        let job = self.wait_for_job(registration).await?;
+        self.work(registration, job).await
+    }
+
+    /// Until the time comes or the bell rings.
+    async fn doze(&self, until: Time) -> Result<(), Ending> {
+        let alarm = until.min(self.interrupted_at);
+        tokio::select! {
+            biased;
+            () = self.bell.notified() => {}
+            () = self.world.clock.sleep_until(alarm), if alarm != NEVER => {}
+        }
+        if self.world.state().cluster.task(self.id).stop_reason.is_some() {
+            return Err(Ending::Stopped);
+        }
+        if self.world.now() >= self.interrupted_at { Err(Ending::Interrupted) } else { Ok(()) }
+    }
+
+    async fn sleep(&self, time: Duration) -> Result<(), Ending> {
+        let until = self.world.now() + time;
+        while self.world.now() < until {
+            self.doze(until).await?;
+        }
+        Ok(())
+    }
+
+    async fn boot(&self) -> Result<Option<Credential>, Ending> {
+        let boot_time = match self.misbehaviour {
+            Misbehaviour::BootsIn(time) => time,
+            _ => between(&self.world.state().conditions.boot_time),
+        };
+        self.world.state().figures.boots.add(boot_time);
+        self.sleep(boot_time.saturating_sub(CONNECTING)).await?;
+        match self.misbehaviour {
+            Misbehaviour::NeverStarts => self.sleep(Duration::MAX).await?,
+            Misbehaviour::PullFails => Err(Ending::FailedToStart("CannotPullContainerError: not found"))?,
+            Misbehaviour::NoAddresses => Err(Ending::FailedToStart("InsufficientFreeAddressesInSubnet"))?,
+            _ => {}
+        }
+        let mut state = self.world.state();
+        let key = credential_key(&state.sites[self.site].name, &state.cluster.tasks[&self.id].runner.name);
+        let file = state.bucket.get(&key).filter(|_| !state.conditions.is_down(Outage::S3));
+        let file =
+            file.ok_or(Ending::FailedToStart("ResourceInitializationError: failed to download env files"))?;
+        let credential = read_credential(file, self.kind);
+        let task = &mut state.cluster.task(self.id).ecs;
+        (task.last_status, task.started_at) = ("RUNNING".into(), Some(self.world.now().timestamp()));
+        state.send_task_event(self.id);
+        Ok(credential)
+    }
+
+    async fn connect(&self, credential: Option<Credential>) -> Result<RunnerId, Ending> {
+        self.sleep(CONNECTING).await?;
+        match self.misbehaviour {
+            Misbehaviour::TooOld => Err(Ending::Exit(82))?,
+            Misbehaviour::Hangs => self.sleep(Duration::MAX).await?,
+            Misbehaviour::NeverOnline => {
+                self.sleep(self.limits.boot()).await?;
+                Err(Ending::Exit(83))?;
+            }
+            _ => {}
+        }
+        let mut state = self.world.state();
+        let site = &mut state.sites[self.site];
+        let connected = credential.and_then(|credential| site.forge.connect(&credential).ok());
+        let registration = connected.ok_or(Ending::Exit(81))?;
+        site.connected.insert(registration, self.id);
+        state.cluster.task(self.id).registration = Some(registration);
+        if self.misbehaviour == Misbehaviour::DiesIdle { Err(Ending::Exit(137)) } else { Ok(registration) }
+    }
+
+    async fn wait_for_job(&self, registration: RunnerId) -> Result<JobId, Ending> {
+        // GitHub's runner holds a request open; Gitea's asks every two seconds.
+        let (patience, reaction) = match self.kind {
+            Kind::GitHub => (self.limits.idle_backstop(), 200..1000),
+            Kind::Gitea => (self.limits.idle() + seconds(5), 1..2000),
+        };
+        let deadline = self.world.now() + patience;
+        loop {
+            match self.fetch(registration) {
+                Ok(Some(job)) => return Ok(job),
+                // Gitea's runner polls on without its registration.
+                Err(Gone) if self.kind == Kind::GitHub => return Err(Ending::Exit(80)),
+                _ if self.world.now() >= deadline => return Err(Ending::Exit(80)),
+                _ => {}
+            }
+            self.doze(deadline).await?;
+            self.sleep(millis(reaction.clone()).min(deadline.since(self.world.now()))).await?;
+        }
+    }
+
+    fn fetch(&self, registration: RunnerId) -> Result<Option<JobId>, Gone> {
+        let (mut state, now) = (self.world.state(), self.world.now());
+        let forge = &mut state.sites[self.site].forge;
+        let job = match self.misbehaviour {
+            Misbehaviour::Deaf => forge.runner(registration).map(|_| None).ok_or(Gone)?,
+            _ => forge.fetch(registration, now.timestamp())?,
+        };
+        let task = state.cluster.task(self.id);
+        (task.job, task.job_started_at) = (job, job.map(|_| now));
+        state.pump(self.site);
+        Ok(job)
+    }
+
+    async fn work(&self, registration: RunnerId, job: JobId) -> Result<Ending, Ending> {
+        let time = self.world.state().job_time(self.site, job);
+        let until = self.world.now() + time.min(self.limits.job());
+        while self.world.now() < until {
+            self.doze(until).await?;
+            // Gitea's runner never hears that its job was cancelled.
+            if self.kind == Kind::GitHub && !self.world.state().is_working(self.id) {
+                return Ok(Ending::Exit(0));
+            }
+        }
+        let (conclusion, code) =
+            if time > self.limits.job() { (Conclusion::Failure, 84) } else { (Conclusion::Success, 0) };
+        self.world.act(self.site, |forge, now| forge.finish(registration, conclusion, now).ok());
+        Ok(Ending::Exit(code))
+    }
+
+    async fn end(&self, ending: Ending) {
+        let registration = self.world.state().cluster.task(self.id).registration;
+        if let Some(registration) = registration {
+            self.world.state().sites[self.site].connected.remove(&registration);
+            self.world.act(self.site, |forge, now| {
+                // On a signal the script has the runner report its job as failed.
+                forge.finish(registration, Conclusion::Failure, now).ok();
+                forge.vanish(registration, now);
+            });
+        }
+        self.note_stopping(ending);
+        tokio::time::sleep(millis(8_000..25_000)).await;
+
+        let mut state = self.world.state();
+        let task = &mut state.cluster.task(self.id).ecs;
+        (task.last_status, task.stopped_at) = ("STOPPED".into(), Some(self.world.now().timestamp()));
+        state.cluster.note_stopped(self.id);
+        state.note_task_stopped(self.id);
+        state.send_task_event(self.id);
+    }
+
+    fn note_stopping(&self, ending: Ending) {
+        let mut state = self.world.state();
+        let task = state.cluster.task(self.id);
+        let signalled = task.ecs.started_at.map(|_| 85);
+        let (stop_code, reason, exit_code) = match ending {
+            Ending::FailedToStart(reason) => ("TaskFailedToStart", reason, None),
+            Ending::Exit(code) => {
+                ("EssentialContainerExited", "Essential container in task exited", Some(code))
+            }
+            Ending::Stopped => ("UserInitiated", task.stop_reason.as_deref().unwrap_or_default(), signalled),
+            Ending::Interrupted => ("SpotInterruption", "Your Spot Task was interrupted.", signalled),
+        };
+        task.ecs.last_status = "DEPROVISIONING".into();
+        task.ecs.stop_code = Some(stop_code.into());
+        task.ecs.stopped_reason = Some(reason.into());
+        task.ecs.containers = vec![Container { name: CONTAINER.into(), exit_code, reason: None }];
+    }
+}
+
+impl crate::world::State {
+    pub fn job_time(&self, site: usize, job: JobId) -> Duration {
+        let scripted = self.sites[site].job_times.get(&job).copied();
+        scripted.unwrap_or_else(|| {
+            log_scale(&self.conditions.job_time, fastrand::f64().midpoint(fastrand::f64()))
+        })
+    }
+}
+
+fn read_credential(env_file: &[u8], kind: Kind) -> Option<Credential> {
+    let encoded = std::str::from_utf8(env_file).ok()?.trim_end().strip_prefix("MUSTER_CREDENTIAL=")?;
+    match kind {
+        Kind::GitHub => Credential::from_jit_config(encoded).ok(),
+        Kind::Gitea => {
+            let file = base64::engine::general_purpose::STANDARD.decode(encoded).ok()?;
+            Credential::from_runner_file(std::str::from_utf8(&file).ok()?).ok()
+        }
+    }
+}
