@@ -13,6 +13,8 @@ pub struct Conditions {
     pub boot_time: Range<Duration>,
     /// Drawn so that short jobs are the commonest.
     pub job_time: Range<Duration>,
+    /// After which somebody approves a waiting job. `None` leaves that to the script.
+    pub approval_time: Option<Range<Duration>>,
     /// Whether the reconciler is invoked each minute.
     pub schedule: bool,
     /// Keeps webhooks for [`World::take_held`](crate::World::take_held).
@@ -65,6 +67,7 @@ impl Default for Conditions {
         Self {
             boot_time: seconds(30)..seconds(60),
             job_time: minutes(2)..minutes(2),
+            approval_time: None,
             schedule: true,
             hold_webhooks: false,
             patience: minutes(15),

@@ -16,10 +16,10 @@ use muster_core::config::{self, ForgeKind};
 use muster_core::runner::Namer;
 use muster_core::time::{Time, seconds};
 use muster_engine::transport::Transport;
-use muster_sandbox::forge::{App, Change, Conclusion, Delivery, Forge, JobId, Kind, RunnerId};
+use muster_sandbox::forge::{App, Change, Conclusion, Delivery, Forge, JobId, Kind, RunId, RunnerId};
 use tokio::time::sleep;
 
-use crate::conditions::{Outage, arrivals};
+use crate::conditions::{Outage, arrivals, log_scale};
 use crate::ecs::TaskId;
 use crate::link::{Link, Mishap, Service};
 use crate::referee::Promise;
@@ -87,6 +87,11 @@ impl World {
         result
     }
 
+    async fn approve(self, site: usize, run: RunId, after: Duration) {
+        sleep(after).await;
+        self.act(site, |forge, now| forge.approve(run, now));
+    }
+
     async fn run_hosted(self, site: usize, job: JobId) {
         sleep(seconds(5)).await;
         if self.act(site, |forge, now| forge.start_hosted(job, now)) {
@@ -124,7 +129,12 @@ impl State {
                 Change::Finished(_) => {
                     job.runner.iter().filter_map(|(id, _)| connected.get(id)).for_each(ring)
                 }
-                _ => {}
+                Change::Waiting => {
+                    if let Some(times) = &self.conditions.approval_time {
+                        tokio::spawn(self.world().approve(site, job.run, log_scale(times, fastrand::f64())));
+                    }
+                }
+                Change::Started { .. } => {}
             }
         }
         for delivery in self.sites[site].forge.take_deliveries() {

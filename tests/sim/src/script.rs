@@ -110,6 +110,17 @@ impl World {
         state.functions.retire_instances();
     }
 
+    /// Makes a repository with two offline runners that are not ours: a person's, and another Muster stack's.
+    pub fn add_foreign_runners(&self, forge: &str, repo: &str) {
+        let other_stacks = Namer::new("another stack", forge).name(1, self.now());
+        self.forge(forge, |forge, _| {
+            forge.add_repo(repo);
+            for name in ["build-box", &other_stacks] {
+                forge.add_runner(repo, name, &["self-hosted", "fargate"]);
+            }
+        });
+    }
+
     /// Deploys another config with the same forges. Invocations under way finish with the old one.
     pub fn deploy(&self, config: &str) {
         let mut state = self.state();

@@ -1,0 +1,28 @@
+//! `muster-sim`: one long run of the simulation.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use muster_sim::{Preset, Trial};
+
+/// Runs the real engine through simulated days of 20,000 jobs, and exits 1 if a promise is broken
+#[derive(Parser)]
+struct Arguments {
+    #[arg(default_value = "storm")]
+    preset: Preset,
+    /// The same seed gives the same output
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Fifty make a million jobs
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    days: u16,
+    #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
+    repos: u16,
+}
+
+fn main() -> ExitCode {
+    let Arguments { preset, seed, days, repos } = Arguments::parse();
+    let report = Trial { preset, seed, repos: repos.into(), hours: u64::from(days) * 24 }.run();
+    print!("{report}");
+    if report.breaches.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,87 @@
+//! The outcome of a long run, and how it is printed.
+
+use std::fmt;
+
+use muster_sandbox::forge::{Call, Usage};
+
+use crate::{Breach, Figures, Promise, Samples, Trial, World};
+
+const BREACHES_SHOWN: usize = 20;
+
+pub struct Report {
+    pub trial: Trial,
+    pub breaches: Vec<Breach>,
+    pub figures: Figures,
+    /// Every call to GitHub, and how many of its jobs ran on our runners.
+    pub github: (Usage, usize),
+}
+
+impl Report {
+    pub(crate) fn of(trial: Trial, breaches: Vec<Breach>, world: &World) -> Self {
+        let github = world.forge("github", |github, _| {
+            let runners = github.jobs().filter_map(|job| job.runner.as_ref());
+            (github.usage(), runners.filter(|(_, name)| name.starts_with("muster-")).count())
+        });
+        Self { trial, breaches, figures: world.figures(), github }
+    }
+
+    fn write_calls(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (usage, jobs) = &self.github;
+        writeln!(f, "GitHub calls for each of its {jobs} jobs (paid + free)")?;
+        for (call, count) in usage.0.iter().filter(|(call, _)| !matches!(call, Call::App | Call::AccessToken))
+        {
+            let each = |count: u64| count as f64 / *jobs as f64;
+            row(f, &format!("  {call:?}"), format!("{:.3} + {:.3}", each(count.paid), each(count.free)))?;
+        }
+        Ok(())
+    }
+}
+
+fn row(f: &mut fmt::Formatter<'_>, name: &str, value: impl fmt::Display) -> fmt::Result {
+    writeln!(f, "{name:<38}{value}")
+}
+
+fn spread(samples: &Samples) -> String {
+    let [median, p99, most] = [0.5, 0.99, 1.0].map(|share| samples.within(share).as_secs_f64());
+    format!("median {median:.1} s, p99 {p99:.1} s, most {most:.0} s, of {}", samples.count())
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use Promise::{Killed, Leaked, OverTheCap, Overspent, Stranded, Trespassed};
+        let (Trial { preset, seed, repos, hours }, figures) = (self.trial, &self.figures);
+        writeln!(f, "{preset:?}, seed {seed}, {repos} repositories, {hours} hours")?;
+        for promise in [Stranded, Killed, OverTheCap, Leaked, Trespassed, Overspent] {
+            row(
+                f,
+                &format!("{promise:?}"),
+                self.breaches.iter().filter(|breach| breach.promise == promise).count(),
+            )?;
+        }
+        row(f, "Jobs", figures.waits.count())?;
+        row(f, "Runners per job", format!("{:.4}", figures.runners_per_job()))?;
+        row(f, "Tasks that ran no job", format!("{:?}", figures.unused_tasks))?;
+        row(f, "Launches that filled a pool", figures.launches_to_the_cap)?;
+        row(f, "Wait", spread(&figures.waits))?;
+        row(f, "Wait under an ideal dispatcher", spread(&figures.boots))?;
+        row(f, "Longest wait in health and with room", format!("{:?}", figures.longest_neglect))?;
+        let Figures { invocations, deaths, timeouts, function_time, .. } = figures;
+        row(
+            f,
+            "Invocations",
+            format!("{invocations}: {deaths} died, {timeouts} timed out, {function_time:.0?} in all"),
+        )?;
+        row(f, "Lost webhook found, active repository", spread(&figures.found_in_active_repos))?;
+        row(f, "Lost webhook found, any repository", spread(&figures.found_in_any_repo))?;
+        row(f, "Worst bound that a scan reported", format!("{:?}", figures.reported_bound))?;
+        row(f, "Most paid reads in one hour", figures.most_paid_reads_in_an_hour)?;
+        row(
+            f,
+            "Refused by a rate limit",
+            format!("{} reads, {} writes", figures.refused_reads, figures.refused_writes),
+        )?;
+        row(f, "The scan's memory", format!("{} KB", figures.scan_memory_bytes / 1000))?;
+        self.write_calls(f)?;
+        self.breaches.iter().take(BREACHES_SHOWN).try_for_each(|breach| writeln!(f, "{breach}"))
+    }
+}

@@ -1,0 +1,160 @@
+//! What people do all day: push, approve, cancel and run again.
+
+use std::f64::consts::TAU;
+use std::time::Duration;
+
+use fastrand::Rng;
+use jiff::SignedDuration;
+use muster_core::time::{Time, hours, minutes, seconds};
+use muster_sandbox::forge::{Forge, JobSpec, RunId, RunSpec};
+
+use crate::conditions::log_scale;
+use crate::{HOSTED, World};
+
+pub const OWNER: &str = "acme";
+const JOBS_A_DAY: f64 = 20_000.0;
+/// More than a first page holds, as in any repository that is in use.
+const RUNS_OF_HISTORY: usize = 35;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Habits {
+    pub repos: usize,
+    /// Every fifth repository is on Gitea.
+    pub gitea: bool,
+    /// Runs are cancelled, and jobs wait for approval.
+    pub second_thoughts: bool,
+    /// Large jobs carry the common label too, so that common jobs can take their runners.
+    pub overlapping_labels: bool,
+    /// Pushes are announced, and some jobs ask for a size.
+    pub extras: bool,
+}
+
+struct Home {
+    forge: &'static str,
+    name: String,
+    old_run: RunId,
+    /// Its share of the runs and that of all before it.
+    weight_so_far: f64,
+}
+
+pub struct Workload {
+    world: World,
+    habits: Habits,
+    homes: Vec<Home>,
+    /// Its own, so that a change to the engine does not change what is pushed.
+    rng: Rng,
+    mean_gap: Duration,
+}
+
+impl Workload {
+    /// Makes the repositories. The one at rank `n` is `n` times quieter than the busiest.
+    pub fn new(world: &World, habits: Habits, seed: u64) -> Self {
+        world.set(|conditions| {
+            conditions.job_time = seconds(20)..minutes(30);
+            conditions.approval_time = Some(seconds(1)..hours(3));
+        });
+        let mut weight_so_far = 0.0;
+        let homes = (1..=habits.repos).map(|rank| {
+            let forge = if habits.gitea && rank % 5 == 0 { "gitea" } else { "github" };
+            let name = format!("{OWNER}/repo-{rank}");
+            weight_so_far += 1.0 / rank as f64;
+            Home { forge, old_run: make_history(world, forge, &name, rank), name, weight_so_far }
+        });
+        let (homes, rng) = (homes.collect(), Rng::with_seed(seed));
+        let mut workload = Self { world: world.clone(), habits, homes, rng, mean_gap: Duration::ZERO };
+        let (runs, mut jobs) = (20_000, 0);
+        for _ in 0..runs {
+            jobs += workload.draw_jobs().iter().filter(|job| job.labels[0] != HOSTED).count();
+        }
+        workload.mean_gap = hours(24).mul_f64(jobs as f64 / f64::from(runs) / JOBS_A_DAY);
+        workload
+    }
+
+    /// Keeps pushing until `end`.
+    pub async fn work_until(&mut self, end: Time) {
+        while self.world.now() < end {
+            // Noon is nearly six times as busy as midnight.
+            let day = self.world.now().0 as f64 / hours(24).as_millis() as f64;
+            let bustle = 1.0 - 0.7 * (day * TAU).cos();
+            self.world.pass(self.mean_gap.mul_f64(-(1.0 - self.rng.f64()).ln() / bustle)).await;
+            self.start_run();
+        }
+    }
+
+    fn start_run(&mut self) {
+        let pick = self.rng.f64() * self.homes.last().map_or(0.0, |home| home.weight_so_far);
+        let home = self.homes.partition_point(|home| home.weight_so_far < pick);
+        let jobs = self.draw_jobs();
+        let Home { forge, ref name, old_run, .. } = self.homes[home];
+        let (world, habits, rng) = (&self.world, self.habits, &mut self.rng);
+        if habits.extras {
+            world.announce_push(forge, name, if rng.f64() < 0.3 { "main" } else { "topic" });
+        }
+        let (run, _) = world.push(forge, name, RunSpec::new(jobs));
+
+        let mut sometimes = |share: f64, delays, action: fn(&mut _, RunId, _), run| {
+            if rng.f64() < share {
+                let (world, delay) = (world.clone(), log_scale(&delays, rng.f64()));
+                tokio::spawn(async move {
+                    world.pass(delay).await;
+                    world.forge(forge, |forge, now| action(forge, run, now));
+                });
+            }
+        };
+        let rerun = |forge: &mut Forge, run, now| _ = forge.rerun(run, now);
+        sometimes(0.03, minutes(5)..hours(2), rerun, run);
+        sometimes(0.003, seconds(1)..hours(2), rerun, old_run);
+        if habits.second_thoughts {
+            sometimes(0.03, seconds(2)..minutes(10), Forge::cancel, run);
+        }
+    }
+
+    /// Mostly small runs. One in a thousand is a matrix of 65 to 256 jobs.
+    fn draw_jobs(&mut self) -> Vec<JobSpec> {
+        let rng = &mut self.rng;
+        let hosted = JobSpec::new("lint", &[HOSTED]);
+        let labels: &[&str] = match rng.u32(..100) {
+            0..5 if self.habits.overlapping_labels => &["self-hosted", "fargate", "large"],
+            0..5 => &["self-hosted", "large"],
+            5..8 if self.habits.extras => &["self-hosted", "fargate", "cpu-4", "memory-16gb"],
+            _ => &["self-hosted", "fargate"],
+        };
+        let job = JobSpec::new("test", labels);
+        let mut jobs = match rng.u32(..1000) {
+            0..100 => return vec![hosted],
+            100..510 => vec![job],
+            510..760 => vec![job; rng.usize(2..=4)],
+            760..910 => {
+                let tests = rng.usize(1..=4);
+                let deploy = job.clone().needs(1..=tests);
+                let deploy =
+                    if self.habits.second_thoughts && rng.f64() < 0.2 { deploy.gated() } else { deploy };
+                [vec![job.clone()], vec![job.needs([0]); tests], vec![deploy]].concat()
+            }
+            910..990 => vec![job; rng.usize(5..=16)],
+            990..999 => vec![job; rng.usize(17..=64)],
+            _ => vec![job; rng.usize(65..=320).min(256)],
+        };
+        if rng.f64() < 0.2 {
+            jobs.push(hosted);
+        }
+        jobs
+    }
+}
+
+/// Returns a month-old run. Some repositories also get a ghost.
+fn make_history(world: &World, forge: &str, repo: &str, rank: usize) -> RunId {
+    let days = |count: i64| SignedDuration::from_hours(24 * count);
+    let finished = RunSpec::matrix(1, &["self-hosted", "fargate"]).first_finished(1);
+    world.forge(forge, |forge, now| {
+        forge.add_repo(repo);
+        let oldest = forge.push(repo, finished.clone().backdated(days(29)), now);
+        if rank % 50 == 1 {
+            forge.push(repo, RunSpec::ghost().backdated(days(21)), now);
+        }
+        for _ in 1..RUNS_OF_HISTORY {
+            forge.push(repo, finished.clone().backdated(days(7)), now);
+        }
+        oldest
+    })
+}
