@@ -6,4 +6,6 @@ mod gitea_harness;
 mod github_stand_in;
 mod launch;
 mod stack;
+mod stack_ministack;
+mod stack_policy;
 mod start_script;
