@@ -4,6 +4,7 @@
 //! clients, the table and the task definitions are the real ones.
 
 mod account;
+mod operator;
 mod routes;
 pub mod runner;
 

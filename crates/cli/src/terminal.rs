@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use comfy_table::{ContentArrangement, Table, presets};
+pub use muster_core::text::count;
 
 /// Whether a terminal would act on the character, or reorder the line for it.
 fn acts(c: char) -> bool {
@@ -44,11 +45,6 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
         column.set_padding((0, 2));
     }
     table.trim_fmt()
-}
-
-/// Such as `1 job` or `3 jobs`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// One line of JSON, in which nothing is left raw that a terminal would act on.

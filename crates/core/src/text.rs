@@ -15,7 +15,7 @@ pub fn bounded(text: &str, limit: usize) -> String {
 /// Such as `45s`, `3m 20s` or `2h 5m`: the two largest units.
 pub fn span(duration: Duration) -> String {
     let exact = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
-    exact.split(' ').take(2).collect::<Vec<_>>().join(" ")
+    exact.split(' ').take(2).collect::<Vec<_>>().join(" ").replace("days", "d").replace("day", "d")
 }
 
 /// The candidate that `word` is most likely a slip of, if any is close.
@@ -33,4 +33,9 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 /// The first `bytes` bytes of the SHA-256, in hex.
 pub fn fingerprint(text: &str, bytes: usize) -> String {
     hex::encode(&Sha256::digest(text)[..bytes])
+}
+
+/// Such as `1 job` or `3 jobs`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -9,7 +9,7 @@ use crate::notes::ScanReport;
 use crate::plan::{Input, Plan, Wait};
 use crate::route::{Refusal, route};
 use crate::runner::{Cause, Runner};
-use crate::text::span;
+use crate::text::{count, span};
 use crate::time::{Time, seconds};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -164,12 +164,12 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
         Wait::Braked { brake } => braked(&plan.ledger.brakes[*brake]),
         Wait::PoolFull => Verdict::stuck(
             "pool_full",
-            format!("Pool {pool} is at its cap of {} runners.", settings.map_or(0, |pool| pool.max_runners())),
+            format!("Pool {pool} is at its cap of {}.", count(settings.map_or(0, |pool| pool.max_runners()) as usize, "runner")),
             format!("It starts as places come free. To wait less, raise max_runners under [pools.{pool}] and deploy."),
         ),
         Wait::RepoFull => Verdict::stuck(
             "repository_full",
-            format!("The repository has its {} runners in pool {pool}.", settings.and_then(|pool| pool.max_runners_per_repo).unwrap_or(0)),
+            format!("The repository is at its cap of {} in pool {pool}.", count(settings.and_then(|pool| pool.max_runners_per_repo).unwrap_or(0) as usize, "runner")),
             format!("It starts when one of them ends. To wait less, raise max_runners_per_repo under [pools.{pool}] and deploy."),
         ),
         Wait::RateLimited { until } => {
