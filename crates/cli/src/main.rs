@@ -9,7 +9,7 @@ use muster_engine::operator::Position;
 
 /// Gives every queued GitHub or Gitea job one fresh runner on ECS, with no server.
 #[derive(Parser)]
-#[command(version, max_term_width = 100)]
+#[command(version, max_term_width = 80)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

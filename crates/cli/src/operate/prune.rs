@@ -118,6 +118,9 @@ fn listing(found: &Leftovers) -> String {
 }
 
 fn summary(outcome: &Outcome) -> String {
+    if outcome.removed + outcome.failures.len() == 0 {
+        return "Nothing was removed.".into();
+    }
     let failures = outcome
         .failures
         .iter()

@@ -5,6 +5,7 @@ mod functions;
 mod gitea_harness;
 mod github_stand_in;
 mod launch;
+mod operator;
 mod stack;
 mod stack_ministack;
 mod stack_policy;
