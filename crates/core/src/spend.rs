@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::config::{Architecture, Config};
+use crate::config::{Architecture, Config, values};
 use crate::runner::Runner;
 use crate::size::INCLUDED_DISK_GIB;
 use crate::time::{Time, hours, minutes};
@@ -15,6 +15,7 @@ use crate::time::{Time, hours, minutes};
 #[serde(deny_unknown_fields, default)]
 pub struct SpendConfig {
     /// In the currency of the prices, over all forges and pools.
+    #[serde(deserialize_with = "values::some_number")]
     pub daily_limit: Option<f64>,
     #[serde(deserialize_with = "zone")]
     time_zone: Option<TimeZone>,
@@ -39,13 +40,20 @@ impl SpendConfig {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Prices {
+    #[serde(deserialize_with = "values::number")]
     pub vcpu: f64,
+    #[serde(deserialize_with = "values::number")]
     pub memory_gb: f64,
+    #[serde(deserialize_with = "values::number")]
     pub arm_vcpu: f64,
+    #[serde(deserialize_with = "values::number")]
     pub arm_memory_gb: f64,
+    #[serde(deserialize_with = "values::number")]
     pub disk_gb: f64,
+    #[serde(deserialize_with = "values::number")]
     pub public_ip: f64,
     /// What Spot costs as a share of on-demand.
+    #[serde(deserialize_with = "values::number")]
     pub spot_share: f64,
 }
 

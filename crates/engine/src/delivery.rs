@@ -86,9 +86,9 @@ impl<'a> Delivery<'a> {
     }
 
     fn parse<T: DeserializeOwned>(self) -> Result<T, String> {
-        serde_json::from_slice(&self.json()).map_err(|error| {
-            format!("the body is not this event's JSON: {}", bounded(&error.to_string(), 200))
-        })
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&self.json())).map_err(
+            |error| format!("the body is not this event's JSON: {}", bounded(&error.to_string(), 200)),
+        )
     }
 }
 

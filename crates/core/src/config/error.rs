@@ -17,13 +17,18 @@ impl ConfigError {
     pub(super) fn in_toml(file: &str, text: &str, key: Option<String>, error: &toml::de::Error) -> Self {
         let line = line_at(text, error.span().map_or(0, |span| span.start));
         let source = text.lines().nth(line - 1).unwrap_or_default();
-        let key =
-            key.or_else(|| source.split_once('=').map(|(key, _)| key.trim().to_owned())).unwrap_or_default();
+        let key_on_line =
+            || source.split_once('=').map(|(key, _)| key.trim()).filter(|key| !key.contains(' '));
+        let key = key.or_else(|| key_on_line().map(String::from)).unwrap_or_default();
         let mut message = error.message().to_owned();
         if source.contains(['“', '”', '‘', '’']) {
             message.push_str("; replace the curly quotes on this line with straight ones");
         } else if source.contains('\u{a0}') {
             message.push_str("; replace the no-break space on this line with a plain one");
+        } else if source.contains('\r') {
+            message = "its lines end in a carriage return alone; save it with LF or CRLF line ends".into();
+        } else if source.starts_with("```") {
+            message = "this is a Markdown fence; remove it and the one at the end".into();
         } else if message.starts_with("unknown field")
             && ["token", "secret", "private_key"].iter().any(|word| key.ends_with(word))
         {

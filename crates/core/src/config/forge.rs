@@ -49,11 +49,12 @@ pub struct Forge {
     #[serde(deserialize_with = "values::list")]
     pub repos: Vec<String>,
     /// False for a forge that cannot reach AWS, which is then scanned several times a minute.
-    #[serde(default = "yes")]
+    #[serde(default = "yes", deserialize_with = "values::flag")]
     pub webhooks: bool,
     #[serde(default, deserialize_with = "values::duration")]
     scan_interval: Option<Duration>,
     /// GitHub's secondary rate limit, if the server has one.
+    #[serde(default, deserialize_with = "values::some_number")]
     pub points_per_minute: Option<u32>,
     #[serde(skip)]
     pub api_url: String,

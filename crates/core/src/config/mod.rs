@@ -5,7 +5,7 @@ mod error;
 mod forge;
 mod pool;
 mod schedule;
-mod values;
+pub(crate) mod values;
 
 use std::collections::BTreeMap;
 
@@ -46,16 +46,22 @@ pub struct Stack {
     pub architecture: Architecture,
     /// Your own VPC, in place of the one that the stack makes.
     pub vpc: Option<String>,
+    #[serde(deserialize_with = "values::list")]
     pub subnets: Vec<String>,
+    #[serde(deserialize_with = "values::list")]
     pub security_groups: Vec<String>,
+    #[serde(deserialize_with = "values::flag")]
     pub public_ip: bool,
     /// Puts the functions inside the VPC, to reach a private forge.
+    #[serde(deserialize_with = "values::list")]
     pub function_subnets: Vec<String>,
     /// A PEM file of further certificate authorities, relative to the config file.
     pub ca_file: Option<String>,
     pub alarm_topic: Option<String>,
+    #[serde(deserialize_with = "values::number")]
     pub log_retention_days: u32,
     /// CloudWatch charges for each dashboard after an account's third.
+    #[serde(deserialize_with = "values::flag")]
     pub dashboard: bool,
 }
 

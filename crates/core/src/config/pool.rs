@@ -64,10 +64,15 @@ pub struct Pool {
     pub labels: Vec<String>,
     #[serde(deserialize_with = "values::word")]
     pub scope: ScopeLevel,
+    #[serde(deserialize_with = "values::flag")]
     pub allow_public: bool,
+    #[serde(deserialize_with = "values::some_number")]
     pub runner_group_id: Option<u64>,
+    #[serde(deserialize_with = "values::some_number")]
     max_runners: Option<u32>,
+    #[serde(deserialize_with = "values::some_number")]
     pub max_runners_per_repo: Option<u32>,
+    #[serde(deserialize_with = "values::flag")]
     pub fair_share: bool,
 
     #[serde(deserialize_with = "values::cpu")]
@@ -100,12 +105,16 @@ pub struct Pool {
     pub environment: BTreeMap<String, String>,
     /// Variable names, with the ARN of the secret or parameter that fills each.
     pub secrets: BTreeMap<String, String>,
+    #[serde(deserialize_with = "values::flag")]
     pub spot: bool,
     pub capacity_provider: Option<String>,
     /// The provider is of the Managed Instances kind, which ECS attaches to its cluster by itself.
+    #[serde(deserialize_with = "values::flag")]
     pub managed_instances: bool,
+    #[serde(deserialize_with = "values::flag")]
     pub docker: bool,
 
+    #[serde(deserialize_with = "values::number")]
     pub warm_runners: u32,
     pub warm_schedule: Option<Schedule>,
     pub prewarm: Prewarm,

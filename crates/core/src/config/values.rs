@@ -1,5 +1,6 @@
 //! Single values, in the spellings that people use.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::{DeserializeOwned, Error, IntoDeserializer};
@@ -52,6 +53,18 @@ pub fn variables<'de, D: Deserializer<'de>>(
         .into_iter()
         .map(|(name, value)| Ok((name, text_of(value)?)))
         .collect()
+}
+
+pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    parsed(deserializer, "true or false", |text| text.to_lowercase().parse().ok())
+}
+
+pub fn number<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<T, D::Error> {
+    parsed(deserializer, "50, as a plain number", |text| text.parse().ok())
+}
+
+pub fn some_number<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<Option<T>, D::Error> {
+    number(deserializer).map(Some)
 }
 
 pub fn cpu<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {

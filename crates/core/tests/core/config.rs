@@ -39,6 +39,12 @@ fn sizes_are_read_as_people_write_them() {
 }
 
 #[test]
+fn numbers_and_switches_may_be_in_quotes() {
+    let pool = pool("max_runners = \"50\"\nspot = \"True\"");
+    assert_eq!((pool.max_runners(), pool.spot), (50, true));
+}
+
+#[test]
 fn a_size_that_is_half_given_is_completed() {
     assert_eq!(pool("").size, size(2048, 4096));
     assert_eq!(pool("memory = \"2GB\"").size, size(1024, 2048));
@@ -89,6 +95,9 @@ fn an_error_names_the_file_the_line_and_the_key() {
         ("scope = \"instance\"", "pools.linux.scope", "only Gitea"),
         ("secrets = { KEY = \"hunter2\" }", "pools.linux.secrets.KEY", "never the value"),
         ("image = “x”", "image", "curly quotes"),
+        ("max_runners = -1", "pools.linux.max_runners", "plain number"),
+        ("```", "", "Markdown fence"),
+        ("# ours\rcpu = 1", "", "carriage return"),
     ] {
         let error = error(&format!("{HEAD}{keys}"));
         assert_eq!((error.line, error.key.as_str()), (6, key), "{error}");

@@ -1,0 +1,11 @@
+//! What forges and ECS send, including what they should not. The random cases are seeded.
+
+mod deliveries;
+mod pagers;
+mod tasks;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

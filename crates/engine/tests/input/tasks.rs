@@ -1,0 +1,46 @@
+use muster_core::runner::Cause;
+use muster_core::time::Time;
+use muster_engine::compute::Task;
+use serde_json::{Value, json};
+
+fn task(detail: Value) -> Task {
+    serde_json::from_value(detail).unwrap()
+}
+
+#[test]
+fn a_stopped_task_is_read_by_its_stop_code_and_its_runners_exit_code() {
+    let started = json!("2027-01-02T12:00:00.123Z");
+    for (started_at, stop_code, reason, exit_code, cause) in [
+        (&started, "EssentialContainerExited", "", json!(0), Cause::RanJob),
+        (&started, "EssentialContainerExited", "", json!(80), Cause::Idle),
+        (&started, "EssentialContainerExited", "OutOfMemoryError", json!(137), Cause::Died),
+        (&started, "TerminationNotice", "", json!(85), Cause::SpotInterruption),
+        (&started, "SomeNewCode", "", json!(0), Cause::RanJob),
+        (&started, "SomeNewCode", "", Value::Null, Cause::Died),
+        (&Value::Null, "TaskFailedToStart", "CannotPullContainerError", Value::Null, Cause::CouldNotStart),
+        (
+            &Value::Null,
+            "TaskFailedToStart",
+            "Capacity is unavailable at this time.",
+            Value::Null,
+            Cause::NoCapacity,
+        ),
+        (
+            &Value::Null,
+            "TaskFailedToStart",
+            "You’ve reached the limit on the number of vCPUs",
+            Value::Null,
+            Cause::Quota,
+        ),
+    ] {
+        let containers = json!([{ "name": "install", "exitCode": 0 }, { "name": "runner", "exitCode": exit_code, "new": {} }]);
+        let detail = json!({ "lastStatus": "STOPPED", "startedAt": started_at, "stopCode": stop_code, "stoppedReason": reason, "containers": containers, "new": [1] });
+        assert_eq!(task(detail).sighting(Time(0)).end.unwrap().cause, cause, "{stop_code} {reason}");
+    }
+}
+
+#[test]
+fn an_unknown_status_frees_no_place_and_justifies_no_stop() {
+    let task = task(json!({ "lastStatus": "HIBERNATING" }));
+    assert!(task.sighting(Time(0)).end.is_none() && !task.is_pending());
+}
