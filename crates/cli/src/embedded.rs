@@ -12,23 +12,27 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use http::HeaderMap;
 use muster_core::time::{Time, seconds};
 use muster_engine::compute::Task;
 use muster_engine::delivery::Delivery;
 use muster_engine::metrics::Metrics;
+use muster_engine::operator::Request;
 use muster_engine::{Answer, Engine};
 use muster_sandbox::aws::Aws;
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 use tracing::Dispatch;
 use tracing::instrument::WithSubscriber;
 
-pub use self::account::{create_stack, credentials, engine};
+pub use self::account::{create_stack, credentials, engine, sdk};
+use crate::stack::read_response;
 
 /// How long an invocation goes on starting passes.
 const INVOCATION: Duration = seconds(60);
@@ -90,7 +94,7 @@ impl Embedded {
     }
 
     /// Scans now, and then for ever. As with a schedule, no scan waits for the one before it.
-    pub async fn scan_every(self, interval: Duration) {
+    pub async fn scan_every(&self, interval: Duration) {
         let mut ticks = tokio::time::interval(interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -115,6 +119,12 @@ impl Embedded {
     pub fn follow_tasks(&self, aws: &Aws) -> impl Future<Output = ()> + use<> {
         let (muster, events) = (self.clone(), aws.ecs().subscribe());
         forward_task_events(events, move |event| muster.task_changed(event))
+    }
+
+    /// Puts an operator's request to the engine. `T` is the type that the request names.
+    pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let response = self.operate(json!(request)).await.context("Muster was stopped")?;
+        read_response(&serde_json::to_vec(&response)?)
     }
 
     pub fn is_idle(&self) -> bool {

@@ -3,7 +3,9 @@
 
 pub mod check;
 pub mod config_file;
+pub mod demo;
 pub mod embedded;
+pub mod local;
 pub mod operate;
 pub mod stack;
 pub mod synth;

@@ -17,6 +17,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Demo(muster::demo::Args),
+    Local(muster::local::Args),
     Check(check::Args),
     Synth(muster::synth::Args),
     Status(status::Args),
@@ -32,6 +34,8 @@ enum Command {
 #[tokio::main]
 async fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Demo(_) => muster::demo::run().await,
+        Command::Local(args) => muster::local::run(args).await,
         Command::Check(args) => check::run(&args),
         Command::Synth(args) => muster::synth::run(&args),
         Command::Status(args) => status::run(args).await,

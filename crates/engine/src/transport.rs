@@ -41,17 +41,22 @@ mod network {
             Ok(Self { further_authorities, client: OnceLock::new() })
         }
 
+        /// For a stand-in on this machine, which needs no proxy and no certificates.
+        pub fn loopback() -> Self {
+            Self { client: builder().no_proxy().tls_certs_only([]).build().into(), ..Self::default() }
+        }
+
         fn client(&self) -> Result<&reqwest::Client, String> {
-            let build = || {
-                reqwest::Client::builder()
-                    .redirect(reqwest::redirect::Policy::none())
-                    // A connection that sat through a Lambda freeze is likely dead.
-                    .pool_idle_timeout(std::time::Duration::from_secs(20))
-                    .tls_certs_merge(self.further_authorities.clone())
-                    .build()
-            };
+            let build = || builder().tls_certs_merge(self.further_authorities.clone()).build();
             self.client.get_or_init(build).as_ref().map_err(|error| with_causes(error))
         }
+    }
+
+    fn builder() -> reqwest::ClientBuilder {
+        reqwest::Client::builder()
+            .redirect(reqwest::redirect::Policy::none())
+            // A connection that sat through a Lambda freeze is likely dead.
+            .pool_idle_timeout(std::time::Duration::from_secs(20))
     }
 
     #[async_trait]

@@ -15,7 +15,8 @@ pub(crate) const CA_FILE: &str = "ca.pem";
 pub struct Bundle {
     pub config: Config,
     text: String,
-    pub(crate) certificates: Option<String>,
+    /// Those of `stack.ca_file`, as PEM.
+    pub certificates: Option<String>,
 }
 
 impl Bundle {

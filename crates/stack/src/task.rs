@@ -28,8 +28,8 @@ pub struct Wiring<'a> {
 }
 
 /// A pool's task definition as the body of a RegisterTaskDefinition request, for the sandbox.
-/// The roles and the log group are made up, and `stack.ca_file` is left out.
-pub fn task_definition_request(config: &Config, pool: &Pool) -> Value {
+/// The roles and the log group are made up.
+pub fn task_definition_request(config: &Config, pool: &Pool, certificates: Option<&str>) -> Value {
     let stack = &config.stack.name;
     let role = |name| json!(format!("arn:aws:iam::123456789012:role/{stack}-{name}"));
     let wiring = Wiring {
@@ -38,7 +38,7 @@ pub fn task_definition_request(config: &Config, pool: &Pool) -> Value {
         task_role: role("task"),
         log_group: format!("/muster/{stack}/runners").into(),
         region: "us-east-1".into(),
-        certificates: None,
+        certificates,
     };
     in_api_spelling(definition(config, pool, &wiring))
 }

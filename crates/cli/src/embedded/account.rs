@@ -22,6 +22,7 @@ const NAME: &str = "muster";
 pub fn create_stack(
     aws: &Aws,
     config: &Config,
+    certificates: Option<&str>,
     deployment: Deployment,
     secrets: &Secrets,
 ) -> Result<Resources> {
@@ -39,7 +40,7 @@ pub fn create_stack(
     aws.ecs().configure(|settings| settings.clone_from(&account));
 
     let task_definitions = config.pools.values().map(|pool| {
-        let request = muster_stack::task_definition_request(config, pool);
+        let request = muster_stack::task_definition_request(config, pool, certificates);
         Ok((pool.name.clone(), aws.ecs().register_task_definition(&request)?))
     });
     Ok(Resources {
@@ -54,17 +55,22 @@ pub fn create_stack(
     })
 }
 
-/// One function instance. It reads nothing of the user's AWS settings, so it cannot reach a real account.
+/// One function instance.
 pub fn engine(aws: &Aws, config: &Arc<Config>, resources: &Resources, network: Network) -> Engine {
+    Engine::new(config.clone(), resources.deployment.clone(), resources.parts(config, &sdk(aws), network))
+}
+
+/// Takes nothing from the user's AWS or proxy settings, so no call can leave this machine.
+pub fn sdk(aws: &Aws) -> SdkConfig {
     let credentials = Credentials::new("embedded", "sandbox", None, None, "sandbox");
-    let sdk = SdkConfig::builder()
+    SdkConfig::builder()
         .behavior_version(BehaviorVersion::latest())
         .region(Region::new(REGION))
         .endpoint_url(aws.url())
         .credentials_provider(SharedCredentialsProvider::new(credentials))
         .retry_config(RetryConfig::standard())
-        .build();
-    Engine::new(config.clone(), resources.deployment.clone(), resources.parts(config, &sdk, network))
+        .http_client(aws_smithy_http_client::Builder::new().build_http())
+        .build()
 }
 
 /// The keys of the one-job credentials that are in the bucket.

@@ -197,7 +197,7 @@ impl InProcess {
     fn embedded(&self) -> Embedded {
         let start = || {
             let config = Arc::new(muster::config_file::read(&self.config).unwrap());
-            let engine = |_| embedded::engine(&self.aws, &config, &self.resources, Network::default());
+            let engine = |_| embedded::engine(&self.aws, &config, &self.resources, Network::loopback());
             self.logs.during(|| Embedded::new((0..self.count).map(engine)))
         };
         lock(&self.running).get_or_insert_with(start).clone()

@@ -1,0 +1,127 @@
+//! `muster demo`.
+
+mod narrator;
+mod stage;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use muster_engine::Decision;
+use muster_sandbox::aws::ecs::faults::capacity_failure;
+use muster_sandbox::forge::RunSpec;
+use tracing_subscriber::util::SubscriberInitExt;
+
+use self::narrator::Narrator;
+use self::stage::{LABELS, REPO, Stage, Tally};
+use crate::terminal::count;
+
+/// More than the 30 that GitHub lists on a page, unless asked for more.
+const JOBS: usize = 53;
+const WEBHOOKS_LOST: usize = 13;
+const WEBHOOKS_DOUBLED: usize = 8;
+
+/// Watch Muster serve a 53-job matrix through faults, with nothing else installed
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 0 only if every job ran and nothing was left behind.
+With MUSTER_LOG=info, Muster's own log goes to standard error.")]
+pub struct Args {}
+
+pub async fn run() -> Result<ExitCode> {
+    if std::env::var_os("MUSTER_LOG").is_some() {
+        muster_engine::logging::subscriber(std::io::stderr).init();
+    }
+    let stage = Stage::set_up()?;
+    let narrator = Narrator::new(&stage, JOBS);
+    narrator.say(
+        "This is Muster's real engine, between stand-ins for GitHub and AWS. Nothing leaves this machine, \
+         and the jobs run no steps.",
+    )?;
+
+    push_a_matrix(&stage, &narrator).await?;
+    launch_by_webhook(&stage, &narrator).await?;
+    scan_for_the_rest(&stage, &narrator).await?;
+    let all_is_well = close_the_books(&stage, &narrator)?;
+
+    stage.muster.kill();
+    Ok(if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn push_a_matrix(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
+    narrator.chapter(&format!("A push to {REPO} queues a matrix of {JOBS} jobs"))?;
+    stage.aws.faults().inject("ecs:RunTask", 1, capacity_failure());
+    let webhooks = stage.github.with(|github, now| {
+        github.push(REPO, RunSpec::matrix(JOBS, &LABELS), now);
+        github.take_deliveries()
+    });
+    let arriving = &webhooks[..JOBS - WEBHOOKS_LOST];
+    narrator.line(&format!(
+        "Of its {JOBS} webhooks, {WEBHOOKS_LOST} are lost and {WEBHOOKS_DOUBLED} arrive twice."
+    ))?;
+
+    let mut decisions = Vec::new();
+    for webhook in arriving.iter().chain(&arriving[..WEBHOOKS_DOUBLED]) {
+        let answer = stage.deliver(webhook.clone()).await.context("a webhook got no answer")?;
+        decisions.push(answer.decision);
+        narrator.show_progress()?;
+    }
+    let answered = |wanted| decisions.iter().filter(|decision| **decision == wanted).count();
+    narrator.line(&format!(
+        "Muster checks each signature, records {} and sees that {} are duplicates.",
+        count(answered(Decision::Queued), "job"),
+        answered(Decision::Duplicate)
+    ))
+}
+
+async fn launch_by_webhook(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
+    narrator.chapter("Each recorded job gets a fresh runner in its own task")?;
+    stage.deliver_all_from_now_on();
+    let tally = narrator.wait_until(|tally| tally.tasks >= JOBS - WEBHOOKS_LOST).await?;
+    narrator.line(&format!(
+        "ECS has no capacity for {} of {} launches. Muster deregisters that runner, waits, and launches another.",
+        tally.launches - tally.tasks,
+        tally.launches
+    ))?;
+    let tally = narrator.wait_until(|tally| tally.live_tasks == 0).await?;
+    narrator.line(&format!(
+        "{} have run. {} still wait, and no webhook will ever announce them.",
+        count(tally.succeeded, "job"),
+        tally.queued
+    ))
+}
+
+async fn scan_for_the_rest(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
+    narrator.chapter("The scheduled scan asks GitHub what is really queued")?;
+    let before = stage.tally()?;
+    let metrics = stage.muster.scan().await.context("the scan failed; MUSTER_LOG=info shows why")?;
+    narrator.line(&format!(
+        "It reads the run to its last page, and finds {} that no webhook announced.",
+        count(metrics.unannounced_jobs as usize, "job")
+    ))?;
+    let after = narrator.wait_until(|tally| tally.succeeded == JOBS && tally.left_behind() == 0).await?;
+    narrator.line(&format!(
+        "Muster launches {}, and {} run.",
+        count(after.tasks - before.tasks, "more runner"),
+        count(after.succeeded - before.succeeded, "more job")
+    ))
+}
+
+fn close_the_books(stage: &Stage, narrator: &Narrator<'_>) -> Result<bool> {
+    narrator.chapter("The tally, read from GitHub, ECS and S3")?;
+    let tally @ Tally { succeeded, tasks, live_tasks, registrations, credentials, .. } = stage.tally()?;
+    for (what, number) in [
+        ("jobs that succeeded", format!("{succeeded} of {JOBS}")),
+        ("tasks started", tasks.to_string()),
+        ("tasks still running", live_tasks.to_string()),
+        ("registrations left", registrations.to_string()),
+        ("credentials left", credentials.to_string()),
+    ] {
+        narrator.line(&format!("{what:<22}{number}"))?;
+    }
+    let all_is_well = succeeded == JOBS && tally.left_behind() == 0;
+    narrator.conclude(if all_is_well {
+        "Every job ran, and nothing was left behind. Next: `muster local` serves your own forge from this machine."
+    } else {
+        "The demo failed. Run it with MUSTER_LOG=info to see Muster's log."
+    })?;
+    Ok(all_is_well)
+}

@@ -1,0 +1,174 @@
+//! `muster local`.
+
+mod secrets;
+mod state;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use muster_core::config::{Config, ForgeKind};
+use muster_core::time::{hours, seconds};
+use muster_engine::aws::{Ecs, Resources};
+use muster_engine::compute::Compute;
+use muster_engine::operator::{Position, Request, Status};
+use muster_engine::transport::Network;
+use muster_engine::{Deployment, RunnerLogs};
+use muster_sandbox::aws::Aws;
+use muster_sandbox::aws::host::ProcessHost;
+use muster_stack::Bundle;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing_subscriber::util::SubscriberInitExt;
+
+use self::state::State;
+use crate::config_file;
+use crate::embedded::{self, Embedded};
+
+/// The start script gives GitHub's runner 25 seconds to cancel its job.
+const LONGEST_WIND_DOWN: Duration = seconds(40);
+
+/// Serve a real forge from this machine, with no AWS account
+#[derive(clap::Args)]
+#[command(after_help = "Jobs run here as you, with no isolation, on the runner program that is on PATH.
+
+Secrets, for a forge named NAME:
+  MUSTER_NAME_TOKEN           or MUSTER_NAME_APP_ID and MUSTER_NAME_APP_PRIVATE_KEY
+  MUSTER_NAME_WEBHOOK_SECRET  unless the forge has webhooks = false
+
+Example:
+  muster local --config muster.toml --listen 127.0.0.1:8080")]
+pub struct Args {
+    /// The config file
+    #[arg(long, value_name = "FILE", default_value = config_file::DEFAULT)]
+    config: PathBuf,
+    /// Where to take webhooks, at /webhook/NAME
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
+    listen: String,
+    /// How often to look for jobs that no webhook announced
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = scan_interval)]
+    scan_interval: Duration,
+}
+
+fn scan_interval(text: &str) -> Result<Duration, &'static str> {
+    let interval = humantime::parse_duration(text).ok();
+    interval
+        .filter(|interval| (seconds(1) / 10..=hours(24)).contains(interval))
+        .ok_or("give a time from 100ms to 24h, such as 2s")
+}
+
+pub async fn run(args: Args) -> Result<ExitCode> {
+    let config = Arc::new(for_this_machine(config_file::read(&args.config)?, args.scan_interval));
+    let certificates = Bundle::read(&args.config)?.certificates;
+    let secrets = secrets::read(&config, |name| std::env::var(name).ok())?;
+    let network = match &certificates {
+        Some(pem) => {
+            Network::trusting(pem.as_bytes()).map_err(|why| anyhow!("cannot use stack.ca_file: {why}"))?
+        }
+        None => Network::default(),
+    };
+    let state = State::open(&args.config)?;
+    let listener = TcpListener::bind(&args.listen).await.with_context(|| {
+        format!("cannot listen on {}; give --listen a free address, such as 127.0.0.1:8081", args.listen)
+    })?;
+    let mut signals = Signals::new()?;
+
+    muster_engine::logging::subscriber(std::io::stdout).init();
+    warnings(&config).for_each(|warning| tracing::warn!("{warning}"));
+    let aws = Aws::start(ProcessHost::new(&state.task_logs));
+    let deployment = Deployment {
+        runner_logs: Some(RunnerLogs::Directory(state.task_logs.clone())),
+        ..Deployment::new(&state.deployment, &config.stack.name)
+    };
+    let resources = embedded::create_stack(&aws, &config, certificates.as_deref(), deployment, &secrets)?;
+    let muster = Embedded::new([embedded::engine(&aws, &config, &resources, network)]);
+    tokio::spawn(muster.follow_tasks(&aws));
+
+    let address = listener.local_addr()?;
+    let routes = config.forges.keys().map(|forge| format!("http://{address}/webhook/{forge}"));
+    let webhooks = routes.collect::<Vec<_>>().join(" ");
+    tracing::info!(%address, webhooks, task_logs = %state.task_logs.display(), "listening");
+    let service = muster.router().into_make_service_with_connect_info::<SocketAddr>();
+    tokio::spawn(axum::serve(listener, service).into_future());
+    tokio::select! {
+        () = muster.scan_every(args.scan_interval) => {}
+        () = signals.next() => {}
+    }
+
+    tracing::info!("stopping the tasks and removing their registrations; press Ctrl-C to kill them at once");
+    let outcome = tokio::select! {
+        outcome = wind_down(&muster, &aws, &config, resources) => outcome,
+        () = tokio::time::sleep(LONGEST_WIND_DOWN) => Err(anyhow!("it took too long")),
+        () = signals.next() => Err(anyhow!("it was interrupted")),
+    };
+    muster.kill();
+    aws.shutdown().await;
+    let Err(error) = outcome else {
+        tracing::info!("stopped");
+        return Ok(ExitCode::SUCCESS);
+    };
+    tracing::warn!(%error, "could not clean up; the next run with this config removes offline registrations");
+    Ok(ExitCode::FAILURE)
+}
+
+fn for_this_machine(mut config: Config, scan_interval: Duration) -> Config {
+    config.forges.values_mut().for_each(|forge| forge.set_scan_interval(scan_interval));
+    // The start script would use sudo to start a second daemon beside this machine's own.
+    config.pools.values_mut().for_each(|pool| pool.docker = false);
+    config
+}
+
+fn warnings(config: &Config) -> impl Iterator<Item = String> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let missing_runners = config.forges.values().filter_map(move |forge| {
+        let programs: &[&str] = match forge.kind {
+            ForgeKind::Github => &["Runner.Listener"],
+            ForgeKind::Gitea => &["gitea-runner", "act_runner"],
+        };
+        let holds_one = |directory: PathBuf| programs.iter().any(|program| directory.join(program).is_file());
+        (!std::env::split_paths(&path).any(holds_one)).then(|| {
+            format!(
+                "{} is not on PATH, so no job of forge {} can run until you install it",
+                programs[0], forge.name
+            )
+        })
+    });
+    let unfilled_secrets = config.pools.values().filter(|pool| !pool.secrets.is_empty()).map(|pool| {
+        format!("the `secrets` of pool {} are in AWS, so its jobs do not get them here", pool.name)
+    });
+    config.warnings().into_iter().chain(missing_runners).chain(unfilled_secrets)
+}
+
+/// Pauses every pool and stops its tasks, until the engine has cleaned up after all of them.
+async fn wind_down(muster: &Embedded, aws: &Aws, config: &Arc<Config>, resources: Resources) -> Result<()> {
+    let ecs = Ecs::new(&embedded::sdk(aws), config.clone(), resources);
+    let mut status: Status = muster.ask(&Request::Switch { pool: None, to: Position::Paused }).await?;
+    while !status.forges.iter().flat_map(|forge| &forge.pools).all(|pool| pool.tally.is_empty()) {
+        for task in ecs.list().await? {
+            ecs.stop(&task, "muster local is stopping").await?;
+        }
+        tokio::time::sleep(seconds(1) / 5).await;
+        status = muster.ask(&Request::Status).await?;
+    }
+    Ok(())
+}
+
+/// Ctrl-C, SIGTERM, and the closing of the terminal.
+struct Signals([Signal; 3]);
+
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        ]))
+    }
+
+    async fn next(&mut self) {
+        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+    }
+}
