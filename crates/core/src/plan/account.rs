@@ -16,6 +16,9 @@ use crate::time::{Time, doubled, hours, minutes};
 const STRIKES_TO_PARK: u32 = 3;
 /// Good probes after which a brake on launches is forgotten.
 const PROBES_TO_RELEASE: usize = 8;
+/// The ledger is one item of at most 400 KB, and an outage can fail every repository at once.
+const MOST_BRAKES: usize = 250;
+const MOST_STRUCK_JOBS: usize = 1000;
 const INTERRUPTIONS_TO_AVOID_SPOT: usize = 3;
 const INTERRUPTION_MEMORY: Duration = minutes(30);
 
@@ -99,6 +102,11 @@ fn apply_brake(member: &Member<'_>, end: &End, fleet: &Fleet<'_>, ledger: &mut L
         return;
     }
     let position = ledger.brakes.iter().position(|brake| brake.step == step).unwrap_or_else(|| {
+        if ledger.brakes.len() >= MOST_BRAKES
+            && let Some(soonest_over) = (0..ledger.brakes.len()).min_by_key(|at| ledger.brakes[*at].until)
+        {
+            ledger.brakes.swap_remove(soonest_over);
+        }
         ledger.brakes.push(Brake::new(step, runner, end));
         ledger.brakes.len() - 1
     });
@@ -132,6 +140,9 @@ fn avoid_spot(runner: &Runner, end: &End, ledger: &mut Ledger, now: Time) -> boo
 
 fn strike(member: &Member<'_>, queue: &Queue<'_>, input: Input<'_>, ledger: &mut Ledger) {
     let Some(job) = queue.passed_over_by(member, input, ledger) else { return };
+    if ledger.strikes.len() >= MOST_STRUCK_JOBS && !ledger.strikes.contains_key(&job.id) {
+        return;
+    }
     let strikes = ledger.strikes.entry(job.id).or_default();
     strikes.count += 1;
     if strikes.count.is_multiple_of(STRIKES_TO_PARK) {

@@ -148,6 +148,24 @@ fn a_job_too_large_for_the_quota_does_not_hold_up_smaller_ones() {
 }
 
 #[test]
+fn the_ledger_fits_one_item_when_every_repository_fails() {
+    let mut desk = Desk::new("");
+    (0..1000).for_each(|id| desk.queue(id, &format!("acme/repository-number-{id}")));
+    desk.config.forges.get_mut("github").unwrap().points_per_minute = None;
+    for _ in 0..100 {
+        for mut runner in desk.plan().launches {
+            runner.fail_launch(&End::new(desk.now, Cause::RegistrationRefused, &"x".repeat(1000)));
+            let muster_core::runner::Purpose::Job(id) = runner.purpose else { panic!() };
+            desk.facts.jobs.remove(&id);
+            desk.write(runner);
+        }
+        desk.wait(seconds(1));
+    }
+    assert!(desk.facts.jobs.is_empty());
+    assert!(serde_json::to_vec(&desk.ledger).unwrap().len() < 400_000);
+}
+
+#[test]
 fn a_busy_runner_is_stopped_only_past_its_time_limit() {
     let mut desk = Desk::new("job_timeout = \"1h\"");
     desk.queue(1, "acme/a");
