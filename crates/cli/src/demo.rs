@@ -7,12 +7,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use muster_engine::Decision;
+use muster_engine::operator::Request;
 use muster_sandbox::aws::ecs::faults::capacity_failure;
-use muster_sandbox::forge::RunSpec;
+use muster_sandbox::forge::{JobSpec, RunSpec};
 use tracing_subscriber::util::SubscriberInitExt;
 
 use self::narrator::Narrator;
 use self::stage::{LABELS, REPO, Stage, Tally};
+use crate::operate::why;
 use crate::terminal::count;
 
 /// More than the 30 that GitHub lists on a page, unless asked for more.
@@ -22,7 +24,7 @@ const WEBHOOKS_DOUBLED: usize = 8;
 
 /// Watch Muster serve a 53-job matrix through faults, with nothing else installed
 #[derive(clap::Args)]
-#[command(after_help = "Exits with 0 only if every job ran and nothing was left behind.
+#[command(after_help = "Exits with 0 only if every job of the matrix ran and nothing was left behind.
 With MUSTER_LOG=info, Muster's own log goes to standard error.")]
 pub struct Args {}
 
@@ -41,6 +43,12 @@ pub async fn run() -> Result<ExitCode> {
     launch_by_webhook(&stage, &narrator).await?;
     scan_for_the_rest(&stage, &narrator).await?;
     let all_is_well = close_the_books(&stage, &narrator)?;
+    ask_why(&stage, &narrator).await?;
+    narrator.conclude(if all_is_well {
+        "Every job of the matrix ran, and nothing was left behind. Next: `muster local` serves your own forge from this machine."
+    } else {
+        "The demo failed. Run it with MUSTER_LOG=info to see Muster's log."
+    })?;
 
     stage.muster.kill();
     Ok(if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -117,11 +125,16 @@ fn close_the_books(stage: &Stage, narrator: &Narrator<'_>) -> Result<bool> {
     ] {
         narrator.line(&format!("{what:<22}{number}"))?;
     }
-    let all_is_well = succeeded == JOBS && tally.left_behind() == 0;
-    narrator.conclude(if all_is_well {
-        "Every job ran, and nothing was left behind. Next: `muster local` serves your own forge from this machine."
-    } else {
-        "The demo failed. Run it with MUSTER_LOG=info to see Muster's log."
-    })?;
-    Ok(all_is_well)
+    Ok(succeeded == JOBS && tally.left_behind() == 0)
+}
+
+async fn ask_why(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
+    narrator.chapter("Somebody misspells a label, and asks why the job waits")?;
+    let url = stage.github.with(|github, now| {
+        let run = github.push(REPO, RunSpec::new([JobSpec::new("lint", &["self-hosted", "fargte"])]), now);
+        let job = github.run(run)?.jobs.first()?;
+        Some(format!("{}/{REPO}/actions/runs/{run}/job/{job}", stage.github.url()))
+    });
+    let why = stage.muster.ask(&Request::Why { url: url.context("the run has no job")? }).await?;
+    narrator.quote(&format!("\n$ muster why JOB_URL\n{}", why::render(&why)))
 }

@@ -43,9 +43,14 @@ impl<'a> Narrator<'a> {
         self.print(&paragraph("   ", text))
     }
 
-    pub fn conclude(&self, text: &str) -> Result<()> {
+    /// A command's own output, once there is no more progress to show.
+    pub fn quote(&self, output: &str) -> Result<()> {
         self.bar.finish_and_clear();
-        self.print(&format!("\n{}", paragraph("", text)))
+        self.print(output)
+    }
+
+    pub fn conclude(&self, text: &str) -> Result<()> {
+        self.quote(&format!("\n{}", paragraph("", text)))
     }
 
     pub fn show_progress(&self) -> Result<Tally> {
