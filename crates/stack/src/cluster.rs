@@ -37,9 +37,7 @@ pub fn add(stack: &mut Template, bundle: &Bundle) -> Result<(), Error> {
             &format!("the task definition of pool {}", pool.name),
             "move long values from `environment` to `secrets`, or shorten stack.ca_file",
         )?;
-        // The linter takes `${..}` in the script or in a variable for a forgotten Fn::Sub.
-        stack.add(&task_definition_id(pool), "AWS::ECS::TaskDefinition", definition)["Metadata"] =
-            json!({"cfn-lint": {"config": {"ignore_checks": ["E1029"]}}});
+        stack.add(&task_definition_id(pool), "AWS::ECS::TaskDefinition", definition);
     }
     Ok(())
 }

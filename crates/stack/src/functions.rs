@@ -23,8 +23,8 @@ pub fn architecture(config: &Config) -> &'static str {
 }
 
 pub fn add(stack: &mut Template, config: &Config, network: &Network) -> Result<(), Error> {
-    // `sam build` runs the Makefile's target `build-ID` in the template's directory.
-    let built_by_make = json!({"BuildMethod": "makefile", "WorkingDirectory": "."});
+    // `sam build` runs the Makefile's target `build-ID`.
+    let built_by_make = json!({"BuildMethod": "makefile"});
     let layer =
         json!({"LayerName": sub("${AWS::StackName}-config"), "ContentUri": ".", "RetentionPolicy": "Delete"});
     stack.add("ConfigLayer", "AWS::Serverless::LayerVersion", layer)["Metadata"] = built_by_make.clone();

@@ -155,9 +155,9 @@ fn start(kind: ForgeKind, pool: &Pool, certificates: Option<&str>) -> (Value, Va
 
     let mut prelude = String::new();
     for (name, value) in &pool.environment {
-        // CloudFormation resolves `{{resolve:..}}` in any string, even a joined one, and CDK does
-        // the same to its tokens. Neither has an escape, so a shell puts such a value together.
-        if value.contains("{{") || value.contains("{Token[") {
+        // CloudFormation resolves `{{resolve:..}}` in any string, even a joined one, CDK does the
+        // same to its tokens, and linters refuse `${..}`. None has an escape, so a shell joins such a value.
+        if ["{{", "{Token[", "${"].iter().any(|syntax| value.contains(syntax)) {
             prelude += &format!("export {name}='{}'\n", value.replace('\'', r"'\''").replace('{', "{''"));
         } else {
             variables.insert(name, value.clone());

@@ -51,7 +51,7 @@ export function render(config: string, source: Source): Rendering {
   for (const resource of Object.values(Resources)) {
     const plain = PLAIN_FORMS[resource.Type];
     if (!plain) continue;
-    const { CodeUri, ContentUri, ...properties } = resource.Properties;
+    const { CodeUri, ContentUri, RetentionPolicy, ...properties } = resource.Properties;
     resource.Type = plain.type;
     resource.Properties = { ...properties, [plain.code]: { S3Bucket: "unset", S3Key: "unset" } };
     delete resource.Metadata;
