@@ -19,7 +19,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let config = config_file::read(&args.file)?;
+    let bundle = config_file::read_bundle(&args.file)?;
+    // Some limits show only in the rendering.
+    muster_stack::template(&bundle)?;
+    let config = bundle.config;
     for forge in config.forges.values() {
         let intake = if forge.webhooks {
             format!("POST /webhook/{}", forge.name)
