@@ -165,6 +165,9 @@ impl Link {
             return Some(fate);
         }
         let mut state = self.world.state();
+        if let Some(calls) = &mut state.calls {
+            calls.push((self.world.now(), describe()));
+        }
         if state.conditions.is_down(service.outage()) {
             return Some(Mishap::Fail);
         }

@@ -7,11 +7,11 @@ use aws_lc_rs::hmac;
 use http::{HeaderMap, HeaderValue};
 use jiff::Timestamp;
 use muster_core::config::Config;
-use muster_core::facts::{Facts, Kind, key};
+use muster_core::facts::{Facts, Item, Kind, key};
 use muster_core::ledger::Ledger;
 use muster_core::plan::{Input, Plan, plan};
 use muster_core::runner::Namer;
-use muster_core::time::{hours, seconds};
+use muster_core::time::{Time, hours, seconds};
 use muster_engine::metrics::Metrics;
 use muster_engine::{Answer, Parts};
 use muster_sandbox::forge::{Delivery, Forge, JobId, RunId, RunSpec, WEBHOOK_SECRET};
@@ -42,6 +42,18 @@ impl World {
     /// `GET https://api.github.com/...`, `ecs:RunTask POOL`, `s3:PutObject KEY` and `dynamodb:PutItem ledger`.
     pub fn inject(&self, needle: &str, times: usize, mishap: Mishap) {
         self.state().rules.push(Rule { needle: needle.into(), remaining: times, mishap });
+    }
+
+    /// Begins a new list for [`Self::calls`].
+    pub fn record_calls(&self) {
+        self.state().calls = Some(Vec::new());
+    }
+
+    /// When each call arrived whose description contains `needle`.
+    pub fn calls(&self, needle: &str) -> Vec<Time> {
+        let state = self.state();
+        let calls = state.calls.as_ref().expect("record_calls comes first");
+        calls.iter().filter(|(_, call)| call.contains(needle)).map(|(at, _)| *at).collect()
     }
 
     /// The next `tasks` that are launched do this, after those of any earlier call.
@@ -160,6 +172,18 @@ impl World {
     /// The record under one of [`muster_core::facts::key`]'s keys.
     pub fn record<T: Kind>(&self, forge: &str, key: &str) -> Option<T> {
         self.state().partition(forge).get(key)?.value.clone().try_into().ok()
+    }
+
+    /// Every record, in no order.
+    pub fn records(&self, forge: &str) -> Vec<Item> {
+        self.state().partition(forge).items().cloned().collect()
+    }
+
+    /// Empties the table, as replacing it would.
+    pub fn lose_records(&self, forge: &str) {
+        let mut state = self.state();
+        *state.partition(forge) = Default::default();
+        state.functions.retire_instances();
     }
 
     /// What the planner makes of the live records now, which gives each job's reason to wait.

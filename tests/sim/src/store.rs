@@ -36,6 +36,10 @@ impl Partition {
         self.items.get(key).map(|(item, _)| item)
     }
 
+    pub fn items(&self) -> impl Iterator<Item = &Item> {
+        self.items.values().map(|(item, _)| item)
+    }
+
     pub fn live(&self) -> impl Iterator<Item = &Item> {
         self.after(Shelf::Live, (Shelf::Live, Time(0), String::new()))
     }

@@ -39,6 +39,8 @@ pub(crate) struct State {
     pub secrets: Secrets,
     pub conditions: Conditions,
     pub rules: Vec<Rule>,
+    /// Kept only if a script asks.
+    pub calls: Option<Vec<(Time, String)>>,
     pub sites: Vec<Site>,
     pub table: Table,
     pub bucket: BTreeMap<String, Bytes>,
@@ -84,6 +86,7 @@ impl World {
                 secrets: Secrets::new(config.forges.keys().map(|name| (name.clone(), secrets.clone()))),
                 conditions: Conditions::default(),
                 rules: Vec::new(),
+                calls: None,
                 sites: config.forges.values().map(Site::new).collect(),
                 table: config.forges.keys().map(|name| (name.clone(), Partition::default())).collect(),
                 bucket: BTreeMap::new(),

@@ -1,0 +1,113 @@
+//! No running job is ended, whatever Muster is told or not told.
+
+use muster_core::time::{Time, hours, minutes, seconds};
+use muster_sandbox::forge::JobState;
+use muster_sim::Mishap;
+use serde_json::json;
+
+use crate::scene::{GITHUB, ONE_BOOT, REPO, config, on, on_both, reply};
+
+#[test]
+fn a_job_that_comes_in_a_runners_last_idle_seconds_finishes() {
+    for idle_for in [298, 299, 300, 301, 304, 305] {
+        on_both("", async |scene| {
+            scene.jobs_take(minutes(10));
+            let spare = scene.spare_runner().await;
+            let moment = Time::from(spare.ecs.started_at.unwrap()) + seconds(idle_for);
+            scene.pass(moment.since(scene.now())).await;
+            let job = scene.queue();
+
+            scene.starts_within(seconds(35) + ONE_BOOT, &[job]).await;
+            scene.finish(&[job]).await;
+            assert_eq!(scene.calls("ecs:StopTask"), []);
+            assert!(idle_for >= 300 || scene.jobs_of_tasks()[0] == Some(job));
+        });
+    }
+}
+
+#[test]
+fn a_job_that_muster_cannot_see_finishes_even_if_github_lets_its_runner_be_deleted() {
+    for hide_busy in [false, true] {
+        on(GITHUB, "", async |scene| {
+            let spare = scene.spare_runner().await;
+            scene.on_forge(|forge| forge.settings.hide_busy = hide_busy);
+            scene.lose_webhooks(true);
+            scene.inject("/actions/runs", usize::MAX, Mishap::Fail);
+            scene.jobs_take(minutes(40));
+            let job = scene.queue();
+            scene.pass(minutes(30)).await;
+
+            assert_eq!((scene.calls("DELETE").len(), scene.is_registered(&spare)), (1, !hide_busy));
+            assert_eq!(scene.state_of(job), JobState::Running);
+            scene.heal();
+            scene.finish(&[job]).await;
+            assert_eq!(scene.jobs_of_tasks(), [Some(job)]);
+        });
+    }
+}
+
+#[test]
+fn a_job_that_starts_in_a_runners_twenty_ninth_idle_minute_gets_its_full_time() {
+    for unannounced in [false, true] {
+        on_both("idle_timeout = '30m'\njob_timeout = '1h'", async |scene| {
+            scene.spare_runner().await;
+            scene.pass(minutes(29)).await;
+            scene.lose_webhooks(unannounced);
+            scene.jobs_take(hours(1) - seconds(1));
+            let job = scene.queue();
+
+            scene.finish(&[job]).await;
+            assert_eq!(scene.jobs_of_tasks()[0], Some(job));
+            assert_eq!(scene.calls("ecs:StopTask"), []);
+        });
+    }
+}
+
+#[test]
+fn fifty_busy_runners_outlast_a_runner_list_that_fails_and_then_omits_one() {
+    const LIST: &str = "/actions/runners?";
+    on_both("max_runners = 50", async |scene| {
+        scene.jobs_take(minutes(30));
+        let jobs = scene.queue_many(50);
+        scene.starts_within(ONE_BOOT, &jobs).await;
+        let tasks = scene.tasks();
+        let all_but_one = Vec::from_iter(tasks[1..].iter().map(|task| {
+            json!({ "id": task.registration, "name": task.runner.name, "status": "offline", "busy": false })
+        }));
+        let partial = json!({ "total_count": 49, "runners": all_but_one }).to_string();
+
+        for (answer, failures) in
+            [(reply(403, "Forbidden"), 1), (reply(500, ""), 1), (reply(200, partial), 0)]
+        {
+            scene.heal();
+            scene.inject(LIST, usize::MAX, answer);
+            let asked = scene.calls(LIST).len();
+            scene.pass(minutes(4)).await;
+            assert_eq!(scene.next_metrics().await.failed_cleanups, failures);
+            assert!(scene.calls(LIST).len() > asked);
+        }
+        scene.heal();
+        scene.finish(&jobs).await;
+        assert_eq!((scene.calls("ecs:StopTask"), scene.calls("DELETE")), (vec![], vec![]));
+        assert_eq!(scene.tasks().len(), 50);
+    });
+}
+
+#[test]
+fn the_runners_of_a_pool_that_is_removed_finish_and_are_cleaned_up() {
+    on_both("[pools.old]\nlabels = ['old']\njob_timeout = '8h'", async |scene| {
+        scene.jobs_take(minutes(30));
+        let jobs = [(); 3].map(|()| scene.queue_in(REPO, &["old"]));
+        scene.pass(seconds(5)).await;
+        scene.cancel(jobs[2]);
+        scene.starts_within(ONE_BOOT, &jobs).await;
+        scene.deploy(&config(scene.name, "job_timeout = '1m'"));
+        scene.pass(minutes(20)).await;
+
+        let pools = scene.status().await.pools;
+        assert_eq!(pools.iter().find(|pool| pool.name == "old").map(|pool| pool.tally.busy), Some(2));
+        assert_eq!(scene.live_tasks().len(), 2, "the idle one has retired");
+        scene.finish(&jobs[..2]).await;
+        assert_eq!((scene.tasks().len(), scene.status().await.pools.len()), (3, 1));
+    });
+}

@@ -1,0 +1,13 @@
+//! Faults that dispatchers are known to meet, each played against the real engine in virtual time.
+//! `SEED` in the environment plays them with other latencies and boot times.
+
+mod breakers;
+mod busy_runners;
+mod capacity;
+mod discovery;
+mod events;
+mod leftovers;
+mod replacement;
+mod scale;
+mod scene;
+mod warmth;
