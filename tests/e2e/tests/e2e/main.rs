@@ -1,11 +1,15 @@
 //! One binary for all end-to-end tests, so that it is linked once.
 
 mod aws_stand_ins;
+mod capacity;
 mod functions;
 mod gitea_harness;
+mod gitea_life;
 mod github_stand_in;
 mod launch;
+mod life_cycle;
 mod operator;
+mod secrecy;
 mod stack;
 mod stack_ministack;
 mod stack_policy;
