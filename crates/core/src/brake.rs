@@ -30,7 +30,10 @@ impl Step {
             Cause::RegistrationRefused | Cause::RegistrationUnknown | Cause::Abandoned => {
                 Some(Self::Register(runner.scope.clone()))
             }
-            Cause::Transient | Cause::Throttled | Cause::Quota | Cause::NoCapacity | Cause::Config => {
+            // After RunTask has accepted a task, the same causes are failed boots: only a good boot disproves them.
+            Cause::Transient | Cause::Throttled | Cause::Quota | Cause::NoCapacity | Cause::Config
+                if runner.progress.task.is_none() =>
+            {
                 Some(Self::Launch(runner.pool.clone(), runner.size))
             }
             Cause::RateLimited | Cause::SpotInterruption => None,
@@ -52,8 +55,7 @@ impl Step {
     pub fn passed_by(&self, runner: &Runner, took_job: bool) -> bool {
         match self {
             Self::Register(_) => runner.progress.registration.is_some(),
-            // A lack of capacity can show only after RunTask has accepted the task.
-            Self::Launch(..) => runner.progress.task.is_some() && runner.cause() != Some(Cause::NoCapacity),
+            Self::Launch(..) => runner.progress.task.is_some(),
             Self::Boot(_) => took_job || runner.cause().is_some_and(Cause::was_online),
         }
     }
@@ -131,9 +133,10 @@ impl Brake {
 
     fn delays(&self) -> (Duration, Duration) {
         match self.last.cause {
+            Cause::Quota | Cause::NoCapacity => (seconds(2), minutes(1)),
             _ if matches!(self.step, Step::Boot(_)) => (seconds(10), minutes(4)),
             Cause::Config | Cause::RegistrationRefused => (seconds(2), minutes(4)),
-            Cause::Quota | Cause::NoCapacity => (seconds(2), minutes(1)),
+
             _ => (seconds(1), minutes(1)),
         }
     }

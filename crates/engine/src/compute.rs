@@ -121,17 +121,20 @@ impl Task {
 
 /// The shortage that ECS's text tells of, whichever exception or failure it comes in.
 pub fn shortage(text: &str) -> Option<Cause> {
-    const SIGNS: [(&str, Cause); 9] = [
+    const SIGNS: [(&str, Cause); 8] = [
         ("throttl", Cause::Throttled),
         ("requestlimitexceeded", Cause::Throttled),
         ("rate exceeded", Cause::Throttled),
         ("limit on the number of", Cause::Quota),
         ("capacity is unavailable", Cause::NoCapacity),
-        ("resource:", Cause::NoCapacity),
         ("no container instances", Cause::NoCapacity),
         ("insufficientfreeaddresses", Cause::NoCapacity),
         ("provisioning capacity limit", Cause::NoCapacity),
     ];
+    // In capitals only: a denied permission speaks of a "resource:" too.
+    if text.contains("RESOURCE:") {
+        return Some(Cause::NoCapacity);
+    }
     let text = text.to_lowercase();
     SIGNS.iter().find(|(sign, _)| text.contains(sign)).map(|(_, cause)| *cause)
 }

@@ -53,8 +53,13 @@ pub(super) struct Fleet<'a> {
 impl<'a> Fleet<'a> {
     pub fn survey(input: Input<'a>) -> Self {
         let facts = input.facts;
-        let takers: HashMap<&str, &Job> =
-            facts.jobs.values().filter_map(|job| Some((job.runner.as_deref()?, &job.value))).collect();
+        let mut takers: HashMap<&str, &Job> = HashMap::new();
+        for (name, job) in facts.jobs.values().filter_map(|job| Some((job.runner.as_deref()?, &job.value))) {
+            // A job that was cancelled as it was offered can name a runner that then took another.
+            if takers.get(name).is_none_or(|other| other.state != JobState::Running) {
+                takers.insert(name, job);
+            }
+        }
         let recorded = facts.runners.values().map(|runner| (&runner.value, true));
         let reserved =
             input.ledger.reservations.iter().filter(|runner| !facts.runners.contains_key(&runner.name));

@@ -137,6 +137,30 @@ fn a_runner_that_keeps_dying_before_any_job_opens_the_breaker() {
 }
 
 #[test]
+fn tasks_that_are_accepted_and_then_find_no_capacity_are_probed_one_at_a_time() {
+    let mut desk = Desk::new("");
+    (1..=10).for_each(|id| desk.queue(id, "acme/a"));
+    for runner in desk.launch() {
+        desk.end(&runner, Cause::NoCapacity);
+    }
+    desk.plan();
+    desk.wait(seconds(5));
+    assert_eq!((desk.launch().len(), desk.launch().len()), (1, 0));
+}
+
+#[test]
+fn a_runner_that_two_jobs_name_is_busy_while_either_runs() {
+    let mut desk = Desk::new("");
+    desk.queue(1, "acme/a");
+    let runner = desk.launch().remove(0);
+    desk.boot(&runner);
+    desk.start(1, &runner);
+    desk.write(Job { runner: Some(runner), ..job(2, "acme/a", &["ecs"], JobState::Done, desk.now) });
+    desk.wait(minutes(1));
+    assert_eq!(desk.plan().chores, []);
+}
+
+#[test]
 fn a_job_too_large_for_the_quota_does_not_hold_up_smaller_ones() {
     let mut desk = Desk::new("max_cpu = 16");
     desk.write(job(1, "acme/a", &["ecs", "cpu-16"], JobState::Queued, desk.now));

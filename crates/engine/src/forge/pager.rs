@@ -16,7 +16,11 @@ use crate::error::{CallError, Failure, Result};
 
 /// Stops a server whose pages never end.
 const MOST_PAGES: u32 = 2000;
-const TRIES_WHILE_SHIFTING: u32 = 3;
+const TRIES_OF_A_LISTING: u32 = 3;
+
+const LARGE_PAGES: &str = "per_page=100";
+/// For a list of which GitHub cannot render a large page within its own time limit, however often it is asked.
+const SMALL_PAGES: &str = "per_page=25";
 
 /// GitHub returns no more than this of a filtered list of runs.
 pub(super) const RESULT_CAP: usize = 1000;
@@ -176,28 +180,32 @@ impl Api {
 
     /// Every page of `path`, which may have a query.
     pub async fn list<T: Listed>(&self, path: &str, caller: As<'_>, rations: Option<&Rations>) -> Listing<T> {
-        let size = match self.forge.kind {
-            ForgeKind::Github => "per_page=100",
+        let mut size = match self.forge.kind {
+            ForgeKind::Github => LARGE_PAGES,
             // The server lowers this to its own limit without saying so.
             ForgeKind::Gitea => "limit=500",
         };
-        let first = format!("{}{}{size}", self.url(path), if path.contains('?') { '&' } else { '?' });
         let mut listing =
             Listing { items: Vec::new(), total: None, pages: 0, request_ids: Vec::new(), gap: None };
         let mut items = BTreeMap::new();
-        for _ in 0..TRIES_WHILE_SHIFTING {
+        for _ in 0..TRIES_OF_A_LISTING {
+            let first = format!("{}{}{size}", self.url(path), if path.contains('?') { '&' } else { '?' });
             let mut this_try = BTreeMap::new();
             listing.gap = self.read_pages(&first, caller, rations, &mut this_try, &mut listing).await.err();
-            if !matches!(listing.gap, Some(Gap::Shifted)) {
+            if listing.gap.is_none() {
                 // Rows of an earlier try may have left the list since.
-                items = if listing.gap.is_none() {
-                    this_try
-                } else {
-                    items.into_iter().chain(this_try).collect()
-                };
-                break;
+                items.clear();
             }
             items.extend(this_try);
+            match &listing.gap {
+                Some(Gap::Shifted) => {}
+                Some(Gap::Failed { error, .. })
+                    if size == LARGE_PAGES && matches!(error.status, Some(502 | 504)) =>
+                {
+                    size = SMALL_PAGES
+                }
+                _ => break,
+            }
         }
         Listing { items: items.into_values().collect(), ..listing }
     }

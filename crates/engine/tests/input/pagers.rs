@@ -28,6 +28,8 @@ enum Turn {
 struct Server {
     links: bool,
     page_size: usize,
+    /// A larger page takes too long.
+    most_rendered: usize,
     rows: Mutex<VecDeque<u64>>,
     turns: Mutex<VecDeque<Turn>>,
 }
@@ -51,15 +53,26 @@ impl Transport for Server {
         }
         let mut query = form_urlencoded::parse(request.uri().query().unwrap().as_bytes());
         let page: usize = query.find(|(name, _)| name == "page").map_or(1, |(_, page)| page.parse().unwrap());
+        let page_size = form_urlencoded::parse(request.uri().query().unwrap().as_bytes())
+            .find(|(name, _)| name == "per_page")
+            .map_or(usize::MAX, |(_, size)| size.parse().unwrap())
+            .min(self.page_size);
+        if page_size > self.most_rendered {
+            return Ok(Response::builder().status(502).body(Bytes::new()).unwrap());
+        }
         let rows = self.rows.lock().unwrap();
         let jobs = rows
             .iter()
-            .skip((page - 1) * self.page_size)
-            .take(self.page_size)
+            .skip((page - 1) * page_size)
+            .take(page_size)
             .map(|id| json!({ "id": id, "run_id": 1, "status": "queued" }));
         let mut response = Response::builder();
-        if self.links && page * self.page_size < rows.len() {
-            let url = |page| format!("https://forge.example/api/v3/repositories/1/jobs?a=b,c&page={page}");
+        if self.links && page * page_size < rows.len() {
+            let url = |page| {
+                format!(
+                    "https://forge.example/api/v3/repositories/1/jobs?a=b,c&per_page={page_size}&page={page}"
+                )
+            };
             response = response
                 .header("link", format!("<{}>; rel=\"first\", <{}>; rel=\"next\"", url(1), url(page + 1)));
         }
@@ -70,14 +83,19 @@ impl Transport for Server {
 }
 
 /// The ids that were listed, whether the listing was called complete, and the ids that the server has at the end.
-fn list(github: bool, rows: u64, page_size: usize, turns: Vec<Turn>) -> (BTreeSet<u64>, bool, BTreeSet<u64>) {
+fn list(
+    github: bool,
+    rows: u64,
+    (page_size, most_rendered): (usize, usize),
+    turns: Vec<Turn>,
+) -> (BTreeSet<u64>, bool, BTreeSet<u64>) {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(async {
         let kind = if github { "github" } else { "gitea" };
         let text = format!("[forges.a]\nkind = \"{kind}\"\nurl = \"https://forge.example\"\nrepos = [\"*\"]\n[pools.a]\nlabels = [\"a\"]");
         let forge = Config::parse("muster.toml", &text).unwrap().forges["a"].clone();
-        let server = Arc::new(Server { links: github, page_size, rows: Mutex::new((0..rows).collect()), turns: Mutex::new(turns.into()) });
+        let server = Arc::new(Server { links: github, page_size, most_rendered, rows: Mutex::new((0..rows).collect()), turns: Mutex::new(turns.into()) });
         let secrets = Secrets::new([("a".into(), ForgeSecrets { token: Some("token".into()), ..ForgeSecrets::default() })]);
         let clock = Clock::starting_at(Time(0));
         let api = Api::new(forge, server.clone(), Arc::new(SecretCache::new(Arc::new(secrets), clock)), None, clock, seconds(10));
@@ -97,17 +115,23 @@ fn turn() -> impl Strategy<Value = Turn> {
     ]
 }
 
+#[test]
+fn pages_that_github_gives_up_on_are_asked_for_again_smaller() {
+    let (listed, complete, _) = list(true, 88, (100, 30), Vec::new());
+    assert!(complete && listed.len() == 88);
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
     fn a_steady_list_is_complete_at_any_length_and_page_size(github: bool, rows in 0..300_u64, page_size in 1..=100_usize) {
-        prop_assert_eq!(list(github, rows, page_size, Vec::new()), ((0..rows).collect(), true, (0..rows).collect()));
+        prop_assert_eq!(list(github, rows, (page_size, 100), Vec::new()), ((0..rows).collect(), true, (0..rows).collect()));
     }
 
     #[test]
     fn a_listing_that_is_called_complete_lacks_no_row(github: bool, rows in 0..300_u64, page_size in 10..=100_usize, turns in prop::collection::vec(turn(), 0..20)) {
-        let (listed, complete, remaining) = list(github, rows, page_size, turns);
+        let (listed, complete, remaining) = list(github, rows, (page_size, 100), turns);
         prop_assert!(!complete || listed == remaining, "listed {listed:?} of {remaining:?}");
     }
 }

@@ -21,6 +21,14 @@ fn a_stopped_task_is_read_by_its_stop_code_and_its_runners_exit_code() {
         (
             &Value::Null,
             "TaskFailedToStart",
+            "not authorized to perform: ssm:GetParameters on resource: arn",
+            Value::Null,
+            Cause::CouldNotStart,
+        ),
+        (&Value::Null, "TaskFailedToStart", "RESOURCE:MEMORY", Value::Null, Cause::NoCapacity),
+        (
+            &Value::Null,
+            "TaskFailedToStart",
             "Capacity is unavailable at this time.",
             Value::Null,
             Cause::NoCapacity,
