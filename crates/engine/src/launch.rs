@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use muster_core::facts::{Stored, key};
-use muster_core::runner::{Cause, End, Runner, TaskSighting};
+use muster_core::runner::{Cause, End, Runner, RunnerState, TaskSighting};
+use muster_core::time::minutes;
 
 use crate::bucket::credential_key;
 use crate::compute::Launch;
@@ -58,8 +59,10 @@ impl Dispatcher {
     }
 
     pub async fn resume(&self, name: &str) -> Result<()> {
+        // A sweep frees the place of a runner that has long had no task, so none may be started around that time.
+        let too_late = |runner: &Runner| runner.should_be_visible(self.now() + minutes(2));
         match self.table.get::<Runner>(&key::runner(name)).await? {
-            Some(record) if record.holds_place() && record.progress.task.is_none() => {
+            Some(record) if record.state() == RunnerState::Reserved && !too_late(&record) => {
                 self.start(record, true).await.map(drop)
             }
             _ => Ok(()),
