@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::fleet::{Fleet, Member, Role};
 use super::{Input, Plan, Wait};
 use crate::config::ForgeKind;
-use crate::job::{Job, JobState};
+use crate::job::{Job, JobState, Source};
 use crate::ledger::Ledger;
 use crate::repo::Scope;
 use crate::route::{Refusal, Route, route};
@@ -39,15 +39,7 @@ pub(super) struct Queue<'a> {
 
 impl<'a> Queue<'a> {
     pub fn gather(input: Input<'a>, plan: &mut Plan) -> Self {
-        let mut queued: Vec<&Job> = input
-            .facts
-            .jobs
-            .values()
-            .map(|job| &job.value)
-            .filter(|job| job.state == JobState::Queued)
-            .collect();
-        queued.sort_by_key(|job| job.since);
-
+        let queued = oldest_first(input);
         let mut queue = Self { demands: Vec::new(), unpaired: Vec::with_capacity(queued.len()) };
         let mut routed: HashMap<_, Result<usize, Refusal>> = HashMap::new();
         let mut positions = HashMap::new();
@@ -142,6 +134,17 @@ impl<'a> Queue<'a> {
             });
         }
     }
+}
+
+/// A job that a scan found late does not go behind jobs that the forge made after it, which have higher ids.
+fn oldest_first(input: Input<'_>) -> Vec<&Job> {
+    let (mut line, mut earliest) = (Vec::new(), Time(i64::MAX));
+    for job in input.facts.jobs.values().rev().filter(|job| job.state == JobState::Queued) {
+        earliest = earliest.min(job.since);
+        line.push((if job.found_by == Source::Scan { earliest } else { job.since }, &job.value));
+    }
+    line.sort_by_key(|(since, job)| (*since, job.id));
+    line.into_iter().map(|(_, job)| job).collect()
 }
 
 fn parked_until(job: &Job, ledger: &Ledger, now: Time) -> Option<Time> {

@@ -43,7 +43,7 @@ pub fn tally(input: Input<'_>) -> BTreeMap<String, PoolTally> {
     for demand in Queue::gather(input, &mut Plan::default()).demands {
         let pool = pools.entry(demand.route.pool.name.clone()).or_default();
         pool.queued += demand.jobs.len();
-        let longest = demand.jobs.first().map_or(0, |job| input.now.since(job.since).as_secs());
+        let longest = demand.jobs.iter().map(|job| input.now.since(job.since).as_secs()).max().unwrap_or(0);
         pool.oldest_wait_seconds = pool.oldest_wait_seconds.max(longest);
     }
     for member in Fleet::survey(input).members.iter().filter(|member| !member.runner.progress.cleaned) {
