@@ -2,6 +2,7 @@
 
 use muster_core::job::Sighting;
 use muster_core::repo::{Repo, Scope};
+use serde::{Deserialize, Serialize};
 
 use super::pager::Page;
 use super::wire::WireJob;
@@ -10,6 +11,28 @@ use crate::error::Result;
 
 /// A run of any of these can hold a queued job. The first two nearly always do the holding.
 pub const LIVE_RUN_STATUSES: [&str; 5] = ["queued", "in_progress", "waiting", "pending", "requested"];
+
+/// Kept with its ETag for every repository, so it is small.
+#[derive(Serialize, Deserialize)]
+pub struct NewestRuns {
+    pub live: Vec<Run>,
+    pub completed: Vec<u64>,
+    pub has_older: bool,
+}
+
+impl NewestRuns {
+    fn of(reply: &Reply) -> Result<Self> {
+        let page = Page::<Run>::of(reply)?;
+        let has_older = page.total_count > Some(page.items.len());
+        let (completed, live): (Vec<_>, _) =
+            page.items.into_iter().partition(|run| run.status == "completed");
+        Ok(Self { live, completed: completed.iter().map(|run| run.id).collect(), has_older })
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = u64> {
+        self.live.iter().map(|run| run.id).chain(self.completed.iter().copied())
+    }
+}
 
 impl Api {
     /// `None` if the forge answers 404.
@@ -43,13 +66,9 @@ impl Api {
     }
 
     /// GitHub only. The newest runs, unfiltered: filters go through a search index, which can be stale.
-    /// Also returns whether there are older ones.
-    pub async fn newest_runs(&self, repo: &Repo, rations: Option<&Rations>) -> Result<(Vec<Run>, bool)> {
+    pub async fn newest_runs(&self, repo: &Repo, rations: Option<&Rations>) -> Result<NewestRuns> {
         let url = self.url(&format!("/repos/{repo}/actions/runs?exclude_pull_requests=true&per_page=30"));
-        let page =
-            self.fetch(&url, As::Owner(&Scope::Repo(repo.clone())), rations, Page::<Run>::of).await?.content;
-        let has_more = page.total_count > Some(page.items.len());
-        Ok((page.items, has_more))
+        Ok(self.fetch(&url, As::Owner(&Scope::Repo(repo.clone())), rations, NewestRuns::of).await?.content)
     }
 
     /// GitHub only. Past the cap on results, it goes on from the oldest run that it has seen.

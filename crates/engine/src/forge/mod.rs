@@ -11,7 +11,7 @@ pub(crate) mod wire;
 
 pub use self::app::app_jwt;
 pub use self::client::{Api, As, Reply};
-pub use self::jobs::LIVE_RUN_STATUSES;
+pub use self::jobs::{LIVE_RUN_STATUSES, NewestRuns};
 pub use self::pager::{Gap, Listed, Listing};
 pub use self::rations::{PageCache, Rations};
 pub use self::runners::{Registration, Removal};

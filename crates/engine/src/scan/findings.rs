@@ -109,11 +109,9 @@ impl Scan<'_> {
             &listing,
             Some(listing.items.iter().filter(|job| dispatcher.wants_runner(job)).count()),
         );
-        if listing
-            .gap
-            .as_ref()
-            .is_none_or(|gap| matches!(gap, Gap::Shifted) || (run_id.is_some() && gap.has_status(&[404])))
-        {
+        if listing.gap.as_ref().is_none_or(|gap| {
+            matches!(gap, Gap::Shifted) || (matches!(scope, Scope::Repo(_)) && gap.has_status(&[404]))
+        }) {
             let shown: BTreeSet<_> = listing.items.iter().map(|job| job.id).collect();
             let expected = match scope {
                 Scope::Repo(repo) => self.tracked.range(repo..=repo),

@@ -15,7 +15,7 @@ use crate::forge::wire::parse_time;
 use crate::forge::{Gap, LIVE_RUN_STATUSES, Run};
 use crate::record::log_listing;
 
-/// A run that seems unchanged is listed this often all the same.
+/// A run that seems unchanged is listed again all the same: after this, or after half its age.
 const RELIST_AFTER: Duration = seconds(270);
 /// A new run's jobs appear over a few seconds.
 const RUN_FILLS_WITHIN: Duration = seconds(20);
@@ -87,16 +87,15 @@ impl Scan<'_> {
         live: &mut BTreeSet<u64>,
     ) -> Result<(), Gap> {
         let (api, rations) = (&self.dispatcher.api, Some(&self.rations));
-        let (newest, has_more) = api.newest_runs(repo, rations).await?;
-        if has_more && newest.iter().all(|run| run.id > memory.newest_run) {
-            // More has happened than one page shows.
+        let newest = api.newest_runs(repo, rations).await?;
+        memory.glanced_at = self.now();
+        if newest.ids().all(|id| id > memory.newest_run) {
+            // More may have happened than one page shows.
             depth = depth.max(Depth::Common);
         }
-        let mut fresh = BTreeSet::new();
-        for run in &newest {
-            fresh.insert(run.id);
-            self.note_run(repo, run, memory, live);
-        }
+        newest.live.iter().for_each(|run| memory.note_run(run, live));
+        // One whose jobs the table still has as live is listed once more, as a run that is new to the memory.
+        memory.runs.retain(|id, _| !newest.completed.contains(id));
 
         let statuses = match depth {
             Depth::Newest => &[],
@@ -105,37 +104,18 @@ impl Scan<'_> {
         };
         // If that page holds every run there is, filters can add nothing.
         let mut found = Ok(());
-        for status in statuses.iter().filter(|_| has_more) {
+        for status in statuses.iter().filter(|_| newest.has_older) {
             let listing = api.runs(repo, status, rations).await;
             log_listing(&format!("{status} runs"), repo, None, &listing, None);
-            for run in listing.items.iter().filter(|run| !fresh.contains(&run.id)) {
-                self.note_run(repo, run, memory, live);
+            for run in listing.items.iter().filter(|run| newest.ids().all(|id| id != run.id)) {
+                memory.note_run(run, live);
             }
             found = found.and(listing.gap.map_or(Ok(()), Err));
         }
         if found.is_ok() {
-            memory.newest_run = fresh.last().copied().unwrap_or(0);
+            memory.newest_run = newest.ids().max().unwrap_or(0);
         }
         found
-    }
-
-    fn note_run(&self, repo: &Repo, run: &Run, memory: &mut RepoMemory, live: &mut BTreeSet<u64>) {
-        let tracked =
-            || self.tracked.get(repo).is_some_and(|jobs| jobs.iter().any(|job| job.run_id == run.id));
-        if run.status != "completed" {
-            live.insert(run.id);
-        } else if !tracked() {
-            memory.runs.remove(&run.id);
-            return;
-        }
-        let remembered = memory.runs.entry(run.id).or_default();
-        let (stage, updated_at) =
-            ((run.status.clone(), run.run_attempt), parse_time(&run.updated_at).unwrap_or_default());
-        // A run without jobs to watch has only its own time to show that something has happened.
-        if stage != remembered.stage || (remembered.open.is_empty() && updated_at > remembered.updated_at) {
-            remembered.due_at = Time(0);
-        }
-        (remembered.stage, remembered.updated_at) = (stage, updated_at);
     }
 
     /// A run gains a queued job only when another of its jobs ends or is approved. While the table watches all
@@ -159,9 +139,31 @@ impl Scan<'_> {
             (_, true) => asked_at,
             // Between two stages, or a ghost that will never have a job: the longer it lasts, the rarer the look.
             (true, _) => asked_at + (age.saturating_sub(minutes(2)) / 4).min(hours(6)),
-            (false, _) => asked_at + RELIST_AFTER,
+            // A long backlog must not spend the calls that finding new jobs needs.
+            (false, _) => asked_at + (age / 2).clamp(RELIST_AFTER, hours(1)),
         };
         run.open = open;
         Ok(())
+    }
+}
+
+impl RepoMemory {
+    fn note_run(&mut self, run: &Run, live: &mut BTreeSet<u64>) {
+        live.insert(run.id);
+        let remembered = self.runs.entry(run.id).or_default();
+        let (stage, updated_at) =
+            ((run.status.clone(), run.run_attempt), parse_time(&run.updated_at).unwrap_or_default());
+        // The start of a run's first job adds no other.
+        let just_started =
+            remembered.stage == ("queued".into(), run.run_attempt) && run.status == "in_progress";
+        let changed = match remembered.open[..] {
+            // A run without jobs to watch has only its own time to show that something has happened.
+            [] => stage != remembered.stage || updated_at > remembered.updated_at,
+            _ => stage != remembered.stage && !just_started,
+        };
+        if changed {
+            remembered.due_at = Time(0);
+        }
+        (remembered.stage, remembered.updated_at) = (stage, updated_at);
     }
 }

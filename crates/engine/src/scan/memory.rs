@@ -16,7 +16,7 @@ use crate::forge::PageCache;
 use crate::lock;
 
 /// How long after its last job a repository is looked at on every pass.
-const ACTIVE_FOR: Duration = minutes(10);
+const ACTIVE_FOR: Duration = minutes(12);
 const DISCOVER_EVERY: Duration = seconds(270);
 /// Up to here discovery is one conditional call, and is made on every pass.
 const REPOS_PER_PAGE: usize = 100;
@@ -40,6 +40,7 @@ pub(crate) struct Memory {
 #[serde(default)]
 pub(super) struct RepoMemory {
     pub active_until: Time,
+    /// When calls run short, the active repository that was looked at longest ago is next.
     pub glanced_at: Time,
     /// The rotation's cursor: the repository that was tried longest ago is next.
     pub tried_at: Time,
@@ -89,7 +90,6 @@ impl RepoMemory {
     }
 
     pub fn note_visit(&mut self, depth: Depth, outcome: Outcome, at: Time) {
-        self.glanced_at = at;
         if outcome == Outcome::Postponed {
             return;
         }

@@ -36,8 +36,6 @@ pub(super) enum Outcome {
 /// Active repositories alternate with the rotation, so that neither starves the other when calls run short.
 pub(super) fn itinerary(memory: &Memory, forge: &Forge, now: Time) -> Vec<(Repo, Depth)> {
     let count = memory.repos.len();
-    let share =
-        |period: Duration| (count as f64 * forge.scan_interval().div_duration_f64(period)).ceil() as usize;
     let longest_ago = |time: fn(&RepoMemory) -> Time| {
         let mut repos: Vec<_> = memory.repos.iter().collect();
         repos.sort_by_key(|(_, remembered)| time(remembered));
@@ -50,22 +48,19 @@ pub(super) fn itinerary(memory: &Memory, forge: &Forge, now: Time) -> Vec<(Repo,
         .filter(|repo| repo.tried_at + ROTATION <= now + forge.scan_interval() / 2)
         .count();
     // Gitea has no allowance to spare, and without webhooks the scan is all there is.
-    let turn = if forge.kind == ForgeKind::Gitea || !forge.webhooks {
-        count
-    } else {
-        share(ROTATION).max(overdue).max(FEW)
-    };
-    let rotation: Vec<_> = longest_ago(|repo| repo.tried_at).into_iter().take(turn).collect();
+    let period =
+        if forge.kind == ForgeKind::Gitea || !forge.webhooks { forge.scan_interval() } else { ROTATION };
+    let share = (count as f64 * forge.scan_interval().div_duration_f64(period)).ceil() as usize;
+    let mut rotation = longest_ago(|repo| repo.tried_at);
+    rotation.truncate(share.max(overdue).max(FEW));
 
-    let mut by_full_visit = rotation.clone();
-    by_full_visit.sort_by_key(|(_, remembered)| remembered.fully_tried_at);
+    // Full visits are spread evenly, so that they keep their share when the pass is cut short.
+    let visits_per_full_one = if count <= FEW { 1 } else { FULL_ROTATION.div_duration_f64(period) as usize };
+    let in_full = rotation
+        .chunks(visits_per_full_one)
+        .filter_map(|group| group.iter().min_by_key(|(_, remembered)| remembered.fully_tried_at));
     let mut depths: BTreeMap<_, _> = rotation.iter().map(|(repo, _)| (*repo, Depth::Common)).collect();
-    depths.extend(
-        by_full_visit
-            .iter()
-            .take(if count <= FEW { count } else { share(FULL_ROTATION) })
-            .map(|(repo, _)| (*repo, Depth::Full)),
-    );
+    depths.extend(in_full.map(|(repo, _)| (*repo, Depth::Full)));
 
     let mut active = longest_ago(|repo| repo.glanced_at)
         .into_iter()
