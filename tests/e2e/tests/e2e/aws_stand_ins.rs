@@ -14,7 +14,7 @@ use aws_sdk_ecs::config::{Credentials, SharedCredentialsProvider};
 use aws_sdk_ecs::error::ProvideErrorMetadata;
 use muster_sandbox::aws::{Aws, REGION};
 
-fn sdk(aws: &Aws) -> SdkConfig {
+pub fn sdk(aws: &Aws) -> SdkConfig {
     let credentials = Credentials::new("tester", "sandbox", None, None, "test");
     SdkConfig::builder()
         .behavior_version(BehaviorVersion::latest())

@@ -14,3 +14,4 @@ mod stack;
 mod stack_ministack;
 mod stack_policy;
 mod start_script;
+mod store_contract;
