@@ -21,6 +21,8 @@ pub struct Conditions {
     pub hold_webhooks: bool,
     /// How long a healthy world may neglect a job, or keep a useless task or credential.
     pub patience: Duration,
+    /// Adds the longest rotation that a scan has reported to the patience.
+    pub wait_for_rotation: bool,
 
     pub webhooks_dropped: f64,
     pub webhooks_doubled: f64,
@@ -71,6 +73,7 @@ impl Default for Conditions {
             schedule: true,
             hold_webhooks: false,
             patience: minutes(15),
+            wait_for_rotation: false,
             webhooks_dropped: 0.0,
             webhooks_doubled: 0.0,
             webhooks_reordered: 0.0,

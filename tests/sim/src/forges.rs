@@ -114,6 +114,7 @@ impl State {
             self.note_job_event(site, &event);
             let Site { forge, connected, .. } = &self.sites[site];
             let Some(job) = forge.job(event.job) else { continue };
+            tracing::info!(job = job.id, run = job.run, runner = ?job.runner, change = ?event.change, "on the forge");
             let ring = |task: &TaskId| self.cluster.tasks[task].bell.notify_one();
             match event.change {
                 Change::Queued if job.spec.labels.iter().any(|label| label == HOSTED) => {

@@ -16,13 +16,20 @@ struct Arguments {
     /// Fifty make a million jobs
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     days: u16,
+    /// For a run of less than a day
+    #[arg(long, conflicts_with = "days", value_parser = clap::value_parser!(u64).range(1..24))]
+    hours: Option<u64>,
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
     repos: u16,
+    /// Write the engine's log, and each job's changes, to standard error
+    #[arg(long)]
+    log: bool,
 }
 
 fn main() -> ExitCode {
-    let Arguments { preset, seed, days, repos } = Arguments::parse();
-    let report = Trial { preset, seed, repos: repos.into(), hours: u64::from(days) * 24 }.run();
+    let Arguments { preset, seed, days, hours, repos, log } = Arguments::parse();
+    let report =
+        Trial { preset, seed, repos: repos.into(), hours: hours.unwrap_or(u64::from(days) * 24), log }.run();
     print!("{report}");
     if report.breaches.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -12,6 +12,8 @@ use crate::workload::{Habits, OWNER, Workload};
 use crate::{Conditions, Outage, Report, World, simulate};
 
 const CALLS_PER_HOUR: u32 = 12_500;
+/// With more, the scan may slow down.
+const REPOS_IN_STRIDE: usize = 300;
 const OUTAGE: Duration = minutes(30);
 const OUTAGES: [Outage; 7] = [
     Outage::Forges,
@@ -44,6 +46,7 @@ pub struct Trial {
     pub repos: usize,
     /// Of pushing. The world then gets time to settle.
     pub hours: u64,
+    pub log: bool,
 }
 
 impl Preset {
@@ -54,9 +57,9 @@ impl Preset {
         let overlap = if self == Self::Calm { "" } else { r#""fargate", "# };
         let (spend, github_options, gitea_options) = match self {
             Self::Options => (
-                "spend.daily_limit = 120",
+                "spend.daily_limit = 220",
                 r#"scope = "organization", warm_runners = 5, spot = true, max_cpu = 4, max_memory = "16GB",
-                   warm_schedule = { days = "mon-fri", from = "07:00", to = "19:00", time_zone = "Europe/Berlin" }"#,
+                   warm_schedule = { days = "mon-fri", from = "07:00", to = "19:00", time_zone = "Asia/Tokyo" }"#,
                 r#"prewarm.branches = ["main"], fair_share = true, max_runners_per_repo = 30, spot = true,
                    max_cpu = 4, max_memory = "16GB""#,
             ),
@@ -88,6 +91,7 @@ impl Preset {
 impl Trial {
     pub fn run(self) -> Report {
         simulate(self.seed, &self.preset.config(), async |world| {
+            let _log = self.log.then(|| world.show_log());
             self.prepare(world);
             let mut workload = Workload::new(world, self.preset.habits(self.repos), self.seed);
             let (beginning, outages) = (world.now(), tokio::spawn(self.cause_outages(world.clone())));
@@ -117,6 +121,7 @@ impl Trial {
                 github.settings.filtered_lists = FilteredLists::Stale(SignedDuration::from_secs(10));
             });
         }
+        world.set(|conditions| conditions.wait_for_rotation = self.repos > REPOS_IN_STRIDE);
     }
 
     /// One in each half of a day, or of a shorter run. The kinds take turns.

@@ -18,6 +18,8 @@ use crate::world::{State, World};
 const ROUND: Duration = seconds(20);
 /// A registration that no record accounts for is found by the slowest rotation, so it gets this many patiences.
 const PATIENCES_FOR_A_REGISTRATION: u32 = 4;
+/// Fargate bills from the image pull, which comes at least this long after RunTask.
+const UNBILLED: Duration = seconds(2);
 const SETTLES_WITHIN: Duration = hours(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -185,7 +187,7 @@ impl State {
     }
 
     fn cost(&self, task: &SimTask, from: Time, until: Time) -> f64 {
-        let time = until.since(task.launched_at.max(from));
+        let time = until.since(from.max(task.launched_at + UNBILLED));
         hourly_cost(&self.config, &task.runner) * time.div_duration_f64(hours(1))
     }
 
@@ -197,50 +199,69 @@ impl State {
         running + if settled_on == day { settled } else { 0.0 }
     }
 
-    /// A job is neglected while the places that run no job would do for it and for all that come before it.
+    fn patience(&self) -> Duration {
+        self.conditions.patience + self.figures.reported_bound * u32::from(self.conditions.wait_for_rotation)
+    }
+
     fn judge_waits(&mut self) {
-        let config = self.config.clone();
-        // Muster may stop a little early: it pays Fargate's minimum, and for a task until it hears of its end.
+        let config = &self.config;
+        // Muster may stop a little early: it counts a task from RunTask until it hears of its end.
         if config.spend.daily_limit.is_some_and(|limit| self.spent_until(self.clock.now()) >= limit * 0.98) {
             return;
         }
-        let mut line: Vec<_> = self.referee.queued.iter().collect();
-        line.sort_by_key(|(_, job)| job.since);
-        let mut neglected = Vec::new();
-        for pool in config.pools.values() {
-            let mut taken = HashMap::new();
-            for task in self.cluster.live().filter(|task| task.runner.pool == pool.name && task.job.is_some())
-            {
-                *taken.entry(task.runner.scope.clone()).or_insert(0) += 1;
-            }
-            let room = pool.max_runners().saturating_sub(taken.values().sum()) as usize;
-            let mut waiting: Vec<_> = line.iter().filter(|(_, job)| job.pool == pool.name).collect();
-            waiting.retain(|(_, job)| {
-                let taken = taken.entry(pool.scope_for(&job.repo)).or_insert(0);
-                *taken += 1;
-                pool.max_runners_per_repo.is_none_or(|cap| *taken <= cap)
-            });
-            // With fair shares any job may come before any other.
-            if !pool.fair_share || waiting.len() <= room {
-                neglected.extend(waiting.into_iter().take(room).map(|(key, _)| **key));
-            }
-        }
-        for key in neglected {
+        let patience = self.patience();
+        for key in self.jobs_with_room() {
             let job = self.referee.queued.get_mut(&key).expect("it was just there");
             job.neglected += ROUND;
             self.figures.longest_neglect = self.figures.longest_neglect.max(job.neglected);
-            if just_passed(job.neglected, self.conditions.patience) {
+            if just_passed(job.neglected, patience) {
                 let what = format!("job {} of {} has been queued since {}", key.1, job.repo, job.since);
                 self.breach(Promise::Stranded, what);
             }
         }
     }
 
+    /// Those for which the places that run no job would do, after all that come before them.
+    fn jobs_with_room(&self) -> Vec<(usize, JobId)> {
+        let mut line: Vec<_> = self.referee.queued.iter().collect();
+        line.sort_by_key(|(_, job)| job.since);
+        let (mut with_room, mut held_since) = (Vec::new(), HashMap::new());
+        for pool in self.config.pools.values() {
+            let mut taken = HashMap::new();
+            let used = self.cluster.live().filter(|task| task.runner.pool == pool.name && task.job.is_some());
+            used.for_each(|task| *taken.entry(task.runner.scope.clone()).or_insert(0) += 1);
+            let mut room = pool.max_runners().saturating_sub(taken.values().sum()) as usize;
+            let waiting = || line.iter().filter(|(_, job)| job.pool == pool.name);
+            // With fair shares any job may come before any other.
+            if pool.fair_share && waiting().count() > room {
+                room = 0;
+            }
+            for &(key, job) in waiting() {
+                let taken = taken.entry(pool.scope_for(&job.repo)).or_insert(0);
+                if room > 0 && pool.max_runners_per_repo.is_none_or(|cap| *taken < cap) {
+                    (room, *taken) = (room - 1, *taken + 1);
+                    with_room.push((*key, job, pool));
+                } else {
+                    held_since.entry((&pool.name, &job.repo)).or_insert(job.since);
+                }
+            }
+        }
+        // Where labels overlap, the forge gives a job's runner to an older job whose own pool is full.
+        with_room.retain(|(_, job, own)| {
+            let mut rivals = self.config.pools.values().filter(|pool| pool.forge == own.forge);
+            !rivals.any(|pool| {
+                pool.labels.iter().all(|label| own.offers(label))
+                    && held_since.get(&(&pool.name, &job.repo)).is_some_and(|since| *since < job.since)
+            })
+        });
+        with_room.into_iter().map(|(key, ..)| key).collect()
+    }
+
     fn judge_litter(&mut self) {
         let before = std::mem::take(&mut self.referee.litter);
         for (what, patiences) in self.litter() {
             let kept = before.get(&what).copied().unwrap_or_default() + ROUND;
-            if just_passed(kept, self.conditions.patience * patiences) {
+            if just_passed(kept, self.patience() * patiences) {
                 self.breach(Promise::Leaked, format!("{what} for {kept:?}"));
             }
             self.referee.litter.insert(what, kept);

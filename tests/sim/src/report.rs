@@ -49,7 +49,7 @@ fn spread(samples: &Samples) -> String {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         use Promise::{Killed, Leaked, OverTheCap, Overspent, Stranded, Trespassed};
-        let (Trial { preset, seed, repos, hours }, figures) = (self.trial, &self.figures);
+        let (Trial { preset, seed, repos, hours, .. }, figures) = (self.trial, &self.figures);
         writeln!(f, "{preset:?}, seed {seed}, {repos} repositories, {hours} hours")?;
         for promise in [Stranded, Killed, OverTheCap, Leaked, Trespassed, Overspent] {
             row(

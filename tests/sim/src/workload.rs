@@ -73,9 +73,9 @@ impl Workload {
     /// Keeps pushing until `end`.
     pub async fn work_until(&mut self, end: Time) {
         while self.world.now() < end {
-            // Noon is nearly six times as busy as midnight.
+            // Noon in Tokyo is nearly six times as busy as midnight, so even a short run has a busy morning.
             let day = self.world.now().0 as f64 / hours(24).as_millis() as f64;
-            let bustle = 1.0 - 0.7 * (day * TAU).cos();
+            let bustle = 1.0 + 0.7 * ((day - 3.0 / 24.0) * TAU).cos();
             self.world.pass(self.mean_gap.mul_f64(-(1.0 - self.rng.f64()).ln() / bustle)).await;
             self.start_run();
         }

@@ -10,6 +10,9 @@ use muster_engine::clock::Clock;
 use muster_engine::metrics::Metrics;
 use muster_engine::secrets::{ForgeSecrets, Secrets};
 use muster_sandbox::forge::{TOKEN, WEBHOOK_SECRET};
+use tracing::subscriber::DefaultGuard;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::time::FormatTime;
 
 use crate::conditions::Conditions;
 use crate::ecs::Cluster;
@@ -107,9 +110,21 @@ impl World {
         self.clock.now()
     }
 
+    /// Writes the engine's log to standard error, in virtual time, for as long as the guard lives.
+    pub fn show_log(&self) -> DefaultGuard {
+        let log = tracing_subscriber::fmt().with_timer(self.clone()).with_target(false);
+        tracing::subscriber::set_default(log.with_writer(std::io::stderr).finish())
+    }
+
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         // There is one thread, so waiting would be for ever.
         self.state.try_lock().expect("the world is not used inside its own closures, nor after a panic")
+    }
+}
+
+impl FormatTime for World {
+    fn format_time(&self, line: &mut Writer<'_>) -> std::fmt::Result {
+        write!(line, "{:.3}", self.now().timestamp())
     }
 }
 

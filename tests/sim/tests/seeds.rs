@@ -1,0 +1,58 @@
+//! Quick seeds: a busy hour or two of each preset. `muster-sim` runs whole days.
+
+use muster_core::time::{minutes, seconds};
+use muster_sim::{Preset, Report, Trial};
+
+fn trial(preset: Preset, seed: u64, repos: usize) -> Report {
+    let report = Trial { preset, seed, repos, hours: 1, log: false }.run();
+    assert!(report.breaches.is_empty() && report.figures.waits.count() > 500, "{report}");
+    report
+}
+
+#[test]
+fn without_faults_each_job_gets_one_runner_as_soon_as_an_ideal_dispatcher_would_give_it() {
+    let report = trial(Preset::Calm, 1, 30);
+    let figures = &report.figures;
+
+    assert_eq!(figures.tasks, figures.waits.count() as u64, "{report}");
+    assert!(figures.waits.within(0.5) <= figures.boots.within(0.5) + seconds(3), "{report}");
+}
+
+#[test]
+fn faults_cost_few_runners_and_little_time() {
+    let report = trial(Preset::Faults, 1, 30);
+
+    assert!(report.figures.deaths > 0 && report.figures.runners_per_job() <= 1.03, "{report}");
+    assert!(report.figures.waits.within(0.99) <= seconds(180), "{report}");
+}
+
+#[test]
+fn the_promises_hold_through_every_kind_of_outage() {
+    // The seed picks the first of a run's two kinds.
+    for seed in [0, 2, 4, 6] {
+        trial(Preset::Storm, seed, 15);
+    }
+}
+
+#[test]
+fn the_promises_hold_with_every_option_on() {
+    trial(Preset::Options, 1, 15);
+}
+
+#[test]
+fn three_hundred_repositories_are_scanned_within_githubs_limits() {
+    let report = trial(Preset::Github, 1, 300);
+    let figures = &report.figures;
+
+    assert!(figures.refused_reads == 0 && figures.most_paid_reads_in_an_hour <= 12_500 / 2, "{report}");
+    assert!(figures.found_in_any_repo.count() > 20, "{report}");
+    assert!(figures.found_in_any_repo.within(0.99) <= minutes(6), "{report}");
+}
+
+#[test]
+fn a_seed_decides_everything() {
+    let [once, again, other] = [7, 7, 8].map(|seed| trial(Preset::Storm, seed, 5));
+
+    assert!(once.figures == again.figures && once.figures != other.figures);
+    assert_eq!(once.to_string(), again.to_string());
+}
