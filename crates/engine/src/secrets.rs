@@ -118,8 +118,13 @@ impl SecretCache {
     pub async fn of(&self, forge: &str, max_age: Duration) -> Result<ForgeSecrets> {
         let mut last_read = self.last_read.lock().await;
         let now = self.clock.now();
+        // `muster connect` may store the first credentials at any moment.
+        let good_for = |secrets: &Secrets| match secrets.forges.get(forge) {
+            Some(found) if found.token.is_some() || found.app.is_some() => max_age,
+            _ => max_age.min(RECHECK_AFTER),
+        };
         let (_, secrets) = match &mut *last_read {
-            Some(fresh) if now < fresh.0 + max_age => fresh,
+            Some(fresh) if now < fresh.0 + good_for(&fresh.1) => fresh,
             stale => stale.insert((now, self.source.read().await.map_err(nothing_sent)?)),
         };
         Ok(secrets.forges.get(forge).cloned().unwrap_or_default())

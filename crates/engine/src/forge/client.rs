@@ -160,8 +160,10 @@ impl Api {
 
     pub(super) async fn call(&self, call: Call<'_>) -> Result<Reply> {
         let (token, account) = self.authorize(call, None).await?;
+        // A personal token with too little scope may have been replaced. An App's would only be minted again.
+        let stale: &[u16] = if account == Some(ANY_ACCOUNT) { &[401, 403] } else { &[401] };
         match self.follow(call, &token, account).await {
-            Err(refusal) if refusal.has_status(&[401]) => {
+            Err(refusal) if refusal.has_status(stale) => {
                 let (fresh, account) = self.authorize(call, Some(&token)).await?;
                 if fresh.expose() == token.expose() {
                     Err(refusal)
