@@ -153,12 +153,14 @@ jobs:
         let mut previous = Value::Null;
         for page in 1.. {
             let reply = self.get(&format!("{path}?page={page}&limit=50")).await;
-            let items = Vec::<T>::deserialize(reply.pointer(pointer).expect("a list")).unwrap();
-            if items.is_empty() || reply == previous {
+            let list = reply.pointer(pointer).expect("a list");
+            let items = Vec::<T>::deserialize(list).unwrap();
+            // By id, as a hook's events come in a new order each time.
+            if items.is_empty() || list[0]["id"] == previous {
                 break;
             }
             all.extend(items);
-            previous = reply;
+            previous = list[0]["id"].clone();
         }
         all
     }
