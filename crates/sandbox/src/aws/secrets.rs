@@ -2,12 +2,13 @@
 
 use std::sync::Mutex;
 
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::endpoint::{Intent, JsonApi};
 use super::wire::{ApiError, ApiResult, parse};
-use super::{Access, arn, lock, unique_id};
+use super::{Access, arn, epoch_seconds, lock, unique_id};
 
 const MAX_BYTES: usize = 65_536;
 
@@ -19,6 +20,7 @@ struct Secret {
     arn: String,
     value: Option<String>,
     version: String,
+    written_at: Timestamp,
 }
 
 impl Secret {
@@ -53,7 +55,13 @@ impl Secrets {
         let value = value.into().map(str::to_owned);
         let mut secrets = lock(&self.0);
         secrets.retain(|secret| secret.name != name);
-        secrets.push(Secret { name: name.to_owned(), arn: arn.clone(), value, version: unique_id() });
+        secrets.push(Secret {
+            name: name.to_owned(),
+            arn: arn.clone(),
+            value,
+            version: unique_id(),
+            written_at: Timestamp::now(),
+        });
         arn
     }
 
@@ -69,6 +77,7 @@ impl Secrets {
             secret.value.as_deref().ok_or_else(|| not_found("secret value for staging label: AWSCURRENT"))?;
         let mut output = secret.summary();
         output["SecretString"] = value.into();
+        output["CreatedDate"] = epoch_seconds(secret.written_at);
         Ok(output)
     }
 
@@ -84,6 +93,7 @@ impl Secrets {
             return Err(ApiError::new("ResourceExistsException", "An existing version cannot be modified."));
         }
         (secret.value, secret.version) = (value, request.client_request_token);
+        secret.written_at = Timestamp::now();
         Ok(secret.summary())
     }
 }
