@@ -3,10 +3,16 @@
 
 pub mod check;
 pub mod config_file;
+pub mod connect;
 pub mod demo;
+pub mod deploy;
+pub mod doctor;
 pub mod embedded;
+pub mod init;
 pub mod local;
+mod next_step;
 pub mod operate;
+mod site;
 pub mod stack;
 pub mod synth;
 pub mod terminal;

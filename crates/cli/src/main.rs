@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use muster::check;
 use muster::operate::{jobs, prune, report, status, switch, why};
+use muster::{check, connect, deploy, doctor, init};
 use muster_engine::operator::Position;
 
 /// Gives every queued GitHub or Gitea job one fresh runner on ECS, with no server.
@@ -19,6 +19,10 @@ struct Cli {
 enum Command {
     Demo(muster::demo::Args),
     Local(muster::local::Args),
+    Init(init::Args),
+    Deploy(deploy::Args),
+    Connect(connect::Args),
+    Doctor(doctor::Args),
     Check(check::Args),
     Synth(muster::synth::Args),
     Status(status::Args),
@@ -36,6 +40,10 @@ async fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Demo(_) => muster::demo::run().await,
         Command::Local(args) => muster::local::run(args).await,
+        Command::Init(args) => init::run(args),
+        Command::Deploy(args) => deploy::run(&args).await,
+        Command::Connect(args) => connect::run(&args).await,
+        Command::Doctor(args) => doctor::run(&args).await,
         Command::Check(args) => check::run(&args),
         Command::Synth(args) => muster::synth::run(&args),
         Command::Status(args) => status::run(args).await,

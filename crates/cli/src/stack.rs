@@ -22,25 +22,8 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// Without a `region`, that of the AWS environment or profile.
     pub async fn open(name: &str, region: Option<&str>) -> Result<Self> {
-        // The reconciler may take its whole two minutes, and a new account's few Lambda slots may be busy.
-        let loader = aws_config::from_env()
-            .timeout_config(
-                TimeoutConfig::builder()
-                    .connect_timeout(seconds(5))
-                    .operation_attempt_timeout(seconds(130))
-                    .build(),
-            )
-            .retry_config(RetryConfig::standard().with_max_attempts(4));
-        let sdk = match region {
-            Some(region) => loader.region(Region::new(region.to_owned())).load().await,
-            None => loader.load().await,
-        };
-        let region = sdk.region().context(
-            "no AWS region is set; give --region, or set stack.region in muster.toml or AWS_REGION",
-        )?;
-
+        let (sdk, region) = sdk_config(region).await?;
         let described = aws_sdk_cloudformation::Client::new(&sdk).describe_stacks().stack_name(name).send().await.map_err(|error| {
             if error.message().is_some_and(|message| message.contains("does not exist")) {
                 return anyhow!("there is no stack {name} in {region}; deploy it with `muster deploy`, or name another with --stack and --region");
@@ -82,6 +65,28 @@ impl Stack {
         );
         read_response(payload)
     }
+}
+
+/// Without a `region`, that of the AWS environment or profile.
+pub async fn sdk_config(region: Option<&str>) -> Result<(SdkConfig, Region)> {
+    // The reconciler may take its whole two minutes, and a new account's few Lambda slots may be busy.
+    let loader = aws_config::from_env()
+        .timeout_config(
+            TimeoutConfig::builder()
+                .connect_timeout(seconds(5))
+                .operation_attempt_timeout(seconds(130))
+                .build(),
+        )
+        .retry_config(RetryConfig::standard().with_max_attempts(4));
+    let sdk = match region {
+        Some(region) => loader.region(Region::new(region.to_owned())).load().await,
+        None => loader.load().await,
+    };
+    let region = sdk
+        .region()
+        .context("no AWS region is set; give --region, or set stack.region in muster.toml or AWS_REGION")?
+        .clone();
+    Ok((sdk, region))
 }
 
 pub fn read_response<T: DeserializeOwned>(json: &[u8]) -> Result<T> {

@@ -1,6 +1,6 @@
 //! Text on its way to a terminal.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 
 use comfy_table::{ContentArrangement, Table, presets};
 pub use muster_core::text::count;
@@ -56,4 +56,9 @@ pub fn json(value: &impl serde::Serialize) -> anyhow::Result<String> {
 /// Like `println!`, but a reader that has gone, such as `head`, is an error and no panic.
 pub fn print(text: &str) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+/// Whether there is somebody to ask, and a terminal to ask on.
+pub fn can_ask() -> bool {
+    std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
 }

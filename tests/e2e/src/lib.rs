@@ -1,7 +1,9 @@
 //! What the end-to-end tests and benchmarks share.
 
 pub mod account;
+pub mod deployed;
 pub mod gitea;
+pub mod github_site;
 pub mod policy;
 pub mod stack;
 pub mod tools;

@@ -2,10 +2,15 @@
 
 mod aws_stand_ins;
 mod capacity;
+mod connect_gitea;
+mod connect_github;
+mod deploy;
+mod doctor;
 mod functions;
 mod gitea_harness;
 mod gitea_life;
 mod github_stand_in;
+mod init;
 mod launch;
 mod life_cycle;
 mod operator;

@@ -1,0 +1,116 @@
+//! Getting a token or an App's key, trying it, and storing it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use muster_core::config::{Forge, ForgeKind};
+use muster_engine::clock::Clock;
+use muster_engine::forge::app_jwt;
+use muster_engine::secrets::{App, ForgeSecrets, Secret};
+
+use super::{Args, manifest, needs, say};
+use crate::doctor;
+use crate::site::Site;
+use crate::terminal::can_ask;
+
+/// No flag takes a secret itself, which would show in the process list and the shell's history.
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("credentials").args(["new_app", "app_id", "token_file", "ask_token"])))]
+pub struct Source {
+    /// Create a GitHub App in the browser, even if credentials are stored
+    #[arg(long)]
+    new_app: bool,
+    /// Use this existing GitHub App
+    #[arg(long, value_name = "ID", requires = "key_file")]
+    app_id: Option<u64>,
+    /// That App's private key; - for standard input
+    #[arg(long, value_name = "FILE", requires = "app_id")]
+    key_file: Option<PathBuf>,
+    /// Read a token from this file; - for standard input
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Ask for a token on the terminal
+    #[arg(long)]
+    ask_token: bool,
+}
+
+impl Source {
+    pub fn is_given(&self) -> bool {
+        self.names_app() || self.token_file.is_some() || self.ask_token
+    }
+
+    fn names_app(&self) -> bool {
+        self.new_app || self.app_id.is_some()
+    }
+}
+
+/// Returns the forge's secrets as they are stored afterwards.
+pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeSecrets> {
+    let source = &args.source;
+    let github = forge.kind == ForgeKind::Github;
+    ensure!(
+        github || !source.names_app(),
+        "Gitea has no Apps; give a token with --token-file or --ask-token"
+    );
+    let stored = site.secrets().await?.0.forges.remove(&forge.name).unwrap_or_default();
+    let variable = format!("MUSTER_{}_TOKEN", forge.name.to_ascii_uppercase().replace('-', "_"));
+    // A variable may be left over from `muster local`, so it never displaces an App.
+    let exported = std::env::var(&variable).ok().filter(|token| !token.is_empty() && stored.app.is_none());
+    let token = |token| ForgeSecrets { token: Some(token), ..ForgeSecrets::default() };
+
+    let offered = if let (Some(id), Some(file)) = (source.app_id, &source.key_file) {
+        let app = App { id, private_key: read(file, "--key-file")? };
+        app_jwt(&app, Clock::System.now()).map_err(anyhow::Error::msg)?;
+        ForgeSecrets { app: Some(app), ..ForgeSecrets::default() }
+    } else if let Some(file) = &source.token_file {
+        token(read(file, "--token-file")?)
+    } else if source.ask_token {
+        token(ask_token(site, forge)?)
+    } else if source.new_app {
+        return manifest::create_app(site, forge, args).await;
+    } else if let Some(exported) = exported {
+        say(&format!("Using the token in {variable}."));
+        token(exported.into())
+    } else if stored.app.is_some() || stored.token.is_some() {
+        say("Keeping the credentials that are stored.");
+        return Ok(stored);
+    } else if !can_ask() {
+        let or_app = if github { "; or use --new-app, or --app-id with --key-file" } else { "" };
+        bail!(
+            "forge {} has no credentials, and there is no terminal to ask on; {}, and give it in {variable} \
+             or with --token-file{or_app}",
+            forge.name,
+            needs::token_advice(&site.config, forge)
+        );
+    } else if github {
+        return manifest::create_app(site, forge, args).await;
+    } else {
+        token(ask_token(site, forge)?)
+    };
+
+    // Credentials that cannot work must not displace ones that do.
+    if let Some(objection) = doctor::objection(site, site.api(forge, &offered)).await {
+        bail!("nothing was stored: {objection}");
+    }
+    let stored = site.store(forge, |entry| (entry.token, entry.app) = (offered.token, offered.app)).await?;
+    say(if stored.app.is_some() { "Stored the App's key." } else { "Stored the token." });
+    Ok(stored)
+}
+
+fn read(path: &Path, flag: &str) -> Result<Secret> {
+    let text = if path == Path::new("-") {
+        std::io::read_to_string(std::io::stdin())
+    } else {
+        std::fs::read_to_string(path)
+    };
+    // The path is not repeated, in case it is the secret itself.
+    let secret = Secret::from(text.with_context(|| format!("cannot read the file that {flag} names"))?);
+    ensure!(!secret.expose().is_empty(), "the file that {flag} names is empty");
+    Ok(secret)
+}
+
+fn ask_token(site: &Site, forge: &Forge) -> Result<Secret> {
+    ensure!(can_ask(), "there is no terminal to ask on; use --token-file");
+    say(&format!("Muster needs a token: {}", needs::token_advice(&site.config, forge)));
+    Ok(dialoguer::Password::new().with_prompt("Token").interact()?.into())
+}

@@ -1,0 +1,83 @@
+//! Making the hook at one place send the right events with the right secret, and nothing else about it change.
+
+use anyhow::{Result, ensure};
+use http::Method;
+use muster_core::config::ForgeKind;
+use muster_core::repo::Scope;
+use muster_engine::forge::{Api, As};
+use muster_engine::secrets::Secret;
+use serde_json::{Value, json};
+
+use super::hooks::{self, Hook};
+use super::say;
+
+pub struct Wanted<'a> {
+    pub url: &'a str,
+    pub events: &'a [&'a str],
+    pub secret: &'a Secret,
+}
+
+/// Returns the paths of the hooks that the repaired one supersedes.
+pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec<String>> {
+    let kind = api.forge.kind;
+    let mut ours = hooks::list(api, place).await.map_err(anyhow::Error::msg)?;
+    ours.retain(|hook| hooks::same_address(hook.url(), wanted.url));
+    let editable = |hook: &Hook| kind == ForgeKind::Github || hook.is_marked_with(wanted.secret);
+    ours.sort_by_key(|hook| (editable(hook), hook.faults(wanted.events).is_empty()));
+    let path_of = |hook: &Hook| format!("{}/{}", hooks::path(place), hook.id);
+    let request = request(kind, place, ours.last().cloned().unwrap_or_default(), wanted);
+    let send = async |method, path: String| {
+        let reply = api.send(method, &path, As::Owner(place), Some(&request)).await;
+        let saved: Hook = reply.map_err(|error| hooks::without(wanted.secret, &error))?.json()?;
+        // Gitea drops an event that it does not know.
+        let faults = saved.faults(wanted.events).join(" and ");
+        ensure!(faults.is_empty(), "the forge saved a hook that {faults}; it may be too old for Muster");
+        Ok(())
+    };
+
+    let outcome = match ours.pop_if(|hook| editable(hook)) {
+        Some(hook) => {
+            let faults = hook.faults(wanted.events);
+            // GitHub hides which secret a hook has, so it is always told.
+            if kind == ForgeKind::Github || !faults.is_empty() {
+                send(Method::PATCH, path_of(&hook)).await?;
+            }
+            if faults.is_empty() { "is in order" } else { "is repaired" }
+        }
+        None => {
+            send(Method::POST, hooks::path(place)).await?;
+            if ours.is_empty() { "is installed" } else { "is made anew with the current secret" }
+        }
+    };
+    say(&format!("The webhook of {place} {outcome}."));
+    Ok(ours.iter().map(path_of).collect())
+}
+
+/// All of `hook` with what is wanted added, since both forges reset what a request leaves out.
+fn request(kind: ForgeKind, place: &Scope, mut hook: Hook, wanted: &Wanted<'_>) -> Value {
+    let added = hooks::missing_events(hook.events(), wanted.events);
+    let events = hook.events().iter().map(String::as_str).chain(added).map(|event| match (kind, event) {
+        // Gitea lists these two for themselves alone, but takes them for whole families of events.
+        (ForgeKind::Gitea, "issues" | "pull_request") => format!("{event}_only"),
+        _ => event.into(),
+    });
+    hook.events = Some(events.collect());
+    hook.active = true;
+    hook.config.entry("content_type").or_insert("json".into());
+    hook.config.insert("secret".into(), json!(wanted.secret));
+    let (url, (key, value)) = match kind {
+        ForgeKind::Github => {
+            // The rest is read-only.
+            hook.other_settings.clear();
+            (wanted.url.into(), ("name", "web"))
+        }
+        ForgeKind::Gitea => (hooks::marked(wanted.url, wanted.secret), ("type", "gitea")),
+    };
+    hook.config.insert("url".into(), url.into());
+    hook.other_settings.insert(key.into(), value.into());
+    if *place == Scope::Instance {
+        // Otherwise it is only a template for new repositories.
+        hook.config.insert("is_system_webhook".into(), "true".into());
+    }
+    json!(hook)
+}

@@ -1,0 +1,132 @@
+//! `muster deploy`.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use aws_credential_types::provider::ProvideCredentials;
+use muster_stack::Bundle;
+
+use crate::next_step::{self, quoted};
+use crate::terminal::paragraph;
+use crate::{config_file, stack};
+
+/// Build the functions and deploy the stack, through AWS SAM
+#[derive(clap::Args)]
+#[command(after_help = "It needs the SAM CLI, cargo-lambda, make and Muster's source.\n\n\
+    Example:\n  muster deploy --dry-run")]
+pub struct Args {
+    #[arg(long, default_value = config_file::DEFAULT)]
+    config: PathBuf,
+    /// A checkout of Muster [default: the one you are in, or the one this program was built from]
+    #[arg(long, env = "MUSTER_SOURCE")]
+    source: Option<PathBuf>,
+    /// [default: that in the config, or of your AWS profile]
+    #[arg(long)]
+    region: Option<String>,
+    /// Write the SAM project and print the commands, without running them
+    #[arg(long)]
+    dry_run: bool,
+}
+
+/// Each with the command that shows it to be there, and how to get it.
+const TOOLS: [(&str, &[&str], &str); 3] = [
+    ("the SAM CLI", &["sam", "--version"], "`pipx install aws-sam-cli`"),
+    ("cargo-lambda", &["cargo", "lambda", "--version"], "`pipx install cargo-lambda`, and Rust with rustup"),
+    ("make", &["make", "--version"], "your system's package manager"),
+];
+
+pub async fn run(args: &Args) -> Result<ExitCode> {
+    let config = config_file::read(&args.config)?;
+    for warning in config.warnings() {
+        println!("{}", paragraph("warning: ", &warning));
+    }
+    let source = find_source(args.source.as_deref())?;
+    let home = args.config.with_file_name(".muster");
+    let project = home.join(&config.stack.name);
+    muster_stack::write_sam_project(&Bundle::read(&args.config)?, &source, &project)?;
+    std::fs::write(home.join(".gitignore"), "*\n")
+        .with_context(|| format!("cannot write in {}", home.display()))?;
+    check_tools()?;
+
+    let (sdk, region) = stack::sdk_config(args.region.as_deref().or(config.stack.region.as_deref())).await?;
+    let steps: [&[&str]; 2] =
+        [&["build"], &["deploy", "--no-confirm-changeset", "--region", region.as_ref()]];
+    let what =
+        format!("stack {} to {region}, with the functions built in {}", config.stack.name, source.display());
+    if args.dry_run {
+        println!("{}", paragraph("", &format!("This would deploy {what}:")));
+        println!("  cd {}", quoted(&project));
+        steps.iter().for_each(|step| println!("  sam {}", step.join(" ")));
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    // Now, rather than after a build of several minutes.
+    let provider = sdk.credentials_provider().context(NO_CREDENTIALS)?;
+    provider.provide_credentials().await.context(NO_CREDENTIALS)?;
+    println!("{}", paragraph("", &format!("Deploying {what}. The first build takes several minutes.")));
+    let command = |words| next_step::command(words, &args.config) + &next_step::flag("region", &args.region);
+    for step in steps {
+        let status = Command::new("sam").args(step).current_dir(&project).stdin(Stdio::null()).status();
+        let status = status.context("cannot run sam")?;
+        ensure!(
+            status.success(),
+            "`sam {}` failed in {} ({status}); mend what it reports above, and run `{}` again",
+            step[0],
+            project.display(),
+            command("deploy")
+        );
+    }
+    println!("Stack {} is deployed.", config.stack.name);
+    println!("Next: {}", command("connect"));
+    Ok(ExitCode::SUCCESS)
+}
+
+const NO_CREDENTIALS: &str =
+    "found no AWS credentials; set AWS_PROFILE, or run `aws configure` or `aws sso login`";
+
+fn find_source(given: Option<&Path>) -> Result<PathBuf> {
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    let here = std::env::current_dir().context("cannot tell the working directory")?;
+    let candidates: Vec<_> = match given {
+        Some(path) => vec![path],
+        None => here.ancestors().chain(Path::new(env!("CARGO_MANIFEST_DIR")).ancestors()).collect(),
+    };
+    let Some((path, version)) = candidates.iter().find_map(|path| Some((path, checkout_version(path)?)))
+    else {
+        bail!(
+            "the functions are built from Muster's source, which is not in {}; \
+             clone Muster's repository at version {VERSION}, and name the clone with --source",
+            candidates[0].display()
+        );
+    };
+    // This program renders the template, which has to fit the functions.
+    ensure!(
+        version == VERSION,
+        "{} holds Muster {version}, but this program is {VERSION}; \
+         run `cargo install --locked --path crates/cli` there, or name another checkout with --source",
+        path.display()
+    );
+    Ok(path.into())
+}
+
+/// `None` unless `directory` is a checkout of Muster.
+fn checkout_version(directory: &Path) -> Option<String> {
+    let manifest = |path| std::fs::read_to_string(directory.join(path)).ok()?.parse::<toml::Table>().ok();
+    let webhook = manifest("functions/webhook/Cargo.toml")?;
+    let version = manifest("Cargo.toml")?.get("workspace")?.get("package")?.get("version")?.as_str()?.into();
+    (webhook.get("package")?.get("name")?.as_str()? == "muster-webhook").then_some(version)
+}
+
+fn check_tools() -> Result<()> {
+    let works = |words: &[&str]| {
+        Command::new(words[0]).args(&words[1..]).output().is_ok_and(|output| output.status.success())
+    };
+    let missing: Vec<_> = TOOLS
+        .iter()
+        .filter(|(_, probe, _)| !works(probe))
+        .map(|(name, probe, how)| format!("`{}` fails: install {name} with {how}", probe.join(" ")))
+        .collect();
+    ensure!(missing.is_empty(), "{}", missing.join("; "));
+    Ok(())
+}

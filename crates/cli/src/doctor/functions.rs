@@ -1,0 +1,233 @@
+//! What the deployed functions say of themselves and of each forge, which they may reach when this machine cannot.
+
+use muster_core::config::Forge;
+use muster_core::notes::ScanReport;
+use muster_core::text::span;
+use muster_core::time::{Time, minutes, seconds};
+use muster_engine::aws::{Resources, call_error};
+use muster_engine::operator::{ForgeStatus, Leftovers, Position, Request, Status};
+
+use super::check::{Check, Finding, some_of};
+use crate::site::Site;
+use crate::terminal::count;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Each part, or why it could not be had.
+pub struct Reports {
+    status: Result<Status, String>,
+    leftovers: Result<Leftovers, String>,
+    /// As the webhook function is told of them.
+    pub resources: Result<Resources, String>,
+}
+
+impl Reports {
+    pub async fn gather(site: &Site) -> Self {
+        let (status, leftovers, resources) = tokio::join!(
+            site.stack.ask(&Request::Status),
+            site.stack.ask(&Request::Leftovers { pattern: None }),
+            resources(site),
+        );
+        let text = |error| format!("{error:#}");
+        Self {
+            status: status.map_err(text),
+            leftovers: leftovers.map_err(text),
+            resources: resources.map_err(text),
+        }
+    }
+
+    pub fn about_stack(&self, site: &Site) -> Vec<Check> {
+        let deploy = site.command("deploy");
+        let (version, config) = match &self.status {
+            Ok(status) => (
+                judge_version(&status.version, &deploy),
+                judge_config(&status.config_digest, &site.config.digest, &deploy),
+            ),
+            Err(why) => {
+                let fix = format!(
+                    "you need lambda:InvokeFunction; if you have it, see {} or run `{deploy}`",
+                    log(site)
+                );
+                (Finding::fail(why, fix), Finding::unchecked(NO_ANSWER))
+            }
+        };
+        vec![version.of("stack", "version"), config.of("stack", "config")]
+    }
+
+    pub fn about_forge(&self, site: &Site, forge: &Forge, connected_at: Option<Time>) -> Vec<Check> {
+        let reported = self.status.as_ref().map_err(|_| NO_ANSWER).and_then(|status| {
+            let found = status.forges.iter().find(|reported| reported.name == forge.name);
+            Ok((found.ok_or("the deployed config has no such forge")?, status.now))
+        });
+        let findings = match reported {
+            Err(why) => {
+                ["deliveries", "scan", "launches", "leftovers"].map(|name| (name, Finding::unchecked(why)))
+            }
+            Ok((status, now)) => {
+                let rotate = site.command(&format!("connect {} --rotate-secret", forge.name));
+                let leftovers = self
+                    .leftovers
+                    .as_ref()
+                    .map(|found| judge_leftovers(forge, found, &site.command("prune")));
+                [
+                    ("deliveries", judge_deliveries(status, now, &rotate)),
+                    ("scan", judge_scan(&status.scan, connected_at, now, &log(site))),
+                    ("launches", judge_launches(status, &site.command("resume"))),
+                    ("leftovers", leftovers.unwrap_or_else(Finding::unchecked)),
+                ]
+            }
+        };
+        let wanted = findings.into_iter().filter(|(name, _)| forge.webhooks || *name != "deliveries");
+        wanted.map(|(name, finding)| finding.of(&format!("forge {}", forge.name), name)).collect()
+    }
+}
+
+const NO_ANSWER: &str = "the reconciler did not answer";
+
+fn log(site: &Site) -> String {
+    format!("the log /muster/{}/reconciler", site.stack.name)
+}
+
+async fn resources(site: &Site) -> anyhow::Result<Resources> {
+    let function = site.stack.output("WebhookFunction")?;
+    let lambda = aws_sdk_lambda::Client::new(&site.stack.sdk);
+    let described = lambda.get_function_configuration().function_name(function).send().await;
+    let described =
+        described.map_err(|error| call_error("lambda:GetFunctionConfiguration", function, &error))?;
+    Resources::from_variables(|name| described.environment()?.variables()?.get(name).cloned())
+        .map_err(anyhow::Error::msg)
+}
+
+fn judge_version(running: &str, deploy: &str) -> Finding {
+    if running == VERSION {
+        return Finding::pass(format!("the functions run Muster {running}, as this program does"));
+    }
+    Finding::fail(
+        format!("the functions run Muster {running}, and this program is {VERSION}"),
+        format!("run `{deploy}`, or use version {running} of this program"),
+    )
+}
+
+fn judge_config(running: &str, local: &str, deploy: &str) -> Finding {
+    if running == local {
+        return Finding::pass(format!("the functions run this config ({local})"));
+    }
+    Finding::fail(
+        format!("the functions run config {running}, and this one is {local}"),
+        format!("run `{deploy}`"),
+    )
+}
+
+fn judge_deliveries(status: &ForgeStatus, now: Time, rotate: &str) -> Finding {
+    match (status.scan.unannounced_jobs, status.last_webhook) {
+        (0, Some(at)) => {
+            Finding::pass(format!("the last webhook about a job came {} ago", span(now.since(at))))
+        }
+        (0, None) => Finding::unchecked("no webhook about a job has come yet; run a job"),
+        (jobs, _) => Finding::warn(
+            format!("the last scan found {} that no webhook announced", count(jobs as usize, "job")),
+            format!("see the hook's recent deliveries on the forge; if they got 401, run `{rotate}`"),
+        ),
+    }
+}
+
+fn judge_scan(scan: &ScanReport, connected_at: Option<Time>, now: Time, log: &str) -> Finding {
+    // The schedule fires each minute, and a scan may take two.
+    let overdue = |at: Time| now > at + minutes(5);
+    let schedule_fix =
+        format!("check that the stack's schedule rule is enabled in EventBridge, and see {log}");
+    let finding = match (scan.last_scan_at, scan.swept_at, scan.problems.first()) {
+        (None, ..) => Finding::fail("no scan has run", schedule_fix),
+        (Some(at), ..) if overdue(at) => {
+            Finding::fail(format!("no scan has run for {}", span(now.since(at))), schedule_fix)
+        }
+        (_, _, Some(problem)) => Finding::fail(
+            format!("the last scan met {}, such as: {problem}", count(scan.problems.len(), "problem")),
+            format!(
+                "mend that; for a private forge, check stack.function_subnets and stack.ca_file; see {log}"
+            ),
+        ),
+        _ if scan.repos == 0 => Finding::fail(
+            "the last scan found no repository",
+            "check `repos` in the config, and that the token or App can see them",
+        ),
+        (_, Some(at), _) if !overdue(at + seconds(scan.bound_seconds)) => {
+            let (repos, age) = (scan.repos, span(now.since(at)));
+            return Finding::pass(format!("every repository ({repos}) was last listed completely {age} ago"));
+        }
+        (_, Some(at), _) => Finding::fail(
+            format!("the last complete scan was {} ago", span(now.since(at))),
+            format!("see {log}"),
+        ),
+        (_, None, _) => {
+            Finding::warn("the first complete scan is still under way", "look again in a few minutes")
+        }
+    };
+    if connected_at.is_some_and(|at| !overdue(at) && scan.last_scan_at < Some(at)) {
+        return Finding::unchecked("no scan has run since the forge was connected; look again in a minute");
+    }
+    finding
+}
+
+fn judge_launches(status: &ForgeStatus, resume: &str) -> Finding {
+    let breaker = status.brakes.iter().find(|brake| brake.code == "breaker_open");
+    let stopped: Vec<_> = status
+        .pools
+        .iter()
+        .filter(|pool| pool.position != Position::Running)
+        .map(|pool| &pool.name)
+        .collect();
+    match (breaker, status.brakes.first()) {
+        (Some(breaker), _) => Finding::fail(&breaker.summary, &breaker.next_step),
+        _ if !stopped.is_empty() => {
+            Finding::warn(format!("paused: {}", some_of(stopped)), format!("run `{resume}`"))
+        }
+        (_, Some(brake)) => Finding::warn(&brake.summary, &brake.next_step),
+        _ => Finding::pass("no pool is paused or held back by failures"),
+    }
+}
+
+fn judge_leftovers(forge: &Forge, leftovers: &Leftovers, prune: &str) -> Finding {
+    let names: Vec<_> = leftovers
+        .runners
+        .iter()
+        .filter(|runner| runner.forge == forge.name)
+        .map(|runner| &runner.name)
+        .collect();
+    match leftovers.problems.first() {
+        _ if !names.is_empty() => Finding::fail(
+            format!(
+                "{} of this stack left registered: {}",
+                count(names.len(), "offline runner"),
+                some_of(&names)
+            ),
+            format!("run `{prune}`, and see that the permissions pass"),
+        ),
+        Some(problem) => Finding::unchecked(problem),
+        None => Finding::pass("no offline runner of this stack is left registered"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::doctor::check::Outcome::{Fail, Pass, Warn};
+
+    #[test]
+    fn a_scan_passes_only_if_it_is_recent_and_complete() {
+        let now = Time(0) + minutes(100);
+        let ago = |count| Some(now - minutes(count));
+        let outcome = |last_scan_at, swept_at, bound_seconds, connected_at| {
+            let scan =
+                ScanReport { last_scan_at, swept_at, bound_seconds, repos: 1, ..ScanReport::default() };
+            judge_scan(&scan, connected_at, now, "the log").outcome
+        };
+        assert_eq!(outcome(ago(1), ago(1), 60, ago(0)), Pass);
+        assert_eq!(outcome(ago(1), ago(20), 1200, None), Pass);
+        assert_eq!(outcome(ago(1), ago(20), 60, None), Fail);
+        assert_eq!(outcome(ago(9), ago(9), 1200, None), Fail);
+        assert_eq!(outcome(ago(1), None, 60, None), Warn);
+        assert_eq!(outcome(None, None, 0, ago(1)), Warn);
+        assert_eq!(outcome(None, None, 0, ago(30)), Fail);
+    }
+}

@@ -1,0 +1,29 @@
+//! Commands that the user is told to run.
+
+use std::path::Path;
+
+use crate::config_file;
+
+/// Such as `muster connect`, with `--config` unless the file is the usual one.
+pub fn command(words: &str, config: &Path) -> String {
+    if config == Path::new(config_file::DEFAULT) {
+        format!("muster {words}")
+    } else {
+        format!("muster {words} --config {}", quoted(config))
+    }
+}
+
+/// ` --NAME VALUE`, if the user gave that flag.
+pub fn flag(name: &str, value: &Option<String>) -> String {
+    value.as_ref().map(|value| format!(" --{name} {}", quoted(value.as_ref()))).unwrap_or_default()
+}
+
+/// A path as one word of a shell command.
+pub fn quoted(path: &Path) -> String {
+    let text = crate::terminal::plain(&path.to_string_lossy());
+    if text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
+        text
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
+}

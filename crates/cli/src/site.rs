@@ -1,0 +1,129 @@
+//! A config together with the stack that it describes, as `connect` and `doctor` work on them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use muster_core::config::{Config, Forge};
+use muster_core::time::Time;
+use muster_engine::Deployment;
+use muster_engine::aws::call_error;
+use muster_engine::clock::Clock;
+use muster_engine::forge::Api;
+use muster_engine::secrets::{ForgeSecrets, SecretCache, Secrets};
+use muster_engine::transport::Network;
+use muster_stack::Bundle;
+use tokio::sync::Mutex;
+
+use crate::stack::Stack;
+use crate::{config_file, next_step};
+
+#[derive(Clone, clap::Args)]
+pub struct Choice {
+    #[arg(long, default_value = config_file::DEFAULT)]
+    pub config: PathBuf,
+    /// The stack's name [default: that in the config]
+    #[arg(long)]
+    stack: Option<String>,
+    /// [default: that in the config, or of your AWS profile]
+    #[arg(long)]
+    region: Option<String>,
+}
+
+pub struct Site {
+    pub config: Config,
+    pub stack: Stack,
+    choice: Choice,
+    network: Arc<Network>,
+    secrets_manager: aws_sdk_secretsmanager::Client,
+    own_writes: Mutex<OwnWrites>,
+}
+
+/// A read just after a write may still give the version before it, and to build on that would lose a key.
+#[derive(Default)]
+struct OwnWrites {
+    replaced_versions: Vec<String>,
+    latest: Option<(Secrets, Time)>,
+}
+
+impl Site {
+    pub async fn open(choice: &Choice, config: Config) -> Result<Self> {
+        let network = match Bundle::read(&choice.config)?.certificates {
+            Some(pem) => {
+                Network::trusting(pem.as_bytes()).map_err(|why| anyhow!("cannot use stack.ca_file: {why}"))?
+            }
+            None => Network::default(),
+        };
+        let name = choice.stack.as_ref().unwrap_or(&config.stack.name);
+        let stack = Stack::open(name, choice.region.as_deref().or(config.stack.region.as_deref())).await?;
+        let secrets_manager = aws_sdk_secretsmanager::Client::new(&stack.sdk);
+        Ok(Self {
+            config,
+            stack,
+            choice: choice.clone(),
+            network: Arc::new(network),
+            secrets_manager,
+            own_writes: Mutex::default(),
+        })
+    }
+
+    /// Such as `muster connect github`, for this config.
+    pub fn command(&self, words: &str) -> String {
+        let Choice { config, stack, region } = &self.choice;
+        next_step::command(words, config)
+            + &next_step::flag("stack", stack)
+            + &next_step::flag("region", region)
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
+    pub fn webhook_url(&self, forge: &Forge) -> Result<String> {
+        Ok(format!("{}/{}", self.stack.output("WebhookUrl")?, forge.name))
+    }
+
+    /// The forge's API, called from this machine with `secrets`.
+    pub fn api(&self, forge: &Forge, secrets: &ForgeSecrets) -> Api {
+        let source = Arc::new(Secrets::new([(forge.name.clone(), secrets.clone())]));
+        let secrets = Arc::new(SecretCache::new(source, Clock::System));
+        Api::new(forge.clone(), self.network.clone(), secrets, None, Clock::System, Deployment::FORGE_TIMEOUT)
+    }
+
+    /// The stack's secret, and when it was last written.
+    pub async fn secrets(&self) -> Result<(Secrets, Option<Time>)> {
+        self.read().await.map(|(secrets, written_at, _)| (secrets, written_at))
+    }
+
+    /// Changes one forge's entry. It reads afresh, so as to undo nothing that was stored meanwhile.
+    pub async fn store(&self, forge: &Forge, change: impl FnOnce(&mut ForgeSecrets)) -> Result<ForgeSecrets> {
+        let (mut secrets, _, version) = self.read().await?;
+        let entry = secrets.forges.entry(forge.name.clone()).or_default();
+        change(entry);
+        let entry = entry.clone();
+        let arn = self.stack.output("SecretArn")?;
+        let put = self.secrets_manager.put_secret_value().secret_id(arn);
+        let written = put.secret_string(serde_json::to_string(&secrets)?).send().await;
+        written.map_err(|error| call_error("secretsmanager:PutSecretValue", arn, &error))?;
+        let mut own_writes = self.own_writes.lock().await;
+        own_writes.replaced_versions.push(version);
+        own_writes.latest = Some((secrets, Clock::System.now()));
+        Ok(entry)
+    }
+
+    /// With the time of writing and the version's id.
+    async fn read(&self) -> Result<(Secrets, Option<Time>, String)> {
+        let arn = self.stack.output("SecretArn")?;
+        let read = self.secrets_manager.get_secret_value().secret_id(arn).send().await;
+        let read = read.map_err(|error| call_error("secretsmanager:GetSecretValue", arn, &error))?;
+        let version = read.version_id().unwrap_or_default().to_owned();
+        if let OwnWrites { replaced_versions, latest: Some((secrets, at)) } = &*self.own_writes.lock().await
+            && replaced_versions.contains(&version)
+        {
+            return Ok((secrets.clone(), Some(*at), version));
+        }
+        let secrets = Secrets::parse(read.secret_string().unwrap_or_default());
+        let written_at = read.created_date().and_then(|date| date.to_millis().ok()).map(Time);
+        Ok((secrets.map_err(|why| anyhow!("cannot use {arn}: {why}"))?, written_at, version))
+    }
+}

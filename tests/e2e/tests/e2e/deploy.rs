@@ -1,0 +1,110 @@
+//! `muster deploy`, with programs on `PATH` that only record how they were called.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::PathBuf;
+
+use muster_e2e::deployed::{Ran, muster_in};
+use muster_e2e::tools;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+const CONFIG: &str = "[stack]\nname = 'ci'\nregion = 'eu-west-1'\n\
+    [forges.github]\nkind = 'github'\nrepos = ['acme/*']\n[pools.linux]\nlabels = ['fargate']";
+
+struct Workstation(TempDir);
+
+impl Workstation {
+    fn with(programs: &[&str]) -> Self {
+        let workstation = Self(tempfile::tempdir().unwrap());
+        fs::write(workstation.path("muster.toml"), CONFIG).unwrap();
+        let recorder = tools::root().join("tests/e2e/tests/e2e/deploy/record.sh");
+        programs.iter().for_each(|program| symlink(&recorder, workstation.path(program)).unwrap());
+        workstation
+    }
+
+    fn equipped() -> Self {
+        Self::with(&["sam", "cargo", "make"])
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = muster_in(self.0.path(), arguments);
+        command
+            .env("PATH", self.0.path())
+            .env("AWS_ACCESS_KEY_ID", "test")
+            .env("AWS_SECRET_ACCESS_KEY", "test");
+        command
+    }
+
+    async fn run(&self, arguments: &str) -> Ran {
+        Ran::from(&mut self.command(arguments), "").await
+    }
+
+    fn calls(&self) -> Vec<String> {
+        fs::read_to_string(self.path("calls")).unwrap_or_default().lines().map(String::from).collect()
+    }
+}
+
+#[tokio::test]
+async fn it_builds_and_deploys_the_rendered_project_and_names_the_next_command() {
+    let workstation = Workstation::equipped();
+    workstation.run("deploy").await.expect(0, &["stack ci to eu-west-1", "Next: muster connect"]);
+
+    assert_eq!(
+        workstation.calls(),
+        ["ci: sam build", "ci: sam deploy --no-confirm-changeset --region eu-west-1"]
+    );
+    let read = |name: &str| fs::read_to_string(workstation.path(&format!(".muster/ci/{name}"))).unwrap();
+    assert_eq!(read("template.json"), workstation.run("synth").await.text);
+    assert_eq!(read("checkout"), tools::root().canonicalize().unwrap().to_str().unwrap());
+}
+
+#[tokio::test]
+async fn a_dry_run_prints_the_commands_and_runs_neither() {
+    let workstation = Workstation::equipped();
+    let ran = workstation.run("deploy --dry-run --region us-west-2").await;
+    ran.expect(0, &["cd .muster/ci sam build sam deploy --no-confirm-changeset --region us-west-2"]);
+    assert_eq!(workstation.calls(), [""; 0]);
+}
+
+#[tokio::test]
+async fn nothing_is_deployed_after_a_failed_build() {
+    let workstation = Workstation::equipped();
+    Ran::from(workstation.command("deploy").env("FAIL_AT", "build"), "")
+        .await
+        .expect(2, &["`sam build` failed"]);
+    assert_eq!(workstation.calls(), ["ci: sam build"]);
+}
+
+#[tokio::test]
+async fn whatever_is_missing_is_named_before_the_build() {
+    let bare = Workstation::with(&["make"]);
+    bare.run("deploy").await.expect(2, &["pipx install aws-sam-cli", "pipx install cargo-lambda"]);
+
+    let workstation = Workstation::equipped();
+    workstation.run("deploy --source .").await.expect(2, &["clone Muster's repository"]);
+    let mut anonymous = workstation.command("deploy");
+    Ran::from(anonymous.env_remove("AWS_ACCESS_KEY_ID"), "").await.expect(2, &["no AWS credentials"]);
+    fs::write(workstation.path("muster.toml"), CONFIG.replace("region = 'eu-west-1'", "")).unwrap();
+    workstation.run("deploy").await.expect(2, &["no AWS region"]);
+    fs::write(workstation.path("muster.toml"), CONFIG.replace("labels", "lables")).unwrap();
+    workstation.run("deploy").await.expect(2, &["muster.toml:8", "lables"]);
+    assert_eq!(workstation.calls(), [""; 0]);
+}
+
+#[tokio::test]
+async fn the_checkout_around_the_working_directory_comes_first_and_must_be_of_this_version() {
+    let workstation = Workstation::equipped();
+    fs::create_dir_all(workstation.path("functions/webhook")).unwrap();
+    fs::write(workstation.path("functions/webhook/Cargo.toml"), "package.name = 'muster-webhook'").unwrap();
+    fs::write(workstation.path("Cargo.toml"), "workspace.package.version = '0.0.1'").unwrap();
+
+    let mut command = workstation.command("deploy --config ../muster.toml");
+    Ran::from(command.current_dir(workstation.path("functions")), "")
+        .await
+        .expect(2, &["holds Muster 0.0.1"]);
+}
