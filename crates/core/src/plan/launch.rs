@@ -127,13 +127,13 @@ fn keep_warm<'a>(input: Input<'_>, pool: &'a Pool, fleet: &Fleet<'_>, gate: &mut
         .filter(|runner| runner.pool == pool.name && runner.purpose == Purpose::Prewarm)
         .count();
     for member in spares(fleet, pool, scope).filter(|member| member.paired.is_none()) {
-        // Its successor boots while it still waits.
+        // Its successor is launched and boots while it still waits. A boot takes up to half the timeout.
         let limits = member.runner.limits;
         let relieved_at = member
             .runner
             .progress
             .started_at
-            .map(|at| at + limits.idle() - limits.boot().min(limits.idle()) / 2);
+            .map(|at| at + limits.idle() - (limits.boot() * 3 / 4).min(limits.idle() / 2));
         if relieved_at.is_none_or(|at| at > input.now) {
             warm += 1;
             relieved_at.into_iter().for_each(|at| plan.look_again(at));

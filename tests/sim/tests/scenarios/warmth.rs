@@ -31,10 +31,11 @@ fn warm_runners_take_jobs_at_once_and_are_refilled() {
 #[test]
 fn warm_runners_are_relieved_before_they_idle_out() {
     on_both("scope = 'organization'\nwarm_runners = 2", async |scene| {
+        scene.set(|conditions| conditions.boot_time = seconds(60)..seconds(60));
         scene.pass(ONE_BOOT).await;
-        for _ in 0..360 {
+        for _ in 0..3600 {
             assert!((2..=4).contains(&idle_runners(scene)), "{} at {}", idle_runners(scene), scene.now());
-            scene.pass(seconds(10)).await;
+            scene.pass(seconds(1)).await;
         }
 
         assert_eq!(scene.tasks().len(), 10, "two for each quarter of an hour, and the next two");
@@ -85,6 +86,7 @@ fn warm_runners_that_fill_the_pool_give_way_to_a_job_that_they_cannot_serve() {
 
         // On Gitea retiring a runner early could race an assignment.
         let room_within = if scene.name == GITHUB { seconds(30) } else { minutes(15) };
+        scene.set(|conditions| conditions.patience = room_within + minutes(2));
         scene.starts_within(room_within + ONE_BOOT, &[job]).await;
         scene.finish(&[job]).await;
         assert_eq!(scene.task_of(job).runner.size.cpu, 8 * 1024);
