@@ -118,7 +118,8 @@ fn a_repository_at_its_own_cap_leaves_the_rest_of_the_pool_to_others() {
         scene.on_forge(|forge| forge.add_repo(OTHER_REPO));
         let mut jobs = scene.queue_many(8);
         scene.pass(seconds(10)).await;
-        assert_eq!((scene.tasks().len(), scene.wait_of(jobs[7])), (3, Some(Wait::RepoFull)));
+        let held_back = jobs.iter().filter(|job| scene.wait_of(**job) == Some(Wait::RepoFull)).count();
+        assert_eq!((scene.tasks().len(), held_back), (3, 5));
 
         jobs.push(scene.queue_in(OTHER_REPO, LABELS));
         scene.starts_within(ONE_BOOT, &jobs[8..]).await;
