@@ -138,7 +138,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
     let settings = input.config.pools.get(pool);
     let never_given = match input.forge.kind {
         ForgeKind::Github => {
-            "Check that the runner group admits this repository and workflow, that `runs-on` names no other group, and githubstatus.com."
+            "That is as it should be under `max-parallel`. Otherwise check that the runner group admits this repository and workflow, that `runs-on` names no other group, and githubstatus.com."
         }
         ForgeKind::Gitea => {
             "Check that Actions is switched on for the repository. Before 1.27 Gitea can also overlook an idle runner; queueing any job wakes it."
@@ -175,7 +175,8 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
         Wait::RateLimited { until } => {
             Verdict::stuck("rate_limited", "The forge's rate limit allows no more registrations for now.", "It passes by itself. If it keeps happening, look for other users of the same token.").retrying_at(*until)
         }
-        Wait::PassedOver => Verdict::stuck("passed_over", "Runners with the job's labels have started, and the forge has given it to none of them.", never_given),
+        Wait::Expired => Verdict::stuck("expired", "The job has been queued for over a day, after which GitHub gives it to no runner.", "Cancel the run, and run it again."),
+Wait::PassedOver => Verdict::stuck("passed_over", "Runners with the job's labels have started, and the forge has given it to none of them.", never_given),
         Wait::Parked { until } => Verdict::stuck("unservable", "The job is unservable: several runners idled out without the forge giving it to them.", never_given).retrying_at(*until),
     }
 }

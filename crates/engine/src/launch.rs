@@ -16,6 +16,9 @@ use crate::store::Put;
 const RUN_TASK_PAUSES: [Duration; 3] =
     [Duration::from_millis(200), Duration::from_millis(700), Duration::from_secs(2)];
 
+/// By then an event or a sweep has put any task that an unanswered try started on the runner's record.
+const TASK_SHOWS_WITHIN: Duration = Duration::from_secs(90);
+
 impl Dispatcher {
     /// Returns whether a task was started.
     pub async fn launch(&self, runner: Runner) -> bool {
@@ -78,7 +81,7 @@ impl Dispatcher {
         self.table.put(0, runner).await.map(drop)
     }
 
-    /// Once any try `may_have_started` a task, a refusal no longer proves that there is none.
+    /// Once any try `may_have_started` a task, a prompt refusal no longer proves that there is none.
     async fn start(&self, record: Stored<Runner>, mut may_have_started: bool) -> Result<bool> {
         let mut pauses = RUN_TASK_PAUSES.into_iter();
         let (cause, detail) = loop {
@@ -98,7 +101,13 @@ impl Dispatcher {
                     tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
                 }
                 (Launch::Declined(cause, detail), _) => break (cause, detail),
-                (Launch::Refused(cause, error), _) if !may_have_started => break (cause, error.to_string()),
+                (Launch::Refused(cause, error), _)
+                    if !may_have_started
+                        || (cause != Cause::Throttled
+                            && self.now() > record.reserved_at + TASK_SHOWS_WITHIN) =>
+                {
+                    break (cause, error.to_string());
+                }
                 (Launch::Unknown(error) | Launch::Refused(_, error), _) => return Err(error),
             }
         };

@@ -6,6 +6,7 @@ use super::Input;
 use super::chores::cleanup_key;
 use super::fleet::{Fleet, Member};
 use super::queue::Queue;
+use super::withheld::passed_over_by;
 use crate::brake::{Brake, Step};
 use crate::job::JobState;
 use crate::ledger::Ledger;
@@ -41,7 +42,7 @@ pub(super) fn for_endings(input: Input<'_>, fleet: &Fleet<'_>, queue: &Queue<'_>
             retry_after_quota(ledger, input.now);
         }
         if end.cause == Cause::Idle {
-            strike(member, queue, input, ledger);
+            strike(member, end, queue, input, ledger);
         } else if !(runner.spot && avoid_spot(runner, end, ledger, input.now)) {
             apply_brake(member, end, fleet, ledger, input.now);
         }
@@ -138,8 +139,13 @@ fn avoid_spot(runner: &Runner, end: &End, ledger: &mut Ledger, now: Time) -> boo
     true
 }
 
-fn strike(member: &Member<'_>, queue: &Queue<'_>, input: Input<'_>, ledger: &mut Ledger) {
-    let Some(job) = queue.passed_over_by(member, input, ledger) else { return };
+/// The table's word is enough here, so that launches stay bounded while the API cannot be read.
+fn strike(member: &Member<'_>, end: &End, queue: &Queue<'_>, input: Input<'_>, ledger: &mut Ledger) {
+    let progress = &member.runner.progress;
+    let available_until = if progress.deregistered { progress.audited_at } else { Some(end.at) };
+    let Some(job) = available_until.and_then(|at| passed_over_by(member, at, queue, input, ledger)) else {
+        return;
+    };
     if ledger.strikes.len() >= MOST_STRUCK_JOBS && !ledger.strikes.contains_key(&job.id) {
         return;
     }

@@ -7,6 +7,7 @@ mod gate;
 mod launch;
 mod queue;
 mod tally;
+mod withheld;
 
 use std::time::Duration;
 
@@ -85,7 +86,9 @@ pub enum Wait {
     },
     /// Other launches are ahead of it.
     Pacing,
-    /// Runners launched for it are up, and the forge has not given it to them.
+    /// Queued for longer than GitHub lets a job be.
+    Expired,
+    /// Runners that could take it are up, and the forge has not given it to them.
     PassedOver,
     Parked {
         until: Time,
@@ -98,8 +101,9 @@ pub fn plan(input: Input<'_>) -> Plan {
     let mut queue = Queue::gather(input, &mut plan);
 
     account::for_endings(input, &fleet, &queue, &mut plan.ledger);
-    queue.set_aside_hopeless(input, &mut fleet, &mut plan);
+    withheld::set_aside(input, &mut fleet, &mut queue, &mut plan);
     queue.pair(input, &mut fleet, &mut plan);
+    withheld::limit_replacements(input, &fleet, &mut queue, &mut plan);
     let wanting_places = launch::for_the_unpaired(input, &fleet, &queue, &mut plan);
     chores::that_are_due(input, &fleet, &queue, wanting_places, &mut plan);
     plan

@@ -1,19 +1,19 @@
 //! The queued jobs, and their one-to-one pairing with spare runners.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
-use super::fleet::{Fleet, Member, Role};
+use super::fleet::{Fleet, Member};
 use super::{Input, Plan, Wait};
 use crate::config::ForgeKind;
 use crate::job::{Job, JobState, Source};
-use crate::ledger::Ledger;
 use crate::repo::Scope;
 use crate::route::{Refusal, Route, route};
-use crate::runner::{Purpose, Runner};
-use crate::time::Time;
+use crate::runner::Runner;
+use crate::time::{Time, hours};
 
-/// Runners that may pass a job over at one time before it gets no more.
-const MOST_PASSING_OVER: usize = 3;
+/// GitHub fails a job that has been queued for a day, though its API can go on calling it queued.
+const GITHUB_GIVES_UP: Duration = hours(25);
 
 /// What a group of interchangeable jobs needs of a runner.
 pub(super) struct Demand<'a> {
@@ -25,7 +25,7 @@ pub(super) struct Demand<'a> {
 }
 
 impl Demand<'_> {
-    fn is_met_by(&self, runner: &Runner, forge: ForgeKind) -> bool {
+    pub fn is_met_by(&self, runner: &Runner, forge: ForgeKind) -> bool {
         runner.scope == self.scope
             && self.labels.iter().all(|label| runner.labels.iter().any(|own| forge.same_label(own, label)))
     }
@@ -44,6 +44,10 @@ impl<'a> Queue<'a> {
         let mut routed: HashMap<_, Result<usize, Refusal>> = HashMap::new();
         let mut positions = HashMap::new();
         for job in queued {
+            if input.forge.kind == ForgeKind::Github && input.now > job.since + GITHUB_GIVES_UP {
+                plan.waits.push((job.id, Wait::Expired));
+                continue;
+            }
             let demand = routed.entry((&job.repo, job.public, &job.labels)).or_insert_with(|| {
                 let route = route(input.config, input.forge, &job.repo, job.public, &job.labels)?;
                 let scope = route.pool.scope_for(&job.repo);
@@ -61,44 +65,6 @@ impl<'a> Queue<'a> {
             }
         }
         queue
-    }
-
-    /// The oldest job that the member was found not to have taken, though it had the time to.
-    pub fn passed_over_by(&self, member: &Member<'_>, input: Input<'_>, ledger: &Ledger) -> Option<&'a Job> {
-        let audited_at = member.runner.progress.audited_at?;
-        self.demands
-            .iter()
-            .filter(|demand| demand.is_met_by(member.runner, input.forge.kind))
-            .filter_map(|demand| {
-                demand.jobs.iter().copied().find(|job| parked_until(job, ledger, input.now).is_none())
-            })
-            .filter(|job| member.pickup_due(job).is_some_and(|due| due <= audited_at))
-            .min_by_key(|job| job.since)
-    }
-
-    /// Stops counting on runners that take no job, and on jobs that no runner is given.
-    pub fn set_aside_hopeless(&mut self, input: Input<'_>, fleet: &mut Fleet<'_>, plan: &mut Plan) {
-        let mut passing_over: HashMap<u64, usize> = HashMap::new();
-        for member in &mut fleet.members {
-            if member.role == Role::Idle && self.passed_over_by(member, input, &plan.ledger).is_some() {
-                member.role = Role::PassedOver;
-                if let Purpose::Job(id) = member.runner.purpose {
-                    *passing_over.entry(id).or_default() += 1;
-                }
-            }
-        }
-        self.unpaired.retain(|(job, _)| {
-            let wait = if let Some(until) = parked_until(job, &plan.ledger, input.now) {
-                plan.look_again(until);
-                Wait::Parked { until }
-            } else if passing_over.get(&job.id).is_some_and(|count| *count >= MOST_PASSING_OVER) {
-                Wait::PassedOver
-            } else {
-                return true;
-            };
-            plan.waits.push((job.id, wait));
-            false
-        });
     }
 
     /// Each job takes a runner made for its needs if there is one, and only then one that merely covers them.
@@ -145,8 +111,4 @@ fn oldest_first(input: Input<'_>) -> Vec<&Job> {
     }
     line.sort_by_key(|(since, job)| (*since, job.id));
     line.into_iter().map(|(_, job)| job).collect()
-}
-
-fn parked_until(job: &Job, ledger: &Ledger, now: Time) -> Option<Time> {
-    ledger.strikes.get(&job.id).map(|strikes| strikes.parked_until).filter(|until| *until > now)
 }

@@ -161,6 +161,40 @@ fn a_runner_that_two_jobs_name_is_busy_while_either_runs() {
 }
 
 #[test]
+fn a_matrix_that_the_forge_holds_back_gets_three_fresh_runners_and_a_new_job_its_own() {
+    let mut desk = Desk::new("max_runners = 100");
+    (1..=20).for_each(|id| desk.queue(id, "acme/a"));
+    let mut waves = Vec::new();
+    for _ in 0..4 {
+        let runners = desk.launch();
+        runners.iter().for_each(|runner| desk.boot(runner));
+        desk.wait(seconds(31));
+        runners
+            .iter()
+            .for_each(|runner| desk.edit(runner, |runner, now| runner.progress.audited_at = Some(now)));
+        waves.push(runners.len());
+    }
+    assert_eq!(waves, [20, 3, 0, 0]);
+    desk.queue(21, "acme/a");
+    assert_eq!(desk.plan().wait_of(21), Some(&Wait::Launching));
+}
+
+#[test]
+fn a_job_is_parked_even_if_the_api_cannot_be_read_and_let_go_when_another_of_its_run_ends() {
+    let mut desk = Desk::new("");
+    desk.queue(1, "acme/a");
+    for _ in 0..3 {
+        let runner = desk.launch().remove(0);
+        desk.boot(&runner);
+        desk.wait(minutes(5));
+        desk.end(&runner, Cause::Idle);
+    }
+    assert!(matches!(desk.plan().waits[..], [(1, Wait::Parked { .. })]));
+    desk.write(job(2, "acme/a", &["ecs"], JobState::Done, desk.now));
+    assert_eq!(desk.plan().waits, [(1, Wait::Launching)]);
+}
+
+#[test]
 fn a_job_too_large_for_the_quota_does_not_hold_up_smaller_ones() {
     let mut desk = Desk::new("max_cpu = 16");
     desk.write(job(1, "acme/a", &["ecs", "cpu-16"], JobState::Queued, desk.now));

@@ -184,7 +184,7 @@ impl Api {
         let unsent = |why: &str| CallError::new(Failure::Refused, call.method, call.url, why);
         let secrets = self.credentials(if refused.is_some() { RECHECK_AFTER } else { TRUST_FOR }).await?;
         match (call.caller, secrets.app, secrets.token) {
-            (As::Bearer(secret), ..) => Ok((secret.clone(), None)),
+            (As::Bearer(secret), ..) => Ok((secret.clone(), Some(ANY_ACCOUNT))),
             (As::App, Some(app), _) => {
                 Ok((app_jwt(&app, self.clock.now()).map_err(|why| unsent(&why))?, None))
             }

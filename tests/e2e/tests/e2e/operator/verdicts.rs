@@ -1,7 +1,11 @@
 //! Each verdict of `muster why`, brought about on the GitHub stand-in.
 
 use http::StatusCode;
-use muster_e2e::world::{LABEL, REPO, Runners, Webhooks, World};
+use muster_core::facts::{Record, key};
+use muster_core::time::hours;
+use muster_e2e::world::{FORGE, LABEL, REPO, Runners, Webhooks, World};
+use muster_engine::aws::Dynamo;
+use muster_engine::store::Store;
 use muster_sandbox::aws::ecs::faults;
 use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{JobSpec, JobState, RepoSpec, RunSpec};
@@ -225,6 +229,28 @@ async fn a_job_that_no_runner_is_given_is_passed_over_and_then_unservable() {
         let url = push(&world, REPO, JobSpec::new("build", &[LABEL]).withheld());
         stuck(&world, &url, code).await.assert_says(&[phrase, "runner group"]);
     }
+}
+
+#[tokio::test]
+async fn a_job_that_github_has_called_queued_for_over_a_day_is_expired() {
+    let world = World::github().start();
+    let operator = Operator::of(&world);
+    operator.run(&["pause"]).await;
+    let job = world.push_job();
+    world.settled().await;
+    let store = Dynamo::new(&muster::embedded::sdk(&world.aws), &world.resources.table);
+    let mut item = store.get(FORGE, &key::job(job)).await.unwrap().unwrap();
+    let Record::Job(record) = &mut item.value else { panic!("{item:?}") };
+    record.since = record.since - hours(26);
+    item.version += 1;
+    store.put(FORGE, item).await.unwrap();
+    world.crash();
+
+    Operator::of(&world).run(&["resume"]).await;
+    stuck(&world, &job_url(&world, REPO, job), "expired")
+        .await
+        .assert_says(&["queued for over a day", "Cancel the run"]);
+    assert_eq!(world.tasks().len(), 0);
 }
 
 #[tokio::test]
