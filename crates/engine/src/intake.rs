@@ -117,7 +117,10 @@ impl Engine {
         if let Some(why) = self.distrust(dispatcher, delivery).await? {
             return Ok(Answer::rejected(
                 StatusCode::UNAUTHORIZED,
-                format!("{why}; `muster connect {}` sets the secret on both sides", dispatcher.name()),
+                format!(
+                    "{why}; `muster connect {} --rotate-secret` sets the secret on both sides",
+                    dispatcher.name()
+                ),
             ));
         }
         match delivery.event() {

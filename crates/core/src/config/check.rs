@@ -145,6 +145,11 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         "runner_image",
         "applies to Gitea only; on GitHub the runner is part of `image`",
     )?;
+    require(
+        forge.kind == ForgeKind::Github || pool.max_size.is_none() || pool.warm_runners < pool.max_runners(),
+        "warm_runners",
+        "Gitea's idle runners cannot be retired early, so keep this below max_runners to leave a place for jobs that ask for a size",
+    )?;
     scope(pool, forge)?;
     task(pool)
 }

@@ -119,6 +119,14 @@ fn a_wider_scope_is_refused_where_it_reaches_beyond_the_list() {
 }
 
 #[test]
+fn warm_runners_on_gitea_must_leave_a_place_for_a_job_that_they_cannot_serve() {
+    let gitea = HEAD.replace("kind = \"github\"", "kind = \"gitea\"\nurl = \"https://git.example.com\"");
+    let with = |warm| format!("{gitea}scope = \"org\"\nmax_cpu = 4\nmax_runners = 2\nwarm_runners = {warm}");
+    assert!(error(&with(2)).message.contains("leave a place"));
+    assert!(Config::parse("muster.toml", &with(1)).is_ok());
+}
+
+#[test]
 fn a_pool_needs_a_label_of_its_own() {
     assert_eq!(error(&HEAD.replace("fargate", "Self-Hosted")).key, "pools.linux.labels");
     assert!(error(&HEAD.replace("fargate", "self-hosted, fargate")).message.contains("its own quotes"));
