@@ -29,4 +29,5 @@ pub use self::preset::{Preset, Trial};
 pub use self::referee::{Breach, Promise};
 pub use self::report::Report;
 pub use self::task::Misbehaviour;
+pub use self::workload::{Habits, Workload};
 pub use self::world::{DEPLOYMENT, World, simulate};

@@ -103,8 +103,9 @@ impl Link {
     }
 
     pub fn parts(self: &Arc<Self>) -> Parts {
+        let wrap_store = self.world.state().wrap_store.clone();
         Parts {
-            store: self.clone(),
+            store: wrap_store(self.clone()),
             compute: self.clone(),
             bucket: self.clone(),
             secrets: Arc::new(self.world.state().secrets.clone()),

@@ -13,6 +13,7 @@ use muster_core::plan::{Input, Plan, plan};
 use muster_core::runner::Namer;
 use muster_core::time::{Time, hours, seconds};
 use muster_engine::metrics::Metrics;
+use muster_engine::store::Store;
 use muster_engine::{Answer, Parts};
 use muster_sandbox::forge::{Delivery, Forge, JobId, RunId, RunSpec, WEBHOOK_SECRET};
 
@@ -153,6 +154,11 @@ impl World {
         let (world, forge, delivery) = (self.clone(), forge.to_owned(), delivery.clone());
         tokio::spawn(async move { world.invoke_webhook(&forge, delivery, Some(reply)).await });
         answer.await.ok()
+    }
+
+    /// Puts something, such as a meter, between the table and each instance that starts from now on.
+    pub fn wrap_store(&self, wrap: impl Fn(Arc<dyn Store>) -> Arc<dyn Store> + Send + Sync + 'static) {
+        self.state().wrap_store = Arc::new(wrap);
     }
 
     /// The outside, as a function has it.

@@ -70,6 +70,11 @@ impl Workload {
         workload
     }
 
+    /// Pushes `factor` times as often.
+    pub fn times(self, factor: f64) -> Self {
+        Self { mean_gap: self.mean_gap.div_f64(factor), ..self }
+    }
+
     /// Keeps pushing until `end`.
     pub async fn work_until(&mut self, end: Time) {
         while self.world.now() < end {

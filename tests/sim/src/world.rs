@@ -9,6 +9,7 @@ use muster_core::time::Time;
 use muster_engine::clock::Clock;
 use muster_engine::metrics::Metrics;
 use muster_engine::secrets::{ForgeSecrets, Secrets};
+use muster_engine::store::Store;
 use muster_sandbox::forge::{TOKEN, WEBHOOK_SECRET};
 use tracing::subscriber::DefaultGuard;
 use tracing_subscriber::fmt::format::Writer;
@@ -29,6 +30,8 @@ pub const DEPLOYMENT: &str = "simulated";
 /// Monday, 2026-01-05, 00:00 UTC.
 const BEGINNING: Time = Time(1_767_571_200_000);
 
+type WrapStore = dyn Fn(Arc<dyn Store>) -> Arc<dyn Store> + Send + Sync;
+
 /// A handle. Clones share the world.
 #[derive(Clone)]
 pub struct World {
@@ -46,6 +49,7 @@ pub(crate) struct State {
     pub calls: Option<Vec<(Time, String)>>,
     pub sites: Vec<Site>,
     pub table: Table,
+    pub wrap_store: Arc<WrapStore>,
     pub bucket: BTreeMap<String, Bytes>,
     pub cluster: Cluster,
     pub functions: Functions,
@@ -92,6 +96,7 @@ impl World {
                 calls: None,
                 sites: config.forges.values().map(Site::new).collect(),
                 table: config.forges.keys().map(|name| (name.clone(), Partition::default())).collect(),
+                wrap_store: Arc::new(|store| store),
                 bucket: BTreeMap::new(),
                 cluster: Cluster::default(),
                 functions: Functions::default(),

@@ -1,0 +1,137 @@
+//! Answering a webhook: the built function and a minimal Node.js handler take turns, against fixed replies.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::Router;
+use axum::body::Bytes;
+use muster_sandbox::aws::lambda::{self, Function};
+use muster_sandbox::serve::Server;
+use serde_json::{Value, json};
+
+use crate::Programs;
+use crate::rig::{self, Rig, deliver, peak_memory};
+use crate::table::{Table, mebibytes, percentile, target, time};
+
+const COLD_STARTS: usize = 100;
+const WARM_ANSWERS: usize = 3000;
+/// Lets Node.js compile its hot code first.
+const WARM_UP: usize = 1000;
+
+struct Contender {
+    function: Function,
+    cold: Vec<Duration>,
+    warm: Vec<Duration>,
+    memory: u64,
+}
+
+pub async fn measure(programs: &Programs) -> Result<Table> {
+    let mut rig = Rig::new(programs)?;
+    let (memory, calls) = (memory_with_launches(&rig, programs).await?, Arc::<AtomicUsize>::default());
+    let event = &rig.queue(1)[0];
+
+    let _slow_stubs = stubs(&mut rig, Duration::from_millis(50), &calls)?;
+    let mut counts = Vec::new();
+    for function in [rig.webhook(programs)?, baseline(&rig, programs)?] {
+        answer(&function, event).await?;
+        calls.store(0, Relaxed);
+        deliver(&function, event).await?;
+        counts.push(calls.load(Relaxed));
+        function.idle().await;
+    }
+
+    let _stubs = stubs(&mut rig, Duration::ZERO, &calls)?;
+    let mut contenders = [rig.webhook(programs)?, baseline(&rig, programs)?].map(|function| Contender {
+        function,
+        cold: Vec::new(),
+        warm: Vec::new(),
+        memory: 0,
+    });
+    for _ in 0..COLD_STARTS {
+        for contender in &mut contenders {
+            contender.function.kill_all();
+            // The old process is gone before the new one needs the processor.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            contender.cold.push(answer(&contender.function, event).await?);
+            contender.memory = peak_memory(&contender.function)?;
+        }
+    }
+    for _ in 0..WARM_UP + WARM_ANSWERS {
+        for contender in &mut contenders {
+            contender.warm.push(answer(&contender.function, event).await?);
+        }
+    }
+
+    let [muster, node] = &contenders;
+    let mut table = Table::new(&["Answering", "Muster", "Node.js", "Ratio", "Target"]);
+    let mut compare = |what: &str, sample: &dyn Fn(&Contender) -> Duration, wanted: f64| {
+        let ratio = sample(node).div_duration_f64(sample(muster));
+        let target = target(&format!("{wanted}x"), ratio >= wanted);
+        table.row(&[what, &time(sample(muster)), &time(sample(node)), &format!("{ratio:.1}x"), &target]);
+    };
+    compare("Cold start to answer, p50", &|contender| percentile(&contender.cold, 50), 10.0);
+    compare("Warm answer, p50", &|contender| percentile(&contender.warm[WARM_UP..], 50), 2.0);
+    compare("Warm answer, p99", &|contender| percentile(&contender.warm[WARM_UP..], 99), 2.0);
+    for (what, ours, theirs) in [
+        ("Peak memory, first answer", muster.memory, node.memory),
+        ("Peak memory, in use (Muster also launches)", memory, peak_memory(&node.function)?),
+    ] {
+        let ratio = theirs as f64 / ours as f64;
+        table.row(&[
+            what,
+            &mebibytes(ours),
+            &mebibytes(theirs),
+            &format!("{ratio:.1}x"),
+            &target("4x", ratio >= 4.0),
+        ]);
+    }
+    let (ours, theirs) = (counts[0].to_string(), counts[1].to_string());
+    table.row(&["Calls before a warm answer", &ours, &theirs, "", &target("1", counts[0] == 1)]);
+    Ok(table)
+}
+
+/// Waits for the work that follows the answer too, so that it does not slow the other side.
+async fn answer(function: &Function, event: &Value) -> Result<Duration> {
+    let elapsed = deliver(function, event).await?;
+    function.idle().await;
+    Ok(elapsed)
+}
+
+/// Fixed replies never grant the lease, so the launch code runs only against the full stand-ins.
+async fn memory_with_launches(rig: &Rig, programs: &Programs) -> Result<u64> {
+    let function = rig.webhook(programs)?;
+    for event in rig.queue(20) {
+        answer(&function, &event).await?;
+    }
+    peak_memory(&function)
+}
+
+/// `calls` counts the replies given.
+fn stubs(rig: &mut Rig, delay: Duration, calls: &Arc<AtomicUsize>) -> Result<Vec<Server>> {
+    let replies = [("DYNAMODB", json!({})), ("SECRETS_MANAGER", json!({ "SecretString": rig::secret() }))];
+    let servers = replies.into_iter().map(|(service, reply)| {
+        let (reply, calls) = (reply.to_string(), calls.clone());
+        let server = Server::start(Router::new().fallback(move |_: Bytes| async move {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            calls.fetch_add(1, Relaxed);
+            ([("content-type", "application/x-amz-json-1.0")], reply)
+        }));
+        rig.send_calls(service, &server.url())?;
+        Ok(server)
+    });
+    servers.collect()
+}
+
+fn baseline(rig: &Rig, programs: &Programs) -> Result<Function> {
+    let script = std::path::absolute(&programs.baseline)?.display().to_string();
+    Function::new(lambda::Config {
+        // The flag makes it read SSL_CERT_FILE, as Muster does.
+        arguments: vec!["--use-openssl-ca".into(), script],
+        environment: rig.environment.clone(),
+        ..lambda::Config::new("baseline", "node")
+    })
+}

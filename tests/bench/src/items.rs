@@ -1,0 +1,108 @@
+//! Records to fill a table with, and their form in DynamoDB.
+
+use muster_core::config::Config;
+use muster_core::facts::{Item, Record, Shelf, Stored};
+use muster_core::job::{Job, JobState, Sighting, Source};
+use muster_core::repo::Repo;
+use muster_core::runner::{Namer, Progress, Purpose, Runner};
+use muster_core::time::{Time, hours};
+use serde_json::{Value, json};
+
+use crate::rig::{FORGE, LABELS, NAME};
+
+pub fn repo(number: usize) -> Repo {
+    Repo::new(&format!("acme/service-{number}")).expect("a valid name")
+}
+
+/// A job, and the runner that was launched for it. If the job has started, it did so there.
+pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at: Time) -> (Job, Runner) {
+    let (pool, labels) = (&config.pools["linux"], LABELS.map(String::from).to_vec());
+    let started = state >= JobState::Running;
+    let runner = Runner {
+        name: Namer::new(NAME, FORGE).name(id, at),
+        serial: id,
+        pool: pool.name.clone(),
+        scope: pool.scope_for(&repo),
+        labels: labels.clone(),
+        size: pool.size,
+        spot: false,
+        purpose: Purpose::Job(id),
+        limits: pool.limits(),
+        reserved_at: at,
+        progress: Progress {
+            registration: Some(id),
+            task: Some(format!("arn:aws:ecs:us-east-1:123456789012:task/{NAME}/{id:032x}")),
+            launched_at: Some(at),
+            started_at: started.then_some(at),
+            credential_deleted: started,
+            ..Progress::default()
+        },
+    };
+    let sighting = Sighting {
+        id,
+        run_id: id,
+        repo,
+        name: "test (linux, stable)".into(),
+        labels,
+        state,
+        runner: started.then(|| runner.name.clone()),
+        conclusion: None,
+        started_at: started.then_some(at),
+    };
+    (Job { queued_at: Some(at), ..Job::new(sighting, false, Source::Webhook, at) }, runner)
+}
+
+pub fn stored(record: impl Into<Record>, written_at: Time) -> Item {
+    Stored { version: 1, written_at, value: record.into() }
+}
+
+/// As plain JSON, by "Stored formats" in `docs/architecture.md`.
+pub fn attributes(forge: &str, item: &Item) -> Value {
+    let mut attributes = json!(item.value);
+    for (name, value) in [
+        ("pk", json!(forge)),
+        ("sk", json!(item.key())),
+        ("format", json!(1)),
+        ("kind", json!(item.kind())),
+        ("version", json!(item.version)),
+        ("written_at", json!(item.written_at)),
+        ("writer", json!(i64::MAX)),
+    ] {
+        attributes[name] = value;
+    }
+    if let Some(shelf) = item.shelf() {
+        let shelf = if shelf == Shelf::Live { "live" } else { "closed" };
+        attributes["shelf"] = json!(format!("{shelf}#{:013}", item.written_at.0));
+        attributes["expires"] = json!((item.written_at + hours(8 * 24)).epoch_seconds());
+    }
+    attributes
+}
+
+/// As DynamoDB's API writes it.
+pub fn typed(value: &Value) -> Value {
+    match value {
+        Value::Null => json!({ "NULL": true }),
+        Value::Bool(flag) => json!({ "BOOL": flag }),
+        Value::Number(number) => json!({ "N": number.to_string() }),
+        Value::String(text) => json!({ "S": text }),
+        Value::Array(items) => json!({ "L": items.iter().map(typed).collect::<Value>() }),
+        Value::Object(fields) => {
+            json!({ "M": fields.iter().map(|(name, value)| (name, typed(value))).collect::<Value>() })
+        }
+    }
+}
+
+/// The bytes that DynamoDB counts for an item's attributes, or a map's.
+pub fn size(attributes: &Value) -> usize {
+    attributes.as_object().into_iter().flatten().map(|(name, value)| name.len() + size_of_value(value)).sum()
+}
+
+fn size_of_value(value: &Value) -> usize {
+    match value {
+        Value::Null | Value::Bool(_) => 1,
+        Value::Number(number) => number.to_string().len().div_ceil(2) + 1,
+        Value::String(text) => text.len(),
+        Value::Array(items) => 3 + items.len() + items.iter().map(size_of_value).sum::<usize>(),
+        Value::Object(fields) => 3 + fields.len() + size(value),
+    }
+}

@@ -1,0 +1,93 @@
+//! From webhook to RunTask, with the latencies of the real services.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use muster_sandbox::aws::Service;
+use muster_sandbox::aws::lambda::Function;
+
+use crate::Programs;
+use crate::rig::{Rig, deliver, last_words, processor_time};
+use crate::table::{Table, percentile, target, time};
+
+const REGISTRATION: Duration = Duration::from_millis(300);
+const SINGLE_LAUNCHES: usize = 15;
+const BURST: usize = 256;
+/// The first 20 RunTask calls go at once, and the rest at 20 a second.
+const FORCED: Duration = Duration::from_millis((BURST as u64 - 20) * 50);
+
+struct Outcome {
+    last_answer: Duration,
+    last_run_task: Duration,
+    tasks: usize,
+}
+
+pub async fn measure(programs: &Programs) -> Result<Table> {
+    let mut table = Table::new(&["Launching", "Cold", "Warm", "Target, warm"]);
+
+    let (rig, function) = start(programs)?;
+    let (mut times, mut work) = ([const { Vec::new() }; 2], [const { Vec::new() }; 2]);
+    for _ in 0..SINGLE_LAUNCHES {
+        function.kill_all();
+        let mut used_before = Duration::ZERO;
+        for (times, work) in times.iter_mut().zip(&mut work) {
+            times.push(launch(&rig, &function, 1).await?.last_run_task);
+            let used = processor_time()?;
+            work.push(used - std::mem::replace(&mut used_before, used));
+        }
+    }
+    let [cold, warm] = times.map(|times| percentile(&times, 50));
+    let met = target("1.2x the registration", warm <= REGISTRATION.mul_f64(1.2));
+    table.row(&["Webhook to RunTask, p50", &against(cold, REGISTRATION), &against(warm, REGISTRATION), &met]);
+    let [cold, warm] = work.map(|work| time(percentile(&work, 50)));
+    table.row(&["Processor time for that, p50", &cold, &warm, ""]);
+
+    let (rig, function) = start(programs)?;
+    let cold = launch(&rig, &function, BURST).await?;
+    // For the rate limit to fill up again.
+    tokio::time::sleep(Duration::from_secs(6)).await;
+    let warm = launch(&rig, &function, BURST).await?;
+    let met = target("1 s", warm.last_answer <= Duration::from_secs(1));
+    table.row(&["256 at once: last answer", &time(cold.last_answer), &time(warm.last_answer), &met]);
+    let met = target("256", warm.tasks == BURST);
+    table.row(&["256 at once: tasks", &cold.tasks.to_string(), &warm.tasks.to_string(), &met]);
+    let met = target(
+        &format!("1.1x the {} that ECS forces", time(FORCED)),
+        warm.last_run_task <= FORCED.mul_f64(1.1),
+    );
+    let [cold, warm] = [cold, warm].map(|outcome| against(outcome.last_run_task, FORCED));
+    table.row(&["256 at once: last RunTask", &cold, &warm, &met]);
+    Ok(table)
+}
+
+fn start(programs: &Programs) -> Result<(Rig, Function)> {
+    let rig = Rig::new(programs)?;
+    rig.aws.record_calls();
+    rig.aws.set_latency(Service::DynamoDb, Duration::from_millis(5));
+    rig.aws.set_latency(Service::S3, Duration::from_millis(20));
+    rig.forge.set_registration_latency(REGISTRATION);
+    let function = rig.webhook(programs)?;
+    Ok((rig, function))
+}
+
+/// Delivers `jobs` webhooks at once, and waits for every invocation to end.
+async fn launch(rig: &Rig, function: &Function, jobs: usize) -> Result<Outcome> {
+    let (events, tasks_before) = (rig.queue(jobs), rig.aws.ecs().tasks().len());
+    let sent_at = SystemTime::now();
+    let answers = try_join_all(events.iter().map(|event| deliver(function, event)));
+    answers.await.context("a delivery failed; 256 processes need a machine that is otherwise idle")?;
+    let last_answer = sent_at.elapsed()?;
+    function.idle().await;
+
+    let tasks = rig.aws.ecs().tasks().len() - tasks_before;
+    ensure!(tasks >= jobs, "{jobs} jobs got {tasks} tasks\n{}", last_words(function));
+    let last = rig.aws.calls().into_iter().rfind(|call| call.access.action == "ecs:RunTask");
+    let last_run_task =
+        SystemTime::try_from(last.context("no RunTask was seen")?.at)?.duration_since(sent_at)?;
+    Ok(Outcome { last_answer, last_run_task, tasks })
+}
+
+fn against(measured: Duration, floor: Duration) -> String {
+    format!("{} ({:.2}x)", time(measured), measured.div_duration_f64(floor))
+}

@@ -1,0 +1,63 @@
+//! The planner alone, on a large picture.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use muster_core::config::Config;
+use muster_core::facts::Facts;
+use muster_core::job::JobState;
+use muster_core::ledger::Ledger;
+use muster_core::plan::{Input, plan};
+use muster_core::runner::Namer;
+use muster_core::time::{Time, seconds};
+
+use crate::items::{job_and_runner, repo, stored};
+use crate::rig::{FORGE, NAME, config_text};
+use crate::table::{Table, percentile, target, time};
+
+const QUEUED: usize = 10_000;
+const RUNNERS: usize = 2000;
+const ROUNDS: usize = 51;
+
+pub fn measure() -> Result<Table> {
+    let mut table = Table::new(&["Planning 10,000 queued jobs and 2,000 runners", "p50", "Target"]);
+    for (what, repos) in [("In 1 repository", 1), ("In 300", 300), ("In 3,000", 3000)] {
+        let took = time_a_plan(repos)?;
+        table.row(&[what, &time(took), &target("10 ms", took < Duration::from_millis(10))]);
+    }
+    Ok(table)
+}
+
+/// Half of the runners are busy and half are starting, and the pool has room for more.
+fn time_a_plan(repos: usize) -> Result<Duration> {
+    let config = Config::parse("muster.toml", &config_text("https://github.com", 2 * RUNNERS))?;
+    let (mut facts, now, busy) = (Facts::default(), Time(1_800_000_000_000), RUNNERS / 2);
+    for number in 0..busy + QUEUED {
+        let state = if number < busy { JobState::Running } else { JobState::Queued };
+        // Webhooks do not arrive in order of id.
+        let at = now - seconds(20) + Duration::from_millis((number * 7919 % QUEUED) as u64);
+        let (job, runner) = job_and_runner(&config, number as u64 + 1, repo(number % repos), state, at);
+        facts.absorb(stored(job, at));
+        if number < RUNNERS {
+            facts.absorb(stored(runner, at));
+        }
+    }
+    let input = Input {
+        config: &config,
+        forge: &config.forges[FORGE],
+        namer: &Namer::new(NAME, FORGE),
+        facts: &facts,
+        ledger: &Ledger { serial: RUNNERS as u64, ..Ledger::default() },
+        spent_elsewhere: 0.0,
+        now,
+    };
+    let first = plan(input);
+    ensure!(first.waits.len() == QUEUED && !first.launches.is_empty(), "the planner did not do the work");
+    let rounds = [(); ROUNDS].map(|()| {
+        let started = Instant::now();
+        black_box(plan(black_box(input)));
+        started.elapsed()
+    });
+    Ok(percentile(&rounds, 50))
+}
