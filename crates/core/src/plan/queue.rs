@@ -109,6 +109,7 @@ fn oldest_first(input: Input<'_>) -> Vec<&Job> {
         earliest = earliest.min(job.since);
         line.push((if job.found_by == Source::Scan { earliest } else { job.since }, &job.value));
     }
-    line.sort_by_key(|(since, job)| (*since, job.id));
+    line.reverse();
+    line.sort_by_key(|(since, _)| *since);
     line.into_iter().map(|(_, job)| job).collect()
 }
