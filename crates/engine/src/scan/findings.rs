@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::StreamExt;
 use muster_core::config::Forge;
-use muster_core::job::{JobState, Sighting};
+use muster_core::job::{Job, JobState, Sighting};
 use muster_core::notes::ScanReport;
 use muster_core::repo::{Repo, Scope};
 use muster_core::route::route;
 use muster_core::text::bounded;
 use muster_core::time::{Time, hours};
 
-use super::{Memory, REPOS_AT_ONCE, Scan};
+use super::{Memory, Scan};
 use crate::error::Result;
 use crate::forge::{Gap, Listing};
 use crate::lock;
@@ -19,12 +19,11 @@ use crate::record::log_listing;
 
 const MOST_PROBLEMS_KEPT: usize = 5;
 const WRITES_AT_ONCE: usize = 16;
+const READS_AT_ONCE: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Findings {
-    /// Tracked jobs that a listing should have shown and did not.
-    unseen: BTreeSet<u64>,
-    public: BTreeMap<Repo, bool>,
+    public: BTreeMap<Repo, Result<bool>>,
     unannounced: BTreeMap<Repo, u32>,
     incomplete: u32,
     pub failed_cleanups: u32,
@@ -109,21 +108,7 @@ impl Scan<'_> {
             &listing,
             Some(listing.items.iter().filter(|job| dispatcher.wants_runner(job)).count()),
         );
-        if listing.gap.as_ref().is_none_or(|gap| {
-            matches!(gap, Gap::Shifted) || (matches!(scope, Scope::Repo(_)) && gap.has_status(&[404]))
-        }) {
-            let shown: BTreeSet<_> = listing.items.iter().map(|job| job.id).collect();
-            let expected = match scope {
-                Scope::Repo(repo) => self.tracked.range(repo..=repo),
-                _ => self.tracked.range::<Repo, _>(..),
-            };
-            let expected = expected.filter(|(repo, _)| scope.contains(repo)).flat_map(|(_, jobs)| jobs);
-            lock(&self.findings).unseen.extend(
-                expected
-                    .filter(|job| run_id.is_none_or(|id| id == job.run_id) && !shown.contains(&job.id))
-                    .map(|job| job.id),
-            );
-        }
+        let unseen = self.unseen_jobs(scope, run_id, &listing);
 
         let (mut writes, mut failure) = (Vec::new(), None);
         for sighting in listing.items {
@@ -134,7 +119,10 @@ impl Scan<'_> {
             }
         }
         let written: Vec<_> = futures::stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).collect().await;
-        let failure = failure.or(written.into_iter().find_map(Result::err));
+        // A job that a listing no longer shows is read singly, never taken for finished.
+        let reads: Vec<_> = unseen.into_iter().map(|job| self.reread(job)).collect();
+        let read: Vec<_> = futures::stream::iter(reads).buffer_unordered(READS_AT_ONCE).collect().await;
+        let failure = failure.or(written.into_iter().chain(read).find_map(Result::err));
         listing.gap.or(failure.map(Gap::from)).map_or(Ok(()), Err)
     }
 
@@ -155,12 +143,12 @@ impl Scan<'_> {
     /// Asked afresh in each scan that finds a job, since a repository can be made public at any time.
     async fn is_public(&self, repo: &Repo) -> Result<bool> {
         if let Some(public) = lock(&self.findings).public.get(repo) {
-            return Ok(*public);
+            return public.clone();
         }
         // Outside the rations: a job has been found, and this is the first step of its launch.
-        let public = self.dispatcher.api.repository(repo, None).await?.is_public();
-        lock(&self.findings).public.insert(repo.clone(), public);
-        Ok(public)
+        let public = self.dispatcher.api.repository(repo, None).await.map(|found| found.is_public());
+        lock(&self.findings).public.insert(repo.clone(), public.clone());
+        public
     }
 
     async fn record(&self, sighting: Sighting, public: bool, asked_at: Time) -> Result<()> {
@@ -176,19 +164,20 @@ impl Scan<'_> {
         Ok(())
     }
 
-    /// A job that a listing no longer shows is read singly, never taken for finished.
-    pub(super) async fn read_unseen_jobs(&self) {
-        let unseen = std::mem::take(&mut lock(&self.findings).unseen);
-        let reads =
-            self.tracked.values().flatten().filter(|job| unseen.contains(&job.id)).map(|job| async move {
-                match self.dispatcher.reread_job(job, Some(&self.rations)).await {
-                    Ok(_) => self.nudge.send(),
-                    Err(error) => self.note_gap(job.repo.as_str(), &error.into()),
-                }
-            });
-        futures::stream::iter(reads.collect::<Vec<_>>())
-            .buffer_unordered(REPOS_AT_ONCE)
-            .collect::<()>()
-            .await;
+    /// The tracked jobs that the listing should have shown, and did not.
+    fn unseen_jobs(&self, scope: &Scope, run_id: Option<u64>, listing: &Listing<Sighting>) -> Vec<&Job> {
+        let expected = match (scope, &listing.gap) {
+            (Scope::Repo(repo), None | Some(Gap::Shifted)) => self.tracked.range(repo..=repo),
+            (Scope::Repo(repo), Some(gap)) if gap.has_status(&[404]) => self.tracked.range(repo..=repo),
+            (_, None | Some(Gap::Shifted)) => self.tracked.range::<Repo, _>(..),
+            _ => return Vec::new(),
+        };
+        let shown: BTreeSet<_> = listing.items.iter().map(|job| job.id).collect();
+        let expected = expected.filter(|(repo, _)| scope.contains(repo)).flat_map(|(_, jobs)| jobs);
+        expected.filter(|job| run_id.is_none_or(|id| id == job.run_id) && !shown.contains(&job.id)).collect()
+    }
+
+    async fn reread(&self, job: &Job) -> Result<()> {
+        self.dispatcher.reread_job(job, Some(&self.rations)).await.map(|_| self.nudge.send())
     }
 }

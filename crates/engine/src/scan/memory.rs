@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::rotation::{Depth, Outcome};
 use crate::bucket::cache_prefix;
 use crate::dispatcher::Dispatcher;
+use crate::error::{Failure, Result};
 use crate::forge::PageCache;
 use crate::lock;
 
@@ -109,17 +110,18 @@ impl Dispatcher {
         format!("{}scan.json", cache_prefix(self.name()))
     }
 
-    pub(super) async fn recall(&self, generation: u64) -> Memory {
+    pub(super) async fn recall(&self, generation: u64) -> Result<Memory> {
         let own = lock(&self.scan_memory).take();
         if let Some(current) = own.filter(|memory| memory.generation == generation) {
-            return current;
+            return Ok(current);
         }
-        let stored = self
-            .bucket
-            .get(&self.memory_key())
-            .await
-            .inspect_err(|error| tracing::warn!(%error, "scanning afresh"));
-        stored.ok().flatten().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
+        let stored = match self.bucket.get(&self.memory_key()).await {
+            // Nothing can launch while the bucket is down, and starting afresh each minute would spend the
+            // calls that are needed when it is back.
+            Err(error) if error.failure == Failure::Unknown => return Err(error),
+            stored => stored.inspect_err(|error| tracing::warn!(%error, "scanning afresh")),
+        };
+        Ok(stored.ok().flatten().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default())
     }
 
     pub(super) async fn remember(&self, memory: Memory) {

@@ -12,6 +12,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use futures::StreamExt;
+use futures::future::join;
 use muster_core::allowance::Allowance;
 use muster_core::config::ForgeKind;
 use muster_core::facts::{Stored, key};
@@ -53,7 +54,7 @@ impl Dispatcher {
         let started_at = self.now();
         let until = until.min(started_at + LONGEST_SCAN);
         let Some(claimed) = self.claim_scan(until).await? else { return Ok(None) };
-        let mut memory = self.recall(claimed.generation).await;
+        let mut memory = self.recall(claimed.generation).await?;
         let (scan, set_aside_until) = self.begin_scan(until, &mut memory, nudge).await?;
 
         scan.discover(&mut memory).await;
@@ -61,9 +62,11 @@ impl Dispatcher {
             ForgeKind::Gitea => scan.list_wide_scopes(&mut memory).await,
             ForgeKind::Github => Vec::new(),
         };
-        scan.visit_repos(&mut memory, &covered).await;
-        scan.read_unseen_jobs().await;
-        scan.sweep_wide_scopes(&mut memory).await;
+        // Side by side, so that neither can spend all the calls before the other begins.
+        let sweep = scan.sweep_wide_scopes(&memory);
+        if let (Some(swept_at), ()) = join(sweep, scan.visit_repos(&mut memory, &covered)).await {
+            memory.wide_scopes_swept_at = swept_at;
+        }
 
         let now = self.now();
         memory.pages = scan.rations.take_pages(now);

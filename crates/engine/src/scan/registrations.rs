@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use muster_core::config::ScopeLevel;
 use muster_core::repo::Scope;
+use muster_core::time::Time;
 
 use super::rotation::{FEW, FULL_ROTATION};
 use super::{Memory, Scan};
@@ -48,16 +49,16 @@ impl Dispatcher {
 }
 
 impl Scan<'_> {
-    pub(super) async fn sweep_wide_scopes(&self, memory: &mut Memory) {
-        if memory.repos.len() > FEW && self.now() < memory.wide_scopes_swept_at + FULL_ROTATION {
-            return;
-        }
-        let mut all_swept = true;
-        for scope in self.dispatcher.wide_scopes(memory.repos.keys()) {
-            all_swept &= self.sweep_registrations(&scope).await;
-        }
-        if all_swept {
-            memory.wide_scopes_swept_at = self.now();
+    /// Gives the time, if a sweep was due and is done.
+    pub(super) fn sweep_wide_scopes(&self, memory: &Memory) -> impl Future<Output = Option<Time>> + use<'_> {
+        let due = memory.repos.len() <= FEW || self.now() >= memory.wide_scopes_swept_at + FULL_ROTATION;
+        let scopes = due.then(|| self.dispatcher.wide_scopes(memory.repos.keys()));
+        async move {
+            let mut all_swept = true;
+            for scope in scopes? {
+                all_swept &= self.sweep_registrations(&scope).await;
+            }
+            all_swept.then(|| self.now())
         }
     }
 
