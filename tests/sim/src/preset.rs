@@ -100,8 +100,7 @@ impl Trial {
                 world.forget_the_past();
             }
             outages.await.expect("outages do not panic");
-            // For the last reruns and approvals.
-            world.pass(hours(3)).await;
+            workload.go_home();
             Report::of(self, world.settle().await, world)
         })
     }

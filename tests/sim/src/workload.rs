@@ -6,7 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use jiff::SignedDuration;
 use muster_core::time::{Time, hours, minutes, seconds};
-use muster_sandbox::forge::{Forge, JobSpec, RunId, RunSpec};
+use muster_sandbox::forge::{Forge, JobSpec, JobState, RunId, RunSpec};
+use tokio::task::JoinSet;
 
 use crate::conditions::log_scale;
 use crate::{HOSTED, World};
@@ -44,6 +45,8 @@ pub struct Workload {
     /// Its own, so that a change to the engine does not change what is pushed.
     rng: Rng,
     mean_gap: Duration,
+    /// Reruns and cancellations that are yet to come.
+    intentions: JoinSet<()>,
 }
 
 impl Workload {
@@ -61,7 +64,14 @@ impl Workload {
             Home { forge, old_run: make_history(world, forge, &name, rank), name, weight_so_far }
         });
         let (homes, rng) = (homes.collect(), Rng::with_seed(seed));
-        let mut workload = Self { world: world.clone(), habits, homes, rng, mean_gap: Duration::ZERO };
+        let mut workload = Self {
+            world: world.clone(),
+            habits,
+            homes,
+            rng,
+            mean_gap: Duration::ZERO,
+            intentions: JoinSet::new(),
+        };
         let (runs, mut jobs) = (20_000, 0);
         for _ in 0..runs {
             jobs += workload.draw_jobs().iter().filter(|job| job.labels[0] != HOSTED).count();
@@ -84,6 +94,19 @@ impl Workload {
             self.world.pass(self.mean_gap.mul_f64(-(1.0 - self.rng.f64()).ln() / bustle)).await;
             self.start_run();
         }
+        while self.intentions.try_join_next().is_some() {}
+    }
+
+    /// Nothing more is pushed, cancelled or run again. What waits for approval gets it.
+    pub fn go_home(self) {
+        self.world.set(|conditions| conditions.approval_time = Some(seconds(1)..seconds(1)));
+        for forge in self.world.config().forges.keys() {
+            self.world.forge(forge, |forge, now| {
+                let gated = forge.jobs().filter(|job| job.state == JobState::Waiting);
+                let runs: Vec<_> = gated.map(|job| job.run).collect();
+                runs.into_iter().for_each(|run| forge.approve(run, now));
+            });
+        }
     }
 
     fn start_run(&mut self) {
@@ -100,7 +123,7 @@ impl Workload {
         let mut sometimes = |share: f64, delays, action: fn(&mut _, RunId, _), run| {
             if rng.f64() < share {
                 let (world, delay) = (world.clone(), log_scale(&delays, rng.f64()));
-                tokio::spawn(async move {
+                self.intentions.spawn(async move {
                     world.pass(delay).await;
                     world.forge(forge, |forge, now| action(forge, run, now));
                 });
