@@ -53,7 +53,13 @@ impl Api {
         rations: Option<&Rations>,
     ) -> Listing<Sighting> {
         let (path, scope) = (format!("/repos/{repo}/actions/runs/{run_id}/jobs"), Scope::Repo(repo.clone()));
-        self.list(&path, As::Owner(&scope), rations).await.filter_map(|job: WireJob| Some(job.sighting(repo)))
+        let mut listing: Listing<WireJob> = self.list(&path, As::Owner(&scope), rations).await;
+        // A cancellation between two pages leaves the count alone, and the earlier page out of date.
+        let cancelled = listing.items.iter().any(|job| job.conclusion.as_deref() == Some("cancelled"));
+        if listing.pages > 1 && cancelled && listing.items.iter().any(|job| job.status == "queued") {
+            listing = self.list(&path, As::Owner(&scope), rations).await;
+        }
+        listing.filter_map(|job| Some(job.sighting(repo)))
     }
 
     /// Gitea only. With all live statuses in one list, a job that starts does not shift the pages.
