@@ -1,11 +1,13 @@
 //! Carrying out the planner's chores. Each is safe to repeat, and the planner repeats those that fail.
 
+use std::collections::BTreeSet;
+
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use muster_core::config::ForgeKind;
 use muster_core::facts::key;
-use muster_core::job::{Job, JobState};
-use muster_core::plan::{Chore, RunJobs, StopReason};
+use muster_core::job::{Job, JobState, Sighting};
+use muster_core::plan::{Chore, MOST_RUNS_PER_AUDIT, RunJobs, StopReason};
 use muster_core::runner::Runner;
 use muster_core::time::minutes;
 
@@ -68,6 +70,9 @@ impl Dispatcher {
 
     async fn audit(&self, runs: &[RunJobs], runners: &[String]) -> Result<()> {
         let asked_at = self.now();
+        let mut still_queued = BTreeSet::new();
+        let mut note =
+            |job: &Sighting| still_queued.extend((job.state == JobState::Queued).then_some(job.id));
         for run in runs {
             let mut unseen: Vec<&Job> = run.queued.iter().collect();
             if unseen.len() > 1 {
@@ -81,6 +86,7 @@ impl Dispatcher {
                 );
                 unseen.retain(|job| listing.items.iter().all(|seen| seen.id != job.id));
                 for sighting in listing.items {
+                    note(&sighting);
                     let known = self.known_job(sighting.id).await;
                     if known.is_some() || self.explains_a_runner(&sighting).await {
                         self.record_answer(known, sighting, run.queued[0].public, asked_at).await?;
@@ -91,8 +97,13 @@ impl Dispatcher {
                 }
             }
             for job in unseen {
-                self.reread_job(job, None).await?;
+                self.reread_job(job, None).await?.inspect(&mut note);
             }
+        }
+        // Jobs are handed out oldest first, so the runners may have got further than the runs that were read.
+        let is_used_up = |run: &RunJobs| run.queued.iter().all(|job| !still_queued.contains(&job.id));
+        if runs.len() == MOST_RUNS_PER_AUDIT && runs.last().is_some_and(is_used_up) {
+            return Ok(());
         }
         for name in runners {
             self.edit_runner(name, |runner| runner.progress.audited_at = Some(asked_at)).await?;

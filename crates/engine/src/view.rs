@@ -66,7 +66,9 @@ impl View {
 
 async fn read(table: &Table, live_since: Time, closed_since: Time, facts: &mut Facts) -> Result<()> {
     let shelf = |shelf, since| table.store.written_within(&table.forge, shelf, since..=Time(i64::MAX));
-    let (live, closed) = try_join(shelf(Shelf::Live, live_since), shelf(Shelf::Closed, closed_since)).await?;
+    // In this order: a live record must never be seen without a closing that came before it.
+    let live = shelf(Shelf::Live, live_since).await?;
+    let closed = shelf(Shelf::Closed, closed_since).await?;
     live.into_iter().chain(closed).for_each(|item| facts.absorb(item));
     Ok(())
 }

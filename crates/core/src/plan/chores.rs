@@ -17,7 +17,7 @@ use crate::runner::{Cause, Purpose, Runner, RunnerState};
 use crate::time::{Time, doubled, minutes, seconds};
 
 const MOST_PER_PASS: usize = 40;
-const MOST_RUNS_PER_AUDIT: usize = 10;
+pub const MOST_RUNS_PER_AUDIT: usize = 10;
 /// After these, what is left of a runner is the sweep's to remove.
 const CLEANUP_TRIES: u32 = 5;
 

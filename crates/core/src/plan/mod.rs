@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::chores::{Chore, RunJobs, StopReason, failing_cleanups};
+pub use self::chores::{Chore, MOST_RUNS_PER_AUDIT, RunJobs, StopReason, failing_cleanups};
 use self::fleet::Fleet;
 use self::queue::Queue;
 pub use self::tally::{PoolTally, tally};
