@@ -83,14 +83,19 @@ impl Dispatcher {
             deleted =
                 deletion.inspect_err(|error| tracing::warn!(%error, "could not delete a credential")).is_ok();
         }
-        if let Some(end) = sighting.end.as_ref().filter(|_| known.holds_place()) {
-            tracing::info!(runner = known.name, pool = known.pool, task = sighting.arn, cause = ?end.cause, detail = end.detail, "task stopped");
+        // An event and a sweep can both bring the news, and only the one whose write wins tells it.
+        let (name, pool, mut held_place) = (known.name.clone(), known.pool.clone(), false);
+        let changed = self
+            .edit_known_runner(Some(known), |runner| {
+                held_place = runner.holds_place();
+                runner.observe(&sighting, now);
+                runner.progress.credential_deleted |= deleted;
+            })
+            .await?;
+        if let Some(end) = sighting.end.filter(|_| held_place) {
+            tracing::info!(runner = name, pool, task = sighting.arn, cause = ?end.cause, detail = end.detail, "task stopped");
         }
-        self.edit_known_runner(Some(known), |runner| {
-            runner.observe(&sighting, now);
-            runner.progress.credential_deleted |= deleted;
-        })
-        .await
+        Ok(changed)
     }
 
     /// Tells the other instances if the forge has asked this one to wait.
