@@ -39,8 +39,8 @@ pub async fn run() -> Result<ExitCode> {
          and the jobs run no steps.",
     )?;
 
-    push_a_matrix(&stage, &narrator).await?;
-    launch_by_webhook(&stage, &narrator).await?;
+    let recorded = push_a_matrix(&stage, &narrator).await?;
+    launch_by_webhook(&stage, &narrator, recorded).await?;
     scan_for_the_rest(&stage, &narrator).await?;
     let all_is_well = close_the_books(&stage, &narrator)?;
     ask_why(&stage, &narrator).await?;
@@ -54,7 +54,8 @@ pub async fn run() -> Result<ExitCode> {
     Ok(if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn push_a_matrix(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
+/// Returns how many jobs Muster has recorded.
+async fn push_a_matrix(stage: &Stage, narrator: &Narrator<'_>) -> Result<usize> {
     narrator.chapter(&format!("A push to {REPO} queues a matrix of {JOBS} jobs"))?;
     stage.aws.faults().inject("ecs:RunTask", 1, capacity_failure());
     let webhooks = stage.github.with(|github, now| {
@@ -77,13 +78,14 @@ async fn push_a_matrix(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
         "Muster checks each signature, records {} and sees that {} are duplicates.",
         count(answered(Decision::Queued), "job"),
         answered(Decision::Duplicate)
-    ))
+    ))?;
+    Ok(answered(Decision::Queued))
 }
 
-async fn launch_by_webhook(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
+async fn launch_by_webhook(stage: &Stage, narrator: &Narrator<'_>, recorded: usize) -> Result<()> {
     narrator.chapter("Each recorded job gets a fresh runner in its own task")?;
     stage.deliver_all_from_now_on();
-    let tally = narrator.wait_until(|tally| tally.tasks >= JOBS - WEBHOOKS_LOST).await?;
+    let tally = narrator.wait_until(|tally| tally.tasks >= recorded).await?;
     narrator.line(&format!(
         "ECS has no capacity for {} of {} launches. Muster deregisters that runner, waits, and launches another.",
         tally.launches - tally.tasks,
@@ -105,6 +107,7 @@ async fn scan_for_the_rest(stage: &Stage, narrator: &Narrator<'_>) -> Result<()>
         "It reads the run to its last page, and finds {} that no webhook announced.",
         count(metrics.unannounced_jobs as usize, "job")
     ))?;
+    stage.keep_scanning();
     let after = narrator.wait_until(|tally| tally.succeeded == JOBS && tally.left_behind() == 0).await?;
     narrator.line(&format!(
         "Muster launches {}, and {} run.",

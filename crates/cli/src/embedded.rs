@@ -21,7 +21,6 @@ use muster_engine::delivery::Delivery;
 use muster_engine::metrics::Metrics;
 use muster_engine::operator::Request;
 use muster_engine::{Answer, Engine};
-use muster_sandbox::aws::Aws;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -31,7 +30,7 @@ use tokio::time::MissedTickBehavior;
 use tracing::Dispatch;
 use tracing::instrument::WithSubscriber;
 
-pub use self::account::{create_stack, credentials, engine, sdk};
+pub use self::account::{credentials, deploy, engine, sdk};
 use crate::stack::read_response;
 
 /// How long an invocation goes on starting passes.
@@ -113,12 +112,6 @@ impl Embedded {
                 tracing::error!(%error, "could not take a task event; the next scan will read the task");
             }
         });
-    }
-
-    /// Takes the task events of `aws`, from this call until `aws` ends.
-    pub fn follow_tasks(&self, aws: &Aws) -> impl Future<Output = ()> + use<> {
-        let (muster, events) = (self.clone(), aws.ecs().subscribe());
-        forward_task_events(events, move |event| muster.task_changed(event))
     }
 
     /// Puts an operator's request to the engine. `T` is the type that the request names.

@@ -83,9 +83,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         runner_logs: Some(RunnerLogs::Directory(state.task_logs.clone())),
         ..Deployment::new(&state.deployment, &config.stack.name)
     };
-    let resources = embedded::create_stack(&aws, &config, certificates.as_deref(), deployment, &secrets)?;
-    let muster = Embedded::new([embedded::engine(&aws, &config, &resources, network)]);
-    tokio::spawn(muster.follow_tasks(&aws));
+    let (muster, resources) =
+        embedded::deploy(&aws, &config, certificates.as_deref(), deployment, secrets, network)?;
 
     let address = listener.local_addr()?;
     let routes = config.forges.keys().map(|forge| format!("http://{address}/webhook/{forge}"));

@@ -24,6 +24,7 @@ const FORGE: &str = "github";
 /// Long enough to watch. A real task takes most of a minute to start.
 const BOOT_TIME: Duration = Duration::from_millis(600);
 const JOB_TIME: Duration = Duration::from_millis(900);
+const SCAN_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Stage {
     pub github: Arc<ForgeServer>,
@@ -74,12 +75,10 @@ impl Stage {
             app: None,
         };
         let secrets = Secrets::new([(FORGE.into(), secrets)]);
-        let resources =
-            embedded::create_stack(&aws, &config, None, Deployment::new("demo", "demo"), &secrets)?;
+        let deployment = Deployment::new("demo", "demo");
+        let (muster, resources) =
+            embedded::deploy(&aws, &config, None, deployment, secrets, Network::loopback())?;
         aws.ecs().configure(|ecs| ecs.boot_time = BOOT_TIME);
-
-        let muster = Embedded::new([embedded::engine(&aws, &config, &resources, Network::loopback())]);
-        tokio::spawn(muster.follow_tasks(&aws));
         Ok(Self { github, aws, muster, resources })
     }
 
@@ -96,6 +95,14 @@ impl Stage {
                 }
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
+        });
+    }
+
+    pub fn keep_scanning(&self) {
+        let muster = self.muster.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(SCAN_INTERVAL).await;
+            muster.scan_every(SCAN_INTERVAL).await;
         });
     }
 

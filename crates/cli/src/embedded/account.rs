@@ -12,19 +12,38 @@ use muster_engine::aws::Resources;
 use muster_engine::bucket::credentials_prefix;
 use muster_engine::secrets::Secrets;
 use muster_engine::transport::Network;
-use muster_engine::{Deployment, Engine};
+use muster_engine::{Deployment, Engine, Parts};
 use muster_sandbox::aws::{Aws, REGION, ecs};
 
-/// The table, the bucket and the secret all have this name.
+use super::{Embedded, forward_task_events};
+
+/// The table and the bucket both have this name.
 const NAME: &str = "muster";
 
-/// Creates what deploying `config` would create, and what it takes for granted in the account.
-pub fn create_stack(
+/// Creates the stack in `aws` and starts one engine on it, which follows its tasks.
+pub fn deploy(
+    aws: &Aws,
+    config: &Arc<Config>,
+    certificates: Option<&str>,
+    deployment: Deployment,
+    secrets: Secrets,
+    network: Network,
+) -> Result<(Embedded, Resources)> {
+    let resources = create_stack(aws, config, certificates, deployment)?;
+    // The secrets stay out of the sandbox, which answers any process on this machine, a job included.
+    let parts = Parts { secrets: Arc::new(secrets), ..resources.parts(config, &sdk(aws), network) };
+    let muster = Embedded::new([Engine::new(config.clone(), resources.deployment.clone(), parts)]);
+    let target = muster.clone();
+    tokio::spawn(forward_task_events(aws.ecs().subscribe(), move |event| target.task_changed(event)));
+    Ok((muster, resources))
+}
+
+/// What deploying `config` would create, and what it takes for granted in the account.
+fn create_stack(
     aws: &Aws,
     config: &Config,
     certificates: Option<&str>,
     deployment: Deployment,
-    secrets: &Secrets,
 ) -> Result<Resources> {
     aws.dynamodb().create_table(&muster_stack::create_table_request(NAME))?;
     aws.s3().create_bucket(NAME);
@@ -47,7 +66,7 @@ pub fn create_stack(
         deployment,
         table: NAME.into(),
         bucket: NAME.into(),
-        secret: aws.secrets().create(NAME, serde_json::to_string(secrets)?.as_str()),
+        secret: String::new(),
         cluster: account.cluster,
         subnets: account.subnets,
         security_groups: account.security_groups,
@@ -55,7 +74,7 @@ pub fn create_stack(
     })
 }
 
-/// One function instance.
+/// One function instance, on a stack that exists already and has its secret.
 pub fn engine(aws: &Aws, config: &Arc<Config>, resources: &Resources, network: Network) -> Engine {
     Engine::new(config.clone(), resources.deployment.clone(), resources.parts(config, &sdk(aws), network))
 }
