@@ -39,9 +39,10 @@ pub use self::builder::Builder;
 pub use self::functions::{Functions, Reply};
 pub use self::local::Local;
 pub use self::runners::Runners;
-pub use self::webhooks::Webhooks;
+pub use self::webhooks::{Webhooks, signed};
 use crate::stack::Stack;
 
+pub const KINDS: [Kind; 2] = [Kind::GitHub, Kind::Gitea];
 /// The forge's name in the config, whichever kind it is.
 pub const FORGE: &str = "forge";
 /// The pool that every world has, and its one label.

@@ -1,5 +1,6 @@
 //! Describing a [`World`], and starting it.
 
+use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -119,7 +120,7 @@ impl Builder {
 
     /// Needs a Tokio runtime. Requests to the forge and calls to AWS are recorded.
     pub fn start(self) -> World {
-        let kind = format!("{:?}", self.forge.kind()).to_lowercase();
+        let kind = self.forge.kind();
         let forge = Arc::new(ForgeServer::start(self.forge));
         forge.log_requests();
         let crew = Arc::new(Crew::new(forge.clone(), self.runners));
@@ -128,13 +129,8 @@ impl Builder {
 
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("muster.toml");
-        let Self { repos, forge_keys, pool_keys, sections, .. } = self;
-        let url = forge.url();
-        let config = format!(
-            "[forges.{FORGE}]\nkind = {kind:?}\nurl = {url:?}\nrepos = {repos:?}\n{forge_keys}\n\
-             [pools.{POOL}]\nlabels = [{LABEL:?}]\n{pool_keys}\n{sections}"
-        );
-        std::fs::write(&path, config).unwrap();
+        let more = format!("{}\n{}", self.pool_keys, self.sections);
+        std::fs::write(&path, config(kind, forge.url(), &self.repos, &self.forge_keys, &more)).unwrap();
         let stack = Stack::create(&Bundle::read(&path).unwrap_or_else(|error| panic!("{error}")), &aws);
         let variables = stack.environment(WEBHOOK);
         let mut resources = Resources::from_variables(|name| variables.get(name).cloned()).unwrap();
@@ -155,4 +151,13 @@ impl Builder {
         world.set_secrets(self.secrets);
         world
     }
+}
+
+/// [`FORGE`] and [`POOL`], whose section `more` continues.
+pub(super) fn config(kind: Kind, url: &str, repos: &[impl Debug], forge_keys: &str, more: &str) -> String {
+    let kind = format!("{kind:?}").to_lowercase();
+    format!(
+        "[forges.{FORGE}]\nkind = {kind:?}\nurl = {url:?}\nrepos = {repos:?}\n{forge_keys}\n\
+         [pools.{POOL}]\nlabels = [{LABEL:?}]\n{more}\n"
+    )
 }

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use muster_sandbox::forge::WEBHOOK_SECRET;
+use muster_sandbox::forge::{Kind, WEBHOOK_SECRET};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{FORGE, LABEL, POOL, binaries, eventually, logs};
+use super::builder::config;
+use super::{FORGE, binaries, eventually, logs};
 use crate::gitea::Gitea;
 
 /// Dropping it ends the process and its tasks. If a test fails, the end of its log is printed.
@@ -25,15 +26,15 @@ pub struct Local {
 }
 
 impl Local {
-    /// Serves `repos` of a real Gitea as [`FORGE`], with [`POOL`], whose section `pool_keys` goes on.
+    /// Serves `repos` of a real Gitea.
     pub fn for_gitea(gitea: &Gitea, repos: &[&str], pool_keys: &str) -> Self {
-        let url = gitea.url();
-        let mut local = Self::new(&format!(
-            "[forges.{FORGE}]\nkind = \"gitea\"\nurl = {url:?}\nrepos = {repos:?}\n\n\
-             [pools.{POOL}]\nlabels = [{LABEL:?}]\n{pool_keys}\n"
-        ));
-        local.command.env("MUSTER_FORGE_TOKEN", gitea.token());
-        local.command.env("MUSTER_FORGE_WEBHOOK_SECRET", WEBHOOK_SECRET);
+        Self::for_forge(Kind::Gitea, gitea.url(), gitea.token(), repos, pool_keys)
+    }
+
+    /// Serves `repos` as [`FORGE`] with one pool, whose section `more_config` continues.
+    pub fn for_forge(kind: Kind, url: &str, token: &str, repos: &[&str], more_config: &str) -> Self {
+        let mut local = Self::new(&config(kind, url, repos, "", more_config));
+        local.command.env("MUSTER_FORGE_TOKEN", token).env("MUSTER_FORGE_WEBHOOK_SECRET", WEBHOOK_SECRET);
         local
     }
 
