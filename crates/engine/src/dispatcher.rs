@@ -26,6 +26,8 @@ pub(crate) struct Dispatcher {
     pub bucket: Arc<dyn Bucket>,
     pub clock: Clock,
     pub view: Mutex<View>,
+    /// Held by whoever is reading the table into the view.
+    pub refreshing: Mutex<()>,
     /// As this instance's last scan left it.
     pub scan_memory: std::sync::Mutex<Option<Memory>>,
 }
@@ -54,6 +56,7 @@ impl Dispatcher {
             bucket: parts.bucket.clone(),
             clock: parts.clock,
             view: Mutex::default(),
+            refreshing: Mutex::default(),
             scan_memory: std::sync::Mutex::default(),
         }
     }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures::future::{try_join, try_join_all};
-use muster_core::facts::{Facts, Shelf, Stored, key};
+use muster_core::facts::{Facts, Item, Shelf, Stored, key};
 use muster_core::ledger::Ledger;
 use muster_core::plan::Input;
 use muster_core::time::{Time, minutes, seconds};
@@ -31,27 +31,6 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// `ledger` must have been read first: a reservation leaves it only once the runner has a record.
-    pub async fn refresh(&mut self, table: &Table, ledger: &Ledger) -> Result<()> {
-        let now = table.clock.now();
-        let mut current = now < self.read_fully_at + FULL_READ_EVERY;
-        if current {
-            let since = self.read_at - WRITE_LAG;
-            read(table, since, since, &mut self.facts).await?;
-            current = self.has_every_runner(ledger);
-        }
-        if !current {
-            let mut facts = Facts::default();
-            read(table, Time(0), now - CLOSED_MATTERS_FOR, &mut facts).await?;
-            (self.facts, self.read_fully_at) = (facts, now);
-        }
-        self.read_at = now;
-        self.seen_through =
-            ledger.reservations.iter().map(|runner| runner.serial - 1).min().unwrap_or(ledger.serial);
-        self.facts.forget_closed(now);
-        Ok(())
-    }
-
     /// The cap must not rest on clocks, so a gap in the serials forces a full read.
     fn has_every_runner(&self, ledger: &Ledger) -> bool {
         let wanted = self.seen_through + 1..=ledger.serial;
@@ -64,13 +43,12 @@ impl View {
     }
 }
 
-async fn read(table: &Table, live_since: Time, closed_since: Time, facts: &mut Facts) -> Result<()> {
+async fn read(table: &Table, live_since: Time, closed_since: Time) -> Result<Vec<Item>> {
     let shelf = |shelf, since| table.store.written_within(&table.forge, shelf, since..=Time(i64::MAX));
     // In this order: a live record must never be seen without a closing that came before it.
     let live = shelf(Shelf::Live, live_since).await?;
     let closed = shelf(Shelf::Closed, closed_since).await?;
-    live.into_iter().chain(closed).for_each(|item| facts.absorb(item));
-    Ok(())
+    Ok(live.into_iter().chain(closed).collect())
 }
 
 /// All that the planner needs, as of now. Holding it keeps the instance's other work from the view.
@@ -106,11 +84,38 @@ impl Dispatcher {
     }
 
     pub async fn picture_after(&self, ledger: Stored<Ledger>) -> Result<Picture<'_>> {
-        let mut view = self.view.lock().await;
-        let ((), spent_elsewhere) =
-            try_join(view.refresh(&self.table, &ledger), self.spent_elsewhere()).await?;
+        let (mut view, spent_elsewhere) =
+            try_join(self.refreshed_view(&ledger), self.spent_elsewhere()).await?;
         view.facts.allowance.value = self.api.allowance_with(&view.facts.allowance);
         Ok(Picture { dispatcher: self, view, ledger, spent_elsewhere })
+    }
+
+    /// `ledger` must have been read first: a reservation leaves it only once the runner has a record.
+    ///
+    /// The view is not locked during a read, or each job that a scan looks up would wait for a whole pass.
+    async fn refreshed_view(&self, ledger: &Ledger) -> Result<MutexGuard<'_, View>> {
+        let _turn = self.refreshing.lock().await;
+        let now = self.now();
+        let mut current = now < self.view.lock().await.read_fully_at + FULL_READ_EVERY;
+        if current {
+            let since = self.view.lock().await.read_at - WRITE_LAG;
+            let news = read(&self.table, since, since).await?;
+            let mut view = self.view.lock().await;
+            news.into_iter().for_each(|item| view.facts.absorb(item));
+            current = view.has_every_runner(ledger);
+        }
+        if !current {
+            let all = read(&self.table, Time(0), now - CLOSED_MATTERS_FOR).await?;
+            let mut view = self.view.lock().await;
+            (view.facts, view.read_fully_at) = (Facts::default(), now);
+            all.into_iter().for_each(|item| view.facts.absorb(item));
+        }
+        let mut view = self.view.lock().await;
+        view.read_at = now;
+        view.seen_through =
+            ledger.reservations.iter().map(|runner| runner.serial - 1).min().unwrap_or(ledger.serial);
+        view.facts.forget_closed(now);
+        Ok(view)
     }
 
     async fn spent_elsewhere(&self) -> Result<f64> {
