@@ -46,7 +46,10 @@ async fn measure_at(programs: &Programs, scale: usize) -> Result<Vec<(&'static s
         let mut command = tokio::process::Command::new(&programs.muster);
         let output = command.args(arguments).args(["--local", &door.url()]).output().await?;
         let said = String::from_utf8_lossy(&output.stdout);
-        ensure!(said.contains(expected), "muster {arguments:?} did not say {expected:?}: {output:?}");
+        ensure!(
+            output.status.code() < Some(2) && said.contains(expected),
+            "muster {arguments:?} did not say {expected:?}: {output:?}"
+        );
         Ok(())
     };
     let reconcile = async || {
