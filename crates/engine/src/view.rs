@@ -18,6 +18,8 @@ use crate::store::Table;
 const WRITE_LAG: Duration = seconds(5);
 /// Bounds the harm of a write that landed later still.
 const FULL_READ_EVERY: Duration = minutes(10);
+/// So many jobs put off the next full read by as long again, or a backlog would multiply the reading.
+const JOBS_PER_FULL_READ: usize = 2000;
 /// How long a finished job may be all that shows its runner to be used.
 const CLOSED_MATTERS_FOR: Duration = minutes(5);
 
@@ -31,6 +33,10 @@ pub(crate) struct View {
 }
 
 impl View {
+    fn full_read_due(&self) -> Time {
+        self.read_fully_at + FULL_READ_EVERY * (1 + self.facts.jobs.len() / JOBS_PER_FULL_READ) as u32
+    }
+
     /// The cap must not rest on clocks, so a gap in the serials forces a full read.
     fn has_every_runner(&self, ledger: &Ledger) -> bool {
         let wanted = self.seen_through + 1..=ledger.serial;
@@ -96,7 +102,7 @@ impl Dispatcher {
     async fn refreshed_view(&self, ledger: &Ledger) -> Result<MutexGuard<'_, View>> {
         let _turn = self.refreshing.lock().await;
         let now = self.now();
-        let mut current = now < self.view.lock().await.read_fully_at + FULL_READ_EVERY;
+        let mut current = now < self.view.lock().await.full_read_due();
         if current {
             let since = self.view.lock().await.read_at - WRITE_LAG;
             let news = read(&self.table, since, since).await?;
