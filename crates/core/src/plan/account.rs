@@ -14,7 +14,7 @@ use crate::runner::{Cause, End, Runner};
 use crate::spend::{Spend, cost, hourly_cost};
 use crate::time::{Time, doubled, hours, minutes};
 
-const STRIKES_TO_PARK: u32 = 3;
+pub(super) const STRIKES_TO_PARK: u32 = 3;
 /// Good probes after which a brake on launches is forgotten.
 const PROBES_TO_RELEASE: usize = 8;
 /// The ledger is one item of at most 400 KB, and an outage can fail every repository at once.

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use super::account::STRIKES_TO_PARK;
 use super::fleet::{Fleet, Member, Role};
 use super::queue::{Demand, Queue};
 use super::{Input, Plan, Wait};
@@ -81,11 +82,11 @@ pub(super) fn limit_replacements(
 ) {
     let passing_over: Vec<_> =
         fleet.members.iter().filter(|member| member.role == Role::PassedOver).collect();
-    if passing_over.len() < FEW {
+    if passing_over.is_empty() {
         return;
     }
     let mut holds: Vec<_> =
-        queue.demands.iter().map(|demand| hold(demand, &passing_over, fleet, input)).collect();
+        queue.demands.iter().map(|demand| hold(demand, &passing_over, fleet, input, &plan.ledger)).collect();
     queue.unpaired.retain(|&(job, position)| {
         let Some((count, witness)) = holds[position].as_mut().filter(|(count, _)| *count > 0) else {
             return true;
@@ -105,17 +106,22 @@ fn hold<'a>(
     passing_over: &[&'a Member<'a>],
     fleet: &Fleet<'_>,
     input: Input<'_>,
+    ledger: &Ledger,
 ) -> Option<(usize, &'a Member<'a>)> {
     let meets = |member: &&Member<'_>| demand.is_met_by(member.runner, input.forge.kind);
     let passing_over: Vec<_> = passing_over.iter().copied().filter(meets).collect();
     let audited_at = |member: &&Member<'_>| member.runner.progress.audited_at;
+    // Runners that have idled out since the job was last parked were tries too.
+    let gone =
+        ledger.strikes.get(&demand.jobs.first()?.id).map_or(0, |strikes| strikes.count % STRIKES_TO_PARK)
+            as usize;
     let first_found_at =
-        passing_over.iter().filter_map(audited_at).min().filter(|_| passing_over.len() >= FEW)?;
+        passing_over.iter().filter_map(audited_at).min().filter(|_| passing_over.len() + gone >= FEW)?;
     let is_fresh = |member: &&Member<'_>| {
         member.runner.reserved_at >= first_found_at
             && matches!(member.role, Role::Starting | Role::Idle | Role::PassedOver)
     };
-    let tries_left = FEW.saturating_sub(fleet.members.iter().filter(meets).filter(is_fresh).count());
+    let tries_left = FEW.saturating_sub(gone + fleet.members.iter().filter(meets).filter(is_fresh).count());
     let held = passing_over.len().min(demand.jobs.len()).saturating_sub(tries_left);
     Some((held, passing_over.into_iter().max_by_key(audited_at)?))
 }

@@ -3,7 +3,7 @@
 use muster_core::runner::Purpose;
 use muster_core::time::{Time, hours, minutes, seconds};
 
-use crate::scene::{GITHUB, LABELS, ONE_BOOT, REPO, Scene, on, on_both};
+use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scene, on, on_both};
 
 const PREWARM: &str = "prewarm = { branches = ['main'] }";
 
@@ -79,18 +79,21 @@ fn warm_runners_count_toward_the_cap_and_are_refilled_only_when_no_job_waits() {
 }
 
 #[test]
-fn warm_runners_that_fill_the_pool_give_way_to_a_job_that_they_cannot_serve() {
-    on_both("scope = 'organization'\nwarm_runners = 2\nmax_runners = 2\nmax_cpu = 8", async |scene| {
-        scene.pass(minutes(2)).await;
-        let job = scene.queue_in(REPO, &["fargate", "cpu-8"]);
-
-        // On Gitea retiring a runner early could race an assignment.
-        let room_within = if scene.name == GITHUB { seconds(30) } else { minutes(15) };
-        scene.set(|conditions| conditions.patience = room_within + minutes(2));
-        scene.starts_within(room_within + ONE_BOOT, &[job]).await;
-        scene.finish(&[job]).await;
-        assert_eq!(scene.task_of(job).runner.size.cpu, 8 * 1024);
-    });
+fn warm_runners_give_way_to_a_job_that_they_cannot_serve() {
+    // On Gitea retiring a runner early could race an assignment, so the config must leave a place.
+    for (forge, cap) in [(GITHUB, 2), (GITEA, 3)] {
+        on(
+            forge,
+            &format!("scope = 'organization'\nwarm_runners = 2\nmax_runners = {cap}\nmax_cpu = 8"),
+            async |scene| {
+                scene.pass(minutes(2)).await;
+                let job = scene.queue_in(REPO, &["fargate", "cpu-8"]);
+                scene.starts_within(seconds(30) + ONE_BOOT, &[job]).await;
+                scene.finish(&[job]).await;
+                assert_eq!(scene.task_of(job).runner.size.cpu, 8 * 1024);
+            },
+        );
+    }
 }
 
 #[test]
