@@ -293,3 +293,25 @@ async fn a_write_whose_reply_is_lost_happens_once(Subject { store, lose_reply }:
     assert!(!store.release(FORGE, lease).await.unwrap());
     assert!(store.acquire(FORGE, 2, NOW, NOW + seconds(10)).await.unwrap().is_some());
 }
+
+/// The fixture is what format 1 wrote for [`records`]. It never changes: a new format gets a new one beside it.
+#[tokio::test]
+async fn items_of_format_1_still_open_whole() {
+    let aws = Aws::start(host::idle());
+    aws.dynamodb().create_table(&muster_stack::create_table_request("old")).unwrap();
+    let store = Dynamo::new(&muster::embedded::sdk(&aws), "old");
+    let fixture =
+        std::fs::read_to_string(muster_e2e::tools::root().join("tests/fixtures/table-format-1.jsonl"))
+            .unwrap();
+    assert_eq!(fixture.lines().count(), records().len());
+    for (stored, record) in fixture.lines().zip(records()) {
+        let put = reqwest::Client::new()
+            .post(aws.url())
+            .header("x-amz-target", "DynamoDB_20120810.PutItem")
+            .header("content-type", "application/x-amz-json-1.0")
+            .header("authorization", "AWS4-HMAC-SHA256 Credential=old/20270102/us-east-1/dynamodb/aws4_request, SignedHeaders=host, Signature=0")
+            .body(format!(r#"{{"TableName": "old", "Item": {stored}}}"#));
+        put.send().await.unwrap().error_for_status().unwrap();
+        assert_eq!(store.get(FORGE, &record.key()).await.unwrap(), Some(item(1, NOW, record)));
+    }
+}
