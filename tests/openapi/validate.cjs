@@ -46,7 +46,8 @@ function replyProblem({ operation, status, body }) {
   const responses = rest.paths[path]?.[method.toLowerCase()]?.responses;
   if (!responses) return "no such operation";
   let response = responses[status];
-  if (!response) return UNIVERSAL_ERRORS.includes(status) ? checkRest(BASIC_ERROR, body) : "undocumented status";
+  if (!response)
+    return UNIVERSAL_ERRORS.includes(status) ? checkRest(BASIC_ERROR, body) : "undocumented status";
   if (response.$ref) response = rest.components.responses[response.$ref.split("/").pop()];
   const schema = response.content?.["application/json"].schema;
   if (schema) return checkRest(schema, body);

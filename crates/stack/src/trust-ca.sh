@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # Adds MUSTER_CA_CERTIFICATES to what the runner, git, curl, Node and Python trust. Needs no root.
 ca=$(mktemp -d) || exit 81
 printf %s "$MUSTER_CA_CERTIFICATES" >"$ca/private.pem"
