@@ -92,13 +92,13 @@ impl Embedded {
         metrics
     }
 
-    /// Scans now, and then for ever. As with a schedule, no scan waits for the one before it.
+    /// Scans now, and then for ever. Each waits for the last: they share one view, and would pile up on a slow machine.
     pub async fn scan_every(&self, interval: Duration) {
         let mut ticks = tokio::time::interval(interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            drop(self.scan());
+            self.scan().await.ok();
         }
     }
 

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use muster_core::allowance::WRITE_POINTS;
 use muster_core::config::ForgeKind;
 use muster_core::repo::Scope;
-use muster_core::time::minutes;
+use muster_core::time::{Time, minutes};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
@@ -87,6 +87,7 @@ impl Dispatcher {
             scopes.extend((self.forge().kind == ForgeKind::Gitea).then_some(Scope::Instance));
         }
 
+        let asked_at = self.now();
         let listings = scopes.iter().map(|scope| async move { (scope, self.api.runners(scope, None).await) });
         let mut listings = futures::stream::iter(listings.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE);
         // Gitea's instance list repeats the narrower ones.
@@ -101,7 +102,7 @@ impl Dispatcher {
                 pattern.map_or_else(|| self.namer.owns(&runner.name), |pattern| pattern.matches(&runner.name))
             });
             let removable = self
-                .removable(listing.items)
+                .removable(listing.items, asked_at)
                 .await?
                 .into_iter()
                 .filter(|runner| seen.insert((runner.id, runner.name.clone())));
@@ -116,11 +117,15 @@ impl Dispatcher {
     }
 
     /// Offline, and not one of ours that is still booting.
-    async fn removable(&self, runners: Vec<Registered>) -> Result<Vec<Registered>, Unanswered> {
+    async fn removable(
+        &self,
+        runners: Vec<Registered>,
+        asked_at: Time,
+    ) -> Result<Vec<Registered>, Unanswered> {
         let (ours, others): (Vec<_>, Vec<_>) =
             runners.into_iter().partition(|runner| self.namer.owns(&runner.name));
         Ok(self
-            .leftovers(ours)
+            .leftovers(ours, asked_at)
             .await?
             .into_iter()
             .chain(others.into_iter().filter(Registered::is_offline))
@@ -134,7 +139,7 @@ impl Dispatcher {
             Ok(current) if current.name != runner.name => {
                 return Err(Unanswered("its id belongs to another runner now".into()));
             }
-            Ok(current) if self.removable(vec![current.clone()]).await?.is_empty() => {
+            Ok(current) if self.removable(vec![current.clone()], self.now()).await?.is_empty() => {
                 return Err(Unanswered("it has come online".into()));
             }
             Err(error) if !error.has_status(&[404]) => return Err(error.into()),

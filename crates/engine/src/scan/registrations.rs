@@ -16,19 +16,18 @@ use crate::record::log_listing;
 
 impl Dispatcher {
     /// Those of `listed` that are ours, offline and not under way. The list must be older than this call,
-    /// since a runner is reserved before it is registered.
-    pub async fn leftovers(&self, mut listed: Vec<Registered>) -> Result<Vec<Registered>> {
+    /// since a runner is reserved before it is registered. One cleaned up since `asked_at` is gone already.
+    pub async fn leftovers(&self, mut listed: Vec<Registered>, asked_at: Time) -> Result<Vec<Registered>> {
         listed.retain(|runner| runner.is_offline() && self.namer.owns(&runner.name));
         if !listed.is_empty() {
             let picture = self.picture().await?;
             let reserved =
                 |name: &String| picture.ledger.reservations.iter().any(|runner| runner.name == *name);
             listed.retain(|runner| {
-                picture
-                    .facts()
-                    .runners
-                    .get(&runner.name)
-                    .map_or_else(|| !reserved(&runner.name), |record| record.progress.cleaned)
+                picture.facts().runners.get(&runner.name).map_or_else(
+                    || !reserved(&runner.name),
+                    |record| record.progress.cleaned && record.written_at < asked_at,
+                )
             });
         }
         Ok(listed)
@@ -80,9 +79,10 @@ impl Scan<'_> {
 
     async fn remove_leftovers(&self, scope: &Scope) -> Result<(), Gap> {
         let (api, rations) = (&self.dispatcher.api, Some(&self.rations));
+        let asked_at = self.now();
         let listing = api.runners(scope, rations).await;
         log_listing("runners", scope, None, &listing, None);
-        for runner in self.dispatcher.leftovers(listing.items).await? {
+        for runner in self.dispatcher.leftovers(listing.items, asked_at).await? {
             api.deregister(scope, runner.id, &runner.name, rations).await?;
             tracing::info!(runner = runner.name, %scope, "removed a leftover registration");
         }

@@ -31,7 +31,8 @@ async fn start_with_webhooks_alone(local: &mut Local, gitea: &Gitea, scope: &str
 /// Waits for `jobs` jobs in `runs` to succeed, each on its own task, with no task or registration to spare.
 async fn assert_one_runner_for_each(jobs: usize, runs: &[(&str, u64)], gitea: &Gitea, local: &mut Local) {
     for stopped in 1..=jobs {
-        let next = eventually(async || (local.logged("task stopped").len() >= stopped).then_some(()));
+        let ended = || local.task_logs().iter().filter(|log| log.ends_with("muster: ran a job\n")).count();
+        let next = eventually(async || (ended() >= stopped).then_some(()));
         next.await.expect("another task ends");
     }
     let mut runners = BTreeSet::new();

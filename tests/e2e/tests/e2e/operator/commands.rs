@@ -33,11 +33,15 @@ async fn jobs_shows_every_page_of_a_run_and_says_when_one_is_missing() {
     ]);
     assert_eq!(output.code, 1);
 
-    world.forge.faults().inject("page=2", usize::MAX, Fault::reply(StatusCode::BAD_GATEWAY, &[], "down"));
+    world.forge.faults().inject(
+        "page=2",
+        usize::MAX,
+        Fault::reply(StatusCode::INTERNAL_SERVER_ERROR, &[], "down"),
+    );
     operator.run(&["jobs", &url]).await.assert_says(&[
         "total 105, collected 100",
         "Incomplete: page 2: GET",
-        "answered 502",
+        "answered 500",
     ]);
 }
 
