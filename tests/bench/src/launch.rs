@@ -26,7 +26,8 @@ struct Outcome {
 pub async fn measure(programs: &Programs) -> Result<Table> {
     let mut table = Table::new(&["Launching", "Cold", "Warm", "Target, warm"]);
 
-    let (rig, function) = start(programs)?;
+    let rig = rig_with_latencies(programs)?;
+    let function = rig.webhook(programs)?;
     let (mut times, mut work) = ([const { Vec::new() }; 2], [const { Vec::new() }; 2]);
     for _ in 0..SINGLE_LAUNCHES {
         function.kill_all();
@@ -43,7 +44,8 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
     let [cold, warm] = work.map(|work| time(percentile(&work, 50)));
     table.row(&["Processor time for that, p50", &cold, &warm, ""]);
 
-    let (rig, function) = start(programs)?;
+    let rig = rig_with_latencies(programs)?;
+    let function = rig.yielding_webhook(programs)?;
     let cold = launch(&rig, &function, BURST).await?;
     // For the rate limit to fill up again.
     tokio::time::sleep(Duration::from_secs(6)).await;
@@ -61,14 +63,13 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
     Ok(table)
 }
 
-fn start(programs: &Programs) -> Result<(Rig, Function)> {
+fn rig_with_latencies(programs: &Programs) -> Result<Rig> {
     let rig = Rig::new(programs)?;
     rig.aws.record_calls();
     rig.aws.set_latency(Service::DynamoDb, Duration::from_millis(5));
     rig.aws.set_latency(Service::S3, Duration::from_millis(20));
     rig.forge.set_registration_latency(REGISTRATION);
-    let function = rig.webhook(programs)?;
-    Ok((rig, function))
+    Ok(rig)
 }
 
 /// Delivers `jobs` webhooks at once, and waits for every invocation to end.

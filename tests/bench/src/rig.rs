@@ -20,6 +20,9 @@ pub const FORGE: &str = "github";
 pub const REPO: &str = "acme/widgets";
 pub const LABELS: [&str; 2] = ["self-hosted", "fargate"];
 
+const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(60);
+const RECONCILER_TIMEOUT: Duration = Duration::from_secs(120);
+
 pub fn config_text(forge_url: &str, max_runners: usize) -> String {
     format!(
         r#"forges.{FORGE} = {{ kind = "github", url = "{forge_url}", repos = ["acme/*"] }}
@@ -93,22 +96,24 @@ impl Rig {
     }
 
     pub fn webhook(&self, programs: &Programs) -> Result<Function> {
-        self.function(programs, "muster-webhook", Duration::from_secs(60))
+        Function::new(self.function(programs, "muster-webhook", WEBHOOK_TIMEOUT)?)
+    }
+
+    /// At the lowest priority, or hundreds of instances would starve the stand-ins until their calls time out.
+    pub fn yielding_webhook(&self, programs: &Programs) -> Result<Function> {
+        let config = self.function(programs, "muster-webhook", WEBHOOK_TIMEOUT)?;
+        let arguments = vec!["-n19".into(), config.program.display().to_string()];
+        Function::new(lambda::Config { program: "nice".into(), arguments, ..config })
     }
 
     pub fn reconciler(&self, programs: &Programs) -> Result<Function> {
-        self.function(programs, "muster-reconciler", Duration::from_secs(120))
+        Function::new(self.function(programs, "muster-reconciler", RECONCILER_TIMEOUT)?)
     }
 
-    fn function(&self, programs: &Programs, name: &str, timeout: Duration) -> Result<Function> {
+    fn function(&self, programs: &Programs, name: &str, timeout: Duration) -> Result<lambda::Config> {
         let program = std::path::absolute(programs.functions.join(name).join("bootstrap"))?;
         let environment = self.environment.clone();
-        Function::new(lambda::Config {
-            environment,
-            timeout,
-            concurrency: 1000,
-            ..lambda::Config::new(name, program)
-        })
+        Ok(lambda::Config { environment, timeout, concurrency: 1000, ..lambda::Config::new(name, program) })
     }
 
     /// Starts a run, and returns API Gateway's event for each of its jobs' `queued` webhooks.
