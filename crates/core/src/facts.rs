@@ -1,7 +1,9 @@
 //! Stored items, and the planner's picture of one forge that is built from them.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::ops::Deref;
+use std::fmt;
+use std::ops::{Deref, RangeInclusive};
 
 use crate::allowance::Allowance;
 use crate::job::Job;
@@ -83,11 +85,38 @@ records!(Job, Runner, Push, Switches, Allowance, ScanReport, Ledger);
 
 pub type Item = Stored<Record>;
 
-/// The two ranges of the table's index, each in order of last write.
+/// A position in the table's index, by time of last write. Live records run from the oldest to the newest and
+/// closed ones back again, so the recent writes of both lie side by side and one query reads them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Shelf {
-    Live,
-    Closed,
+pub enum Place {
+    Live(Time),
+    Closed(Reverse<Time>),
+}
+
+impl Place {
+    /// Live records come first, so none is read without a closing that came before it.
+    pub fn written_since(live: Time, closed: Time) -> RangeInclusive<Self> {
+        Self::Live(live)..=Self::Closed(Reverse(closed))
+    }
+
+    pub fn live_within(first: Time, last: Time) -> RangeInclusive<Self> {
+        Self::Live(first)..=Self::Live(last)
+    }
+
+    pub fn closed_within(first: Time, last: Time) -> RangeInclusive<Self> {
+        Self::Closed(Reverse(last))..=Self::Closed(Reverse(first))
+    }
+}
+
+/// The index's sort key, which sorts as text in the same order.
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const LAST: i64 = 9_999_999_999_999;
+        match self {
+            Self::Live(at) => write!(f, "live#{:013}", at.0.clamp(0, LAST)),
+            Self::Closed(Reverse(at)) => write!(f, "past#{:013}", LAST - at.0.clamp(0, LAST)),
+        }
+    }
 }
 
 /// Keys within a forge's partition.
@@ -120,7 +149,7 @@ impl Record {
     }
 
     /// `None` for what is only ever read by its key.
-    pub fn shelf(&self) -> Option<Shelf> {
+    pub fn place(&self, written_at: Time) -> Option<Place> {
         let live = match self {
             Self::Job(job) => job.is_live(),
             Self::Runner(runner) => !runner.progress.cleaned,
@@ -128,7 +157,7 @@ impl Record {
             Self::Switches(_) | Self::Allowance(_) => true,
             Self::ScanReport(_) | Self::Ledger(_) => return None,
         };
-        Some(if live { Shelf::Live } else { Shelf::Closed })
+        Some(if live { Place::Live(written_at) } else { Place::Closed(Reverse(written_at)) })
     }
 }
 

@@ -18,6 +18,11 @@ use crate::store::{Lease, Put};
 
 const LEASE: Duration = seconds(10);
 const MOST_FAILED_PASSES: u32 = 3;
+/// Each pass reads the last seconds' writes again, so a pass for each event would cost the square of the load.
+/// The holder therefore keeps the lease for a moment after a long read, and takes what comes meanwhile in one pass.
+const REST_PER_ITEM_READ: Duration = Duration::from_millis(5);
+const LONGEST_REST: Duration = Duration::from_millis(500);
+const LAST_STRETCH: Duration = seconds(5);
 
 /// Lets work that runs beside the loop say that it has recorded something.
 #[derive(Clone)]
@@ -29,9 +34,14 @@ impl Nudge {
     }
 }
 
+struct Pass {
+    plan: Plan,
+    release_at: Time,
+}
+
 enum Step {
-    /// With the lease if this pass held it, and the plan if it was stored.
-    Planned(Option<Lease>, Result<Option<Box<Plan>>>),
+    /// With the lease if this pass held it, and the pass if its plan was stored.
+    Planned(Option<Lease>, Result<Option<Box<Pass>>>),
     Released {
         again: bool,
     },
@@ -81,11 +91,13 @@ impl Dispatcher {
             };
             match step {
                 Step::Planned(lease, outcome) => {
-                    steps.push(self.release(lease).boxed());
+                    let release_at =
+                        outcome.as_ref().ok().and_then(Option::as_ref).map(|pass| pass.release_at);
+                    steps.push(self.release(lease, release_at).boxed());
                     match outcome {
-                        Ok(Some(plan)) => {
-                            (alarm, failures) = (plan.next_at, 0);
-                            steps.extend(self.actions(*plan));
+                        Ok(Some(pass)) => {
+                            (alarm, failures) = (pass.plan.next_at, 0);
+                            steps.extend(self.actions(pass.plan));
                         }
                         // Another planner's ledger came first, or another planner has the lease.
                         Ok(None) => wanted |= lease.is_some(),
@@ -125,10 +137,14 @@ impl Dispatcher {
         ledger: Stored<Ledger>,
         until: Time,
         alarm: Option<Time>,
-    ) -> Result<Option<Box<Plan>>> {
+    ) -> Result<Option<Box<Pass>>> {
         let picture = self.picture_after(ledger).await?;
         let mut plan = plan(picture.input());
         let (version, now) = (picture.ledger.version, self.now());
+
+        let rest = (REST_PER_ITEM_READ * picture.items_read() as u32).min(LONGEST_REST);
+        // Near its end an invocation rests no more, or it would collect marks that it has no time to plan for.
+        let release_at = (now + rest).min(plan.next_at.unwrap_or(until)).min(until - LAST_STRETCH);
 
         let others_alarm = plan.ledger.wake_at.filter(|at| *at > now && Some(*at) != alarm);
         plan.next_at = plan
@@ -141,11 +157,14 @@ impl Dispatcher {
         drop(picture);
         let stored = unchanged
             || matches!(self.table.put(version, std::mem::take(&mut plan.ledger)).await?, Put::Written(_));
-        Ok(stored.then(|| Box::new(plan)))
+        Ok(stored.then(|| Box::new(Pass { plan, release_at })))
     }
 
-    async fn release(&self, lease: Option<Lease>) -> Step {
+    async fn release(&self, lease: Option<Lease>, at: Option<Time>) -> Step {
         let Some(lease) = lease else { return Step::Released { again: false } };
+        if let Some(at) = at.filter(|at| *at > self.now()) {
+            self.clock.sleep_until(at).await;
+        }
         let released = self.table.store.release(self.name(), lease).await;
         Step::Released {
             again: released

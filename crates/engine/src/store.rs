@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use async_trait::async_trait;
-use muster_core::facts::{Item, Kind, Shelf, Stored};
+use muster_core::facts::{Item, Kind, Place, Stored};
 use muster_core::job::{Job, JobState};
 use muster_core::time::Time;
 
@@ -40,13 +40,8 @@ pub trait Store: Send + Sync {
 
     async fn get(&self, forge: &str, key: &str) -> Result<Option<Item>>;
 
-    /// Everything on the shelf that was last written within `times`, read consistently.
-    async fn written_within(
-        &self,
-        forge: &str,
-        shelf: Shelf,
-        times: RangeInclusive<Time>,
-    ) -> Result<Vec<Item>>;
+    /// That part of the index, read consistently and in its order.
+    async fn range(&self, forge: &str, places: RangeInclusive<Place>) -> Result<Vec<Item>>;
 
     /// Takes the lease if it is free or has run out, and otherwise leaves a mark for its holder.
     async fn acquire(&self, forge: &str, holder: u64, now: Time, until: Time) -> Result<Option<Lease>>;
@@ -71,6 +66,10 @@ fn typed<T: Kind>(item: Item) -> Option<Stored<T>> {
 impl Table {
     pub async fn get<T: Kind>(&self, key: &str) -> Result<Option<Stored<T>>> {
         Ok(self.store.get(&self.forge, key).await?.and_then(typed))
+    }
+
+    pub async fn range(&self, places: RangeInclusive<Place>) -> Result<Vec<Item>> {
+        self.store.range(&self.forge, places).await
     }
 
     pub async fn get_or_default<T: Kind + Default>(&self, key: &str) -> Result<Stored<T>> {

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures::future::{try_join, try_join_all};
-use muster_core::facts::{Facts, Item, Shelf, Stored, key};
+use muster_core::facts::{Facts, Place, Stored, key};
 use muster_core::ledger::Ledger;
 use muster_core::plan::Input;
 use muster_core::time::{Time, minutes, seconds};
@@ -28,6 +28,8 @@ pub(crate) struct View {
     pub facts: Facts,
     read_at: Time,
     read_fully_at: Time,
+    /// By the last refresh.
+    items_read: usize,
     /// Every runner up to this serial has been seen.
     seen_through: u64,
 }
@@ -49,14 +51,6 @@ impl View {
     }
 }
 
-async fn read(table: &Table, live_since: Time, closed_since: Time) -> Result<Vec<Item>> {
-    let shelf = |shelf, since| table.store.written_within(&table.forge, shelf, since..=Time(i64::MAX));
-    // In this order: a live record must never be seen without a closing that came before it.
-    let live = shelf(Shelf::Live, live_since).await?;
-    let closed = shelf(Shelf::Closed, closed_since).await?;
-    Ok(live.into_iter().chain(closed).collect())
-}
-
 /// All that the planner needs, as of now. Holding it keeps the instance's other work from the view.
 pub(crate) struct Picture<'a> {
     dispatcher: &'a Dispatcher,
@@ -68,6 +62,10 @@ pub(crate) struct Picture<'a> {
 impl Picture<'_> {
     pub fn facts(&self) -> &Facts {
         &self.view.facts
+    }
+
+    pub fn items_read(&self) -> usize {
+        self.view.items_read
     }
 
     pub fn input(&self) -> Input<'_> {
@@ -105,15 +103,16 @@ impl Dispatcher {
         let mut current = now < self.view.lock().await.full_read_due();
         if current {
             let since = self.view.lock().await.read_at - WRITE_LAG;
-            let news = read(&self.table, since, since).await?;
+            let news = self.table.range(Place::written_since(since, since)).await?;
             let mut view = self.view.lock().await;
+            view.items_read = news.len();
             news.into_iter().for_each(|item| view.facts.absorb(item));
             current = view.has_every_runner(ledger);
         }
         if !current {
-            let all = read(&self.table, Time(0), now - CLOSED_MATTERS_FOR).await?;
+            let all = self.table.range(Place::written_since(Time(0), now - CLOSED_MATTERS_FOR)).await?;
             let mut view = self.view.lock().await;
-            (view.facts, view.read_fully_at) = (Facts::default(), now);
+            (view.facts, view.read_fully_at, view.items_read) = (Facts::default(), now, all.len());
             all.into_iter().for_each(|item| view.facts.absorb(item));
         }
         let mut view = self.view.lock().await;

@@ -1,7 +1,7 @@
 //! Records to fill a table with, and their form in DynamoDB.
 
 use muster_core::config::Config;
-use muster_core::facts::{Item, Record, Shelf, Stored};
+use muster_core::facts::{Item, Record, Stored};
 use muster_core::job::{Job, JobState, Sighting, Source};
 use muster_core::repo::Repo;
 use muster_core::runner::{Namer, Progress, Purpose, Runner};
@@ -70,9 +70,8 @@ pub fn attributes(forge: &str, item: &Item) -> Value {
     ] {
         attributes[name] = value;
     }
-    if let Some(shelf) = item.shelf() {
-        let shelf = if shelf == Shelf::Live { "live" } else { "closed" };
-        attributes["shelf"] = json!(format!("{shelf}#{:013}", item.written_at.0));
+    if let Some(place) = item.place(item.written_at) {
+        attributes["shelf"] = json!(place.to_string());
         attributes["expires"] = json!((item.written_at + hours(8 * 24)).epoch_seconds());
     }
     attributes

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use muster_core::facts::{Item, Record, Shelf, Stored, key};
+use muster_core::facts::{Item, Place, Record, Stored, key};
 use muster_core::job::Job;
 use muster_core::time::Time;
 use muster_engine::error::Result;
@@ -39,7 +39,7 @@ impl Meter {
     }
 
     fn write(&mut self, forge: &str, item: Item, applied: bool) {
-        let (bytes, indexed) = (size(&attributes(forge, &item)), item.shelf().is_some());
+        let (bytes, indexed) = (size(&attributes(forge, &item)), item.place(item.written_at).is_some());
         let old = self.find(forge, &item.key()).map_or(0, |(_, bytes)| bytes.div_ceil(1024));
         let new = bytes.div_ceil(1024);
         self.units.written += old.max(new);
@@ -85,13 +85,8 @@ impl Store for Metered {
         self.store.get(forge, key).await.inspect(|item| self.meter().read(forge, item))
     }
 
-    async fn written_within(
-        &self,
-        forge: &str,
-        shelf: Shelf,
-        times: RangeInclusive<Time>,
-    ) -> Result<Vec<Item>> {
-        self.store.written_within(forge, shelf, times).await.inspect(|items| self.meter().read(forge, items))
+    async fn range(&self, forge: &str, places: RangeInclusive<Place>) -> Result<Vec<Item>> {
+        self.store.range(forge, places).await.inspect(|items| self.meter().read(forge, items))
     }
 
     async fn acquire(&self, forge: &str, holder: u64, now: Time, until: Time) -> Result<Option<Lease>> {

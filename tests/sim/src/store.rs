@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Bound, RangeInclusive};
 
 use async_trait::async_trait;
-use muster_core::facts::{Item, Record, Shelf, Stored, key};
+use muster_core::facts::{Item, Place, Record, Stored, key};
 use muster_core::job::{Job, JobState};
 use muster_core::time::Time;
 use muster_engine::error::Result;
@@ -17,19 +17,24 @@ use crate::world::State;
 /// As the adapter configures the SDK.
 const ATTEMPTS: u32 = 4;
 
-type Place = (Shelf, Time, String);
+/// A place in the index, and the key of the item there.
+type Entry = (Place, String);
 
 #[derive(Default)]
 pub(crate) struct Partition {
     /// Each with the `put` that wrote it, by which a repeat knows its own write.
     items: HashMap<String, (Item, u64)>,
-    index: BTreeSet<Place>,
+    index: BTreeSet<Entry>,
     /// Its holder, and until when.
     lease: Option<(u64, Time)>,
     marks: u64,
 }
 
 pub(crate) type Table = BTreeMap<String, Partition>;
+
+fn entry(item: &Item) -> Option<Entry> {
+    Some((item.place(item.written_at)?, item.key()))
+}
 
 impl Partition {
     pub fn get(&self, key: &str) -> Option<&Item> {
@@ -41,29 +46,28 @@ impl Partition {
     }
 
     pub fn live(&self) -> impl Iterator<Item = &Item> {
-        self.after(Shelf::Live, (Shelf::Live, Time(0), String::new()))
+        self.after((Place::Live(Time(0)), String::new()), Place::Live(Time(i64::MAX)))
     }
 
     /// What the table's TTL does.
     pub fn expire(&mut self, cutoff: Time) {
-        let old = (Shelf::Closed, Time(0), String::new())..(Shelf::Closed, cutoff, String::new());
-        for (.., key) in self.index.extract_if(old, |_| true) {
+        let old = (*Place::closed_within(Time(0), cutoff).start(), String::new())..;
+        for (_, key) in self.index.extract_if(old, |_| true) {
             self.items.remove(&key);
         }
     }
 
-    fn after(&self, shelf: Shelf, place: Place) -> impl Iterator<Item = &Item> {
-        let rest = self.index.range((Bound::Excluded(place), Bound::Unbounded));
-        rest.take_while(move |place| place.0 == shelf).map(|(.., key)| &self.items[key].0)
+    fn after(&self, entry: Entry, last: Place) -> impl Iterator<Item = &Item> {
+        let rest = self.index.range((Bound::Excluded(entry), Bound::Unbounded));
+        rest.take_while(move |(place, _)| *place <= last).map(|(_, key)| &self.items[key].0)
     }
 
     fn write(&mut self, item: Item, writer: u64) {
         let key = item.key();
-        let place = |item: &Item| Some((item.shelf()?, item.written_at, key.clone()));
-        if let Some(old) = self.get(&key).and_then(place) {
+        if let Some(old) = self.get(&key).and_then(entry) {
             self.index.remove(&old);
         }
-        self.index.extend(place(&item));
+        self.index.extend(entry(&item));
         self.items.insert(key, (item, writer));
     }
 
@@ -158,21 +162,14 @@ impl Store for Link {
         self.dynamodb("dynamodb:GetItem", key, |state| state.partition(forge).get(key).cloned()).await
     }
 
-    async fn written_within(
-        &self,
-        forge: &str,
-        shelf: Shelf,
-        times: RangeInclusive<Time>,
-    ) -> Result<Vec<Item>> {
+    async fn range(&self, forge: &str, places: RangeInclusive<Place>) -> Result<Vec<Item>> {
         let mut items: Vec<Item> = Vec::new();
         loop {
-            let (at, key) =
-                items.last().map_or((*times.start(), String::new()), |last| (last.written_at, last.key()));
+            let reached = items.last().and_then(entry).unwrap_or((*places.start(), String::new()));
             let read_page = |state: &mut State| {
                 let size = state.conditions.items_per_page;
-                let rest = state.partition(forge).after(shelf, (shelf, at, key.clone()));
-                let page: Vec<_> =
-                    rest.take_while(|item| item.written_at <= *times.end()).take(size).cloned().collect();
+                let rest = state.partition(forge).after(reached.clone(), *places.end());
+                let page: Vec<_> = rest.take(size).cloned().collect();
                 (page.len() < size, page)
             };
             let (is_last, page) = self.dynamodb("dynamodb:Query", forge, read_page).await?;

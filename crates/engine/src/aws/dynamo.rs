@@ -11,11 +11,11 @@ use aws_sdk_dynamodb::operation::put_item::PutItemError;
 use aws_sdk_dynamodb::operation::update_item::UpdateItemError;
 use aws_sdk_dynamodb::operation::update_item::builders::UpdateItemFluentBuilder;
 use aws_sdk_dynamodb::types::{ReturnValue, ReturnValuesOnConditionCheckFailure};
-use muster_core::facts::{Item, Record, Shelf, key as record_key};
+use muster_core::facts::{Item, Place, Record, key as record_key};
 use muster_core::job::{Job, JobState};
 use muster_core::time::{Time, seconds};
 
-use super::item::{Attributes, decode, encode, key, number, read_number, shelf_key, text};
+use super::item::{Attributes, decode, encode, key, number, read_number, text};
 use super::{call_error, timeouts};
 use crate::error::{CallError, Failure, Result};
 use crate::store::{Advance, Lease, Put, Store};
@@ -157,12 +157,7 @@ impl Store for Dynamo {
         output.item.map(|attributes| self.decode(attributes)).transpose()
     }
 
-    async fn written_within(
-        &self,
-        forge: &str,
-        shelf: Shelf,
-        times: RangeInclusive<Time>,
-    ) -> Result<Vec<Item>> {
+    async fn range(&self, forge: &str, places: RangeInclusive<Place>) -> Result<Vec<Item>> {
         let request = self
             .client
             .query()
@@ -171,8 +166,8 @@ impl Store for Dynamo {
             .consistent_read(true)
             .key_condition_expression("pk = :forge AND shelf BETWEEN :first AND :last")
             .expression_attribute_values(":forge", text(forge))
-            .expression_attribute_values(":first", shelf_key(shelf, *times.start()))
-            .expression_attribute_values(":last", shelf_key(shelf, *times.end()));
+            .expression_attribute_values(":first", text(places.start().to_string()))
+            .expression_attribute_values(":last", text(places.end().to_string()));
         let (mut pages, mut items) = (request.into_paginator().send(), Vec::new());
         while let Some(page) =
             pages.try_next().await.map_err(|error| call_error("dynamodb:Query", &self.table, &error))?

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use aws_sdk_dynamodb::types::AttributeValue;
-use muster_core::facts::{Item, Record, Shelf, Stored};
+use muster_core::facts::{Item, Place, Record, Stored};
 use muster_core::time::{Time, hours};
 
 pub type Attributes = HashMap<String, AttributeValue>;
@@ -32,26 +32,17 @@ pub fn key(forge: &str, key: &str) -> Attributes {
     [("pk".into(), text(forge)), ("sk".into(), text(key))].into()
 }
 
-/// The index's sort key, which orders a shelf by last write.
-pub fn shelf_key(shelf: Shelf, at: Time) -> AttributeValue {
-    text(format!(
-        "{}#{:013}",
-        if shelf == Shelf::Live { "live" } else { "closed" },
-        at.0.clamp(0, 9_999_999_999_999)
-    ))
-}
-
 /// Everything but the key and the version.
 pub fn encode(record: &Record, written_at: Time) -> Result<Attributes, serde_dynamo::Error> {
     let mut attributes: Attributes = serde_dynamo::to_item(record)?;
     attributes.insert("format".into(), number(FORMAT));
     attributes.insert("kind".into(), text(record.kind()));
     attributes.insert("written_at".into(), number(written_at.0));
-    if let Some(shelf) = record.shelf() {
-        attributes.insert("shelf".into(), shelf_key(shelf, written_at));
+    if let Some(place) = record.place(written_at) {
+        attributes.insert("shelf".into(), text(place.to_string()));
         // A pause must outlast any TTL.
         if !matches!(record, Record::Switches(_)) {
-            let keep = if shelf == Shelf::Live { KEEP_LIVE } else { KEEP_CLOSED };
+            let keep = if matches!(place, Place::Live(_)) { KEEP_LIVE } else { KEEP_CLOSED };
             attributes.insert("expires".into(), number((written_at + keep).epoch_seconds()));
         }
     }

@@ -1,6 +1,6 @@
 //! The raw material of `muster report`.
 
-use muster_core::facts::{Record, Shelf};
+use muster_core::facts::{Place, Record};
 use muster_core::report::{JobUsage, TaskUsage, Usage};
 use muster_core::route::route;
 use muster_core::spend::{billed_time, cost};
@@ -11,8 +11,10 @@ use crate::error::Result;
 
 impl Dispatcher {
     pub(super) async fn usage(&self, from: Time, to: Time) -> Result<Usage> {
-        let shelf = |shelf| self.table.store.written_within(self.name(), shelf, from..=to.max(from));
-        let (live, closed) = futures::try_join!(shelf(Shelf::Live), shelf(Shelf::Closed))?;
+        let (live, closed) = futures::try_join!(
+            self.table.range(Place::live_within(from, to.max(from))),
+            self.table.range(Place::closed_within(from, to.max(from)))
+        )?;
         let (mut usage, now) = (Usage::default(), self.now());
         for item in live.into_iter().chain(closed) {
             match item.value {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use muster_core::facts::{Record, Shelf, key};
+use muster_core::facts::{Place, Record, key};
 use muster_core::job::{Job, JobState, Sighting};
 use muster_core::link::Link;
 use muster_core::notes::ScanReport;
@@ -130,9 +130,11 @@ impl Dispatcher {
             } else {
                 self.now()
             };
-            let times = record.first_seen.max(waited_until - hours(2))
-                ..=waited_until.max(record.first_seen) + minutes(15);
-            for item in self.table.store.written_within(self.name(), Shelf::Closed, times).await? {
+            let places = Place::closed_within(
+                record.first_seen.max(waited_until - hours(2)),
+                waited_until.max(record.first_seen) + minutes(15),
+            );
+            for item in self.table.range(places).await? {
                 if let Record::Runner(runner) = item.value
                     && runner.purpose == Purpose::Job(job.id)
                 {

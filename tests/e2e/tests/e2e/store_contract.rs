@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use muster_core::allowance::{Account, Allowance, Points};
 use muster_core::brake::{Brake, Step};
-use muster_core::facts::{Item, Record, Shelf, Stored, key};
+use muster_core::facts::{Item, Place, Record, Stored, key};
 use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
 use muster_core::ledger::{Attempts, Ledger, SpotHealth, Strikes};
 use muster_core::notes::{Push, ScanClaim, ScanReport, Switches};
@@ -57,8 +57,8 @@ for_both_stores!(
     every_kind_of_record_comes_back_as_it_was_written,
     a_write_needs_the_version_before_its_own,
     a_webhook_moves_a_job_exactly_when_the_job_accepts_it,
-    a_shelf_gives_what_was_last_written_within_the_times,
-    a_shelf_of_several_pages_is_read_whole,
+    the_index_gives_live_records_oldest_first_and_then_closed_ones_newest_first,
+    a_range_of_several_pages_is_read_whole,
     a_lease_has_one_holder_and_tells_it_of_other_requests,
     a_lease_that_ran_out_is_taken_over,
     a_write_whose_reply_is_lost_happens_once,
@@ -223,34 +223,43 @@ async fn a_webhook_moves_a_job_exactly_when_the_job_accepts_it(Subject { store, 
     }
 }
 
-async fn a_shelf_gives_what_was_last_written_within_the_times(Subject { store, .. }: Subject) {
+async fn the_index_gives_live_records_oldest_first_and_then_closed_ones_newest_first(
+    Subject { store, .. }: Subject,
+) {
     let at = |second| NOW + seconds(second);
-    for (id, state, second) in
-        [(1, JobState::Queued, 1), (2, JobState::Queued, 2), (3, JobState::Queued, 3), (2, JobState::Done, 4)]
-    {
+    for (id, state, second) in [
+        (1, JobState::Queued, 1),
+        (2, JobState::Queued, 2),
+        (3, JobState::Queued, 3),
+        (2, JobState::Done, 4),
+        (4, JobState::Done, 5),
+    ] {
         store.advance_job(FORGE, &job(id, state, Source::Webhook, at(second)), at(second)).await.unwrap();
     }
     store.put(FORGE, item(1, at(2), Ledger::default())).await.unwrap();
     store.put("other", item(1, at(2), Switches::default())).await.unwrap();
     store.acquire(FORGE, 1, at(2), at(12)).await.unwrap();
-    let keys = async |shelf, times| -> Vec<_> {
-        store.written_within(FORGE, shelf, times).await.unwrap().iter().map(|item| item.key()).collect()
+    let keys = async |places| -> Vec<_> {
+        store.range(FORGE, places).await.unwrap().iter().map(|item| item.key()).collect()
     };
 
-    assert_eq!(keys(Shelf::Live, Time(0)..=Time(i64::MAX)).await, ["job#1", "job#3"]);
-    assert_eq!(keys(Shelf::Live, at(3)..=at(9)).await, ["job#3"]);
-    assert_eq!(keys(Shelf::Live, at(0)..=at(1)).await, ["job#1"]);
-    assert_eq!(keys(Shelf::Closed, Time(0)..=Time(i64::MAX)).await, ["job#2"]);
+    assert_eq!(keys(Place::written_since(Time(0), Time(0))).await, ["job#1", "job#3", "job#4", "job#2"]);
+    assert_eq!(keys(Place::written_since(at(3), at(5))).await, ["job#3", "job#4"]);
+    assert_eq!(keys(Place::live_within(Time(0), Time(i64::MAX))).await, ["job#1", "job#3"]);
+    assert_eq!(keys(Place::live_within(at(3), at(9))).await, ["job#3"]);
+    assert_eq!(keys(Place::live_within(at(0), at(1))).await, ["job#1"]);
+    assert_eq!(keys(Place::closed_within(Time(0), Time(i64::MAX))).await, ["job#4", "job#2"]);
+    assert_eq!(keys(Place::closed_within(at(4), at(4))).await, ["job#2"]);
 }
 
-async fn a_shelf_of_several_pages_is_read_whole(Subject { store, .. }: Subject) {
+async fn a_range_of_several_pages_is_read_whole(Subject { store, .. }: Subject) {
     // DynamoDB ends a page at 1 MB.
     for id in 0..12 {
         let large = Job { name: "x".repeat(200_000), ..job(id, JobState::Queued, Source::Scan, NOW) };
         store.put(FORGE, item(1, NOW, large)).await.unwrap();
     }
 
-    assert_eq!(store.written_within(FORGE, Shelf::Live, NOW..=NOW).await.unwrap().len(), 12);
+    assert_eq!(store.range(FORGE, Place::live_within(NOW, NOW)).await.unwrap().len(), 12);
 }
 
 async fn a_lease_has_one_holder_and_tells_it_of_other_requests(Subject { store, .. }: Subject) {
@@ -312,6 +321,13 @@ async fn items_of_format_1_still_open_whole() {
             .header("authorization", "AWS4-HMAC-SHA256 Credential=old/20270102/us-east-1/dynamodb/aws4_request, SignedHeaders=host, Signature=0")
             .body(format!(r#"{{"TableName": "old", "Item": {stored}}}"#));
         put.send().await.unwrap().error_for_status().unwrap();
-        assert_eq!(store.get(FORGE, &record.key()).await.unwrap(), Some(item(1, NOW, record)));
+        let item = item(1, NOW, record);
+        assert_eq!(store.get(FORGE, &item.key()).await.unwrap().as_ref(), Some(&item));
+        if let Some(place) = item.place(NOW) {
+            assert!(
+                store.range(FORGE, place..=place).await.unwrap().contains(&item),
+                "{stored} left the index"
+            );
+        }
     }
 }
