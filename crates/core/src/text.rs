@@ -18,6 +18,11 @@ pub fn span(duration: Duration) -> String {
     exact.split(' ').take(2).collect::<Vec<_>>().join(" ").replace("days", "d").replace("day", "d")
 }
 
+/// Reads `90s` or `1h 30m` in any letter case, so that `5M` is not five months.
+pub fn parse_span(text: &str) -> Result<Duration, humantime::DurationError> {
+    humantime::parse_duration(&text.trim().to_lowercase())
+}
+
 /// The candidate that `word` is most likely a slip of, if any is close.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();

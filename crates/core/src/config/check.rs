@@ -128,6 +128,13 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
                 "{label:?} is not a label: use letters, digits and - _ . + = / @, with each label in its own quotes"
             ),
         )?;
+        require(
+            !is_generic_label(label) || pool.implies(label),
+            "labels",
+            format!(
+                "{label:?} would draw jobs that these runners cannot run: they are Linux, and x86_64 unless architecture = \"arm64\""
+            ),
+        )?;
     }
     require(
         pool.max_runners() > 0,
@@ -269,6 +276,13 @@ impl Config {
                     "forge {} is reached without TLS, so its token travels in clear",
                     forge.name
                 ));
+            }
+            if forge.url == "https://github.com" && forge.owner_patterns().any(|owner| owner.contains('*')) {
+                warnings.push(format!("forge {} serves owners by wildcard, so if its App is public, anybody who installs it gets runners; name each owner in `repos`", forge.name));
+            }
+            for other in self.forges.values().filter(|other| other.name > forge.name && other.overlaps(forge))
+            {
+                warnings.push(format!("forges {} and {} list the same repositories of one server, so a job that both can serve gets two runners; list each repository once", forge.name, other.name));
             }
             for pool in self.pools_of(forge) {
                 if pool.scope != ScopeLevel::Repository && !pool.allow_public {

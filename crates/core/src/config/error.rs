@@ -29,6 +29,9 @@ impl ConfigError {
             message = "its lines end in a carriage return alone; save it with LF or CRLF line ends".into();
         } else if source.starts_with("```") {
             message = "this is a Markdown fence; remove it and the one at the end".into();
+        } else if key.ends_with(".secrets") && message.starts_with("invalid type") {
+            // Not repeated, in case it is the secret itself.
+            message = "write it like { NPM_TOKEN = \"arn:aws:secretsmanager:...\" }".into();
         } else if message.starts_with("unknown field")
             && ["token", "secret", "private_key"].iter().any(|word| key.ends_with(word))
         {
@@ -52,7 +55,7 @@ impl fmt::Display for ConfigError {
 #[derive(Debug)]
 pub(super) struct Problem {
     path: Vec<String>,
-    message: String,
+    pub message: String,
 }
 
 impl Problem {

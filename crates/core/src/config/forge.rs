@@ -76,6 +76,14 @@ impl Forge {
         self.owner_patterns().any(|pattern| WildMatch::new(pattern).matches(&owner.to_ascii_lowercase()))
     }
 
+    /// Whether a pattern of one covers a pattern of the other, on the same server.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let covers = |one: &Self, other: &Self| {
+            other.repos.iter().any(|repos| one.patterns.iter().any(|pattern| pattern.matches(repos)))
+        };
+        self.url == other.url && (covers(self, other) || covers(other, self))
+    }
+
     /// The part of each pattern before its slash.
     pub fn owner_patterns(&self) -> impl Iterator<Item = &str> {
         self.repos.iter().filter_map(|pattern| Some(pattern.split_once('/')?.0))
@@ -107,6 +115,12 @@ impl Forge {
             if pattern == "*" {
                 *pattern = "*/*".into();
             }
+            // Not repeated, since an address to clone from may hold a token.
+            require(
+                !pattern.contains([':', '@']),
+                "repos",
+                "give names such as \"acme/widgets\", not addresses",
+            )?;
             require(
                 Repo::new(&pattern.replace('*', "x")).is_ok() && !pattern.ends_with(".git"),
                 "repos",

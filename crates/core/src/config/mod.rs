@@ -10,6 +10,7 @@ pub(crate) mod values;
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use toml::de::DeTable;
 
 pub use self::error::ConfigError;
 use self::error::Problem;
@@ -84,17 +85,27 @@ impl Default for Stack {
     }
 }
 
+impl Stack {
+    /// The error says what a name may be.
+    pub fn rename(&mut self, name: &str) -> Result<(), String> {
+        self.name = name.into();
+        check::stack(self).map_err(|problem| problem.message)
+    }
+}
+
 impl Config {
     /// `file` names the text in errors.
     pub fn parse(file: &str, text: &str) -> Result<Self, ConfigError> {
         let syntax = |error: toml::de::Error| ConfigError::in_toml(file, text, None, &error);
-        let document = toml::Deserializer::parse(text).map_err(syntax)?;
-        let mut config: Self = serde_path_to_error::deserialize(document).map_err(|error| {
+        let mut document = DeTable::parse(text).map_err(syntax)?;
+        document.get_mut().iter_mut().for_each(|(_, value)| values::keep_as_typed(value, text));
+        let read = || toml::Deserializer::from(document.clone());
+        let mut config: Self = serde_path_to_error::deserialize(read()).map_err(|error| {
             ConfigError::in_toml(file, text, Some(error.path().to_string()), error.inner())
         })?;
         config.resolve().map_err(|problem| problem.locate(file, text))?;
         config.digest =
-            crate::text::fingerprint(&text.parse::<toml::Table>().map_err(syntax)?.to_string(), 6);
+            crate::text::fingerprint(&toml::Table::deserialize(read()).map_err(syntax)?.to_string(), 6);
         Ok(config)
     }
 

@@ -44,12 +44,12 @@ pub struct Prewarm {
 }
 
 impl Prewarm {
-    /// `git_ref` is whole, such as `refs/heads/main`.
+    /// `git_ref` is whole, such as `refs/heads/main`. A pattern may be too.
     pub fn matches(&self, git_ref: &str) -> bool {
         [("refs/heads/", &self.branches), ("refs/tags/", &self.tags)].iter().any(|(prefix, patterns)| {
-            git_ref
-                .strip_prefix(prefix)
-                .is_some_and(|name| patterns.iter().any(|pattern| WildMatch::new(pattern).matches(name)))
+            let mut patterns =
+                patterns.iter().map(|pattern| WildMatch::new(pattern.trim_start_matches(prefix)));
+            git_ref.strip_prefix(prefix).is_some_and(|name| patterns.any(|pattern| pattern.matches(name)))
         })
     }
 }
@@ -101,7 +101,6 @@ pub struct Pool {
     #[serde(deserialize_with = "values::word")]
     pub architecture: Architecture,
     pub task_role: Option<String>,
-    #[serde(deserialize_with = "values::variables")]
     pub environment: BTreeMap<String, String>,
     /// Variable names, with the ARN of the secret or parameter that fills each.
     pub secrets: BTreeMap<String, String>,
@@ -137,6 +136,11 @@ pub fn is_generic_label(label: &str) -> bool {
     GENERIC.iter().any(|generic| generic.eq_ignore_ascii_case(label))
 }
 
+fn no_such_size(prefix: &str, next: Size) -> String {
+    let (cpu, memory) = (next.vcpus(), next.memory_gib());
+    format!("Fargate has no such size; the next is {prefix}cpu = {cpu}, {prefix}memory = \"{memory}GB\"")
+}
+
 impl Pool {
     pub fn max_runners(&self) -> u32 {
         self.max_runners.unwrap_or(10)
@@ -162,15 +166,15 @@ impl Pool {
 
     /// Whether the pool lists `label`, or it is true of all its runners anyway.
     pub fn offers(&self, label: &str) -> bool {
+        self.labels.iter().any(|own| own.eq_ignore_ascii_case(label)) || self.implies(label)
+    }
+
+    pub(super) fn implies(&self, label: &str) -> bool {
         let implied: &[&str] = match self.architecture {
             Architecture::X86_64 => &["self-hosted", "linux", "x64", "x86_64", "amd64"],
             Architecture::Arm64 => &["self-hosted", "linux", "arm64", "aarch64"],
         };
-        self.labels
-            .iter()
-            .map(String::as_str)
-            .chain(implied.iter().copied())
-            .any(|own| own.eq_ignore_ascii_case(label))
+        implied.iter().any(|own| own.eq_ignore_ascii_case(label))
     }
 
     /// The smallest size of at least `wanted` that this pool's capacity offers.
@@ -222,11 +226,7 @@ impl Pool {
             self.size =
                 smaller.into_iter().find(|size| size.on_fargate() == Some(*size)).unwrap_or(self.size);
         }
-        let instead = format!(
-            "Fargate has no such size; the next is cpu = {}, memory = \"{}GB\"",
-            self.size.vcpus(),
-            self.size.memory_gib()
-        );
+        let instead = no_such_size("", self.size);
         require(self.memory.is_none_or(|mib| mib == self.size.memory_mib), "memory", &instead)?;
         require(self.cpu.is_none_or(|cpu| cpu == self.size.cpu), "cpu", instead)?;
 
@@ -245,9 +245,10 @@ impl Pool {
         let needed = self
             .round_up(wanted)
             .ok_or_else(|| too_large(if wanted.cpu > 16384 { "max_cpu" } else { "max_memory" }))?;
-        let (cpu, memory_mib) =
-            (self.max_cpu.unwrap_or(needed.cpu), self.max_memory.unwrap_or(needed.memory_mib));
-        self.max_size = Some(Size { cpu, memory_mib, ..needed });
+        let instead = no_such_size("max_", needed);
+        require(self.max_memory.is_none_or(|mib| mib == needed.memory_mib), "max_memory", &instead)?;
+        require(self.max_cpu.is_none_or(|cpu| cpu == needed.cpu), "max_cpu", instead)?;
+        self.max_size = Some(needed);
         Ok(())
     }
 

@@ -45,6 +45,9 @@ impl TryFrom<Written> for Schedule {
     type Error = String;
 
     fn try_from(written: Written) -> Result<Self, String> {
+        if written.days.is_empty() {
+            return Err("name at least one day, as in days = [\"mon-fri\"]".into());
+        }
         let mut days = [false; 7];
         for range in &written.days {
             let (first, last) = range.split_once('-').unwrap_or((range, range));

@@ -5,10 +5,23 @@ use std::time::Duration;
 
 use serde::de::{DeserializeOwned, Error, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+use toml::de::DeValue;
 
 use crate::size::{parse_cpu, parse_mib};
+use crate::text::parse_span;
 
-/// A string, number or boolean, as text.
+/// Turns numbers, booleans and times into the text that they were typed as, so that `PYTHON = 3.10` is not 3.1.
+pub fn keep_as_typed<'a>(value: &mut Spanned<DeValue<'a>>, source: &'a str) {
+    let typed = value.span();
+    match value.get_mut() {
+        DeValue::Table(table) => table.iter_mut().for_each(|(_, value)| keep_as_typed(value, source)),
+        DeValue::Array(array) => array.iter_mut().for_each(|value| keep_as_typed(value, source)),
+        DeValue::String(_) => {}
+        other => *other = DeValue::String(source[typed].into()),
+    }
+}
+
 fn scalar<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     text_of(toml::Value::deserialize(deserializer)?)
 }
@@ -16,8 +29,7 @@ fn scalar<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error
 fn text_of<E: Error>(value: toml::Value) -> Result<String, E> {
     match value {
         toml::Value::String(text) => Ok(text),
-        toml::Value::Array(_) | toml::Value::Table(_) => Err(E::custom("expected a single value")),
-        other => Ok(other.to_string()),
+        _ => Err(E::custom("expected a single value")),
     }
 }
 
@@ -27,7 +39,8 @@ fn parsed<'de, D: Deserializer<'de>, T>(
     parse: impl FnOnce(&str) -> Option<T>,
 ) -> Result<T, D::Error> {
     let text = scalar(deserializer)?;
-    parse(text.trim())
+    // TOML lets digits be grouped, as in 1_000.
+    parse(&text.trim().replace('_', ""))
         .ok_or_else(|| D::Error::custom(format!("cannot read {text:?}; write it like {example}")))
 }
 
@@ -43,16 +56,6 @@ pub fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D
         single => vec![single],
     };
     values.into_iter().map(|value| Ok(text_of(value)?.trim().to_owned())).collect()
-}
-
-/// Names with values, where a number or boolean stands for its text.
-pub fn variables<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<std::collections::BTreeMap<String, String>, D::Error> {
-    toml::Table::deserialize(deserializer)?
-        .into_iter()
-        .map(|(name, value)| Ok((name, text_of(value)?)))
-        .collect()
 }
 
 pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
@@ -82,7 +85,6 @@ pub fn disk<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D
 }
 
 pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    // In lower case, so that "5M" is not five months.
-    let parse = |text: &str| humantime::parse_duration(&text.to_lowercase()).ok();
+    let parse = |text: &str| parse_span(text).ok();
     parsed(deserializer, "\"90s\", \"5m\" or \"6h\", with its unit", parse).map(Some)
 }

@@ -87,6 +87,13 @@ fn an_error_names_the_file_the_line_and_the_key() {
         ("memory = 4", "pools.linux.memory", "\"4GB\""),
         ("memory = \"5.5GB\"", "pools.linux.memory", "\"6GB\""),
         ("cpu = 3", "pools.linux.cpu", "cpu = 4"),
+        ("max_cpu = 3", "pools.linux.max_cpu", "max_cpu = 4"),
+        ("max_cpu = 2\nmax_memory = \"64GB\"", "pools.linux.max_cpu", "max_cpu = 16"),
+        (
+            "warm_schedule = { days = [], from = '8:00', to = '9:00', time_zone = 'UTC' }",
+            "pools.linux.warm_schedule",
+            "one day",
+        ),
         ("cpu = \"0,5\"", "pools.linux.cpu", "0.5"),
         ("idle_timeout = 5", "pools.linux.idle_timeout", "with its unit"),
         ("forge = \"gitlab\"", "pools.linux.forge", "github"),
@@ -109,6 +116,13 @@ fn an_error_names_the_file_the_line_and_the_key() {
 fn a_secret_in_the_file_is_refused_without_being_repeated() {
     let error = error(&HEAD.replace("repos", "token = \"hunter2\"\nrepos")).to_string();
     assert!(error.contains("muster connect") && !error.contains("hunter2"), "{error}");
+    for text in [
+        format!("{HEAD}secrets = 'hunter2'"),
+        HEAD.replace("acme/*", "https://me:hunter2@github.com/acme/widgets"),
+    ] {
+        let error = self::error(&text).to_string();
+        assert!(!error.contains("hunter2"), "{error}");
+    }
 }
 
 #[test]
@@ -151,4 +165,39 @@ fn a_warm_schedule_follows_its_time_zone_and_can_run_past_midnight() {
     assert!(on("2027-07-05T06:00:00Z"), "a Monday in summer");
     assert!(on("2027-01-09T00:30:00Z") && !on("2027-01-09T09:00:00Z"), "Friday night, then Saturday");
     assert!(!on("2027-01-04T00:30:00Z"), "Sunday night");
+}
+
+#[test]
+fn a_number_that_stands_for_text_stays_as_it_was_typed() {
+    let keys = "max_runners = 1_000\nenvironment = { PYTHON = 3.10, MODE = 0o755, CI = true }\nprewarm.tags = [1.10]";
+    let pool = pool(keys);
+    assert_eq!(Vec::from_iter(pool.environment.values()), ["true", "0o755", "3.10"]);
+    assert!(pool.prewarm.matches("refs/tags/1.10") && pool.max_runners() == 1000);
+    let digest = |keys: &str| Config::parse("muster.toml", &format!("{HEAD}{keys}")).unwrap().digest;
+    assert_ne!(digest(keys), digest(&keys.replace("3.10", "3.1")));
+}
+
+#[test]
+fn a_branch_to_prewarm_may_be_given_as_a_whole_ref() {
+    let prewarm = pool("prewarm.branches = ['refs/heads/main']").prewarm;
+    assert!(prewarm.matches("refs/heads/main") && !prewarm.matches("refs/tags/main"));
+}
+
+#[test]
+fn a_label_may_not_claim_another_system_or_architecture() {
+    let labelled = |label: &str| HEAD.replace("\"fargate\"", &format!("'fargate', '{label}'"));
+    for label in ["ARM64", "windows", "macos"] {
+        assert!(error(&labelled(label)).message.contains("cannot run"), "{label}");
+    }
+    assert!(Config::parse("muster.toml", &(labelled("ARM64") + "architecture = 'arm64'")).is_ok());
+}
+
+#[test]
+fn repositories_that_strangers_can_add_or_that_are_listed_twice_get_a_warning() {
+    let warnings = |text: String| Config::parse("muster.toml", &text).unwrap().warnings().join("\n");
+    assert!(warnings(HEAD.replace("acme/*", "*")).contains("anybody who installs it"));
+    let second =
+        |repo| format!("{HEAD}forge = 'github'\n[forges.other]\nkind = 'github'\nrepos = ['{repo}']");
+    assert!(warnings(second("acme/widgets")).contains("gets two runners"));
+    assert!(!warnings(second("octo/widgets")).contains("gets two runners"));
 }
