@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::body::Body;
@@ -70,13 +71,23 @@ fn listen() -> io::Result<(TcpListener, SocketAddr)> {
     Ok((socket.listen(1024)?, addr))
 }
 
+/// A service's latency. Tokio's timers alone run a millisecond or two late, which adds up over a chain of calls.
+pub async fn delay(latency: Duration) {
+    if !latency.is_zero() {
+        let due = Instant::now() + latency;
+        tokio::time::sleep(latency.saturating_sub(Duration::from_millis(3))).await;
+        let rest = move || std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        tokio::task::spawn_blocking(rest).await.ok();
+    }
+}
+
 /// Answer with the result of `work`, unless `fault` says otherwise.
 pub async fn play(fault: Option<Fault>, work: impl Future<Output = http::Response<Bytes>>) -> Response {
     match fault {
         None => work.await.map(Body::from),
         Some(Fault::Reply(reply)) => reply.map(Body::from),
-        Some(Fault::Delay(delay)) => {
-            tokio::time::sleep(delay).await;
+        Some(Fault::Delay(latency)) => {
+            delay(latency).await;
             work.await.map(Body::from)
         }
         Some(Fault::LoseReply) => {

@@ -21,7 +21,7 @@ use super::secrets::Secrets;
 use super::wire::{self, ApiError, ApiResult};
 use super::{Access, Call, lock, unique_id};
 use crate::faults::{Fault, Faults};
-use crate::serve::play;
+use crate::serve::{delay, play};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Service {
@@ -100,9 +100,7 @@ impl Endpoint {
         let fault = self.faults.take(&description);
         let hangs = matches!(fault, Some(Fault::Hang));
         let reply = async move {
-            if !latency.is_zero() {
-                tokio::time::sleep(latency).await;
-            }
+            delay(latency).await;
             play(fault, async { work() }).await
         };
         if hangs {

@@ -139,7 +139,7 @@ impl Shared {
     async fn answer(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {
         let latency = self.lock().registration_latency;
         if description.ends_with("/generate-jitconfig") || description.ends_with("/Register") {
-            tokio::time::sleep(latency).await;
+            crate::serve::delay(latency).await;
         }
         let State { forge, hooks, .. } = &mut *self.lock();
         let now = Timestamp::now();

@@ -8,21 +8,13 @@ mod tasks;
 
 use std::time::Duration;
 
+use aws_config::SdkConfig;
 use aws_config::retry::RetryConfig;
-use aws_config::{BehaviorVersion, Region, SdkConfig};
-use aws_sdk_ecs::config::{Credentials, SharedCredentialsProvider};
 use aws_sdk_ecs::error::ProvideErrorMetadata;
-use muster_sandbox::aws::{Aws, REGION};
+use muster_sandbox::aws::Aws;
 
 pub fn sdk(aws: &Aws) -> SdkConfig {
-    let credentials = Credentials::new("tester", "sandbox", None, None, "test");
-    SdkConfig::builder()
-        .behavior_version(BehaviorVersion::latest())
-        .region(Region::new(REGION))
-        .endpoint_url(aws.url())
-        .credentials_provider(SharedCredentialsProvider::new(credentials))
-        .retry_config(RetryConfig::disabled())
-        .build()
+    muster::embedded::sdk(aws).into_builder().retry_config(RetryConfig::disabled()).build()
 }
 
 /// The code and message of a call that must have been refused.

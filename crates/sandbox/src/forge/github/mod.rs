@@ -81,7 +81,9 @@ fn classify(method: &str, path: &[&str]) -> Call {
         ("GET", []) => Call::GetRepo,
         ("GET", ["actions", "runs"]) => Call::ListRuns,
         ("GET", ["actions", "runs", _]) => Call::GetRun,
-        ("GET", ["actions", "runs", _, "jobs"]) => Call::ListJobs,
+        ("GET", ["actions", "runs", _, "jobs"] | ["actions", "runs", _, "attempts", _, "jobs"]) => {
+            Call::ListJobs
+        }
         ("GET", ["actions", "jobs", _]) => Call::GetJob,
         ("POST", ["actions", "runners", "generate-jitconfig"]) => Call::Register,
         ("GET", ["actions", "runners"]) => Call::ListRunners,
@@ -145,8 +147,11 @@ impl Forge {
 
             (Call::ListRuns, Some(Scope::Repo(repo)), _) => self.list_runs(request, repo),
             (Call::GetRun, Some(Scope::Repo(repo)), [.., id]) => self.get_run(request, repo, parse_id(id)?),
+            (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, "attempts", attempt, _]) => {
+                self.list_jobs(request, repo, parse_id(id)?, Some(parse_id(attempt)?))
+            }
             (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, _]) => {
-                self.list_jobs(request, repo, parse_id(id)?)
+                self.list_jobs(request, repo, parse_id(id)?, None)
             }
             (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => self.get_job(request, repo, parse_id(id)?),
 

@@ -71,11 +71,22 @@ impl Forge {
         Ok(conditional(request, self.run_content(run), || self.github_run(run)))
     }
 
-    pub(super) fn list_jobs(&self, request: &Incoming, repo: RepoId, run: RunId) -> Answer {
+    pub(super) fn list_jobs(
+        &self,
+        request: &Incoming,
+        repo: RepoId,
+        run: RunId,
+        attempt: Option<u64>,
+    ) -> Answer {
         let run = self.run_in(repo, run)?;
-        let earlier = if request.param("filter") == Some("all") { &run.earlier_jobs[..] } else { &[] };
-        let total = earlier.len() + run.jobs.len() - run.tally.get(&JobState::Blocked).unwrap_or(&0);
-        let created = earlier.iter().chain(&run.jobs).map(|id| &self.jobs[id]).filter(|job| is_created(job));
+        if attempt.is_some_and(|attempt| !(1..=run.attempt.into()).contains(&attempt)) {
+            return Err(Refusal::not_found());
+        }
+        let attempt = attempt.or((request.param("filter") != Some("all")).then_some(run.attempt.into()));
+        let created = run.earlier_jobs.iter().chain(&run.jobs).map(|id| &self.jobs[id]);
+        let created = created
+            .filter(|job| is_created(job) && attempt.is_none_or(|wanted| wanted == u64::from(job.attempt)));
+        let total = created.clone().count();
         let jobs: Vec<_> =
             page(request).of(created).map(|job| (job, shown_state(job, request.now))).collect();
 

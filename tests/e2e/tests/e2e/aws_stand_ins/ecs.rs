@@ -218,6 +218,6 @@ async fn the_call_log_says_what_a_policy_must_allow() {
     ];
     assert_eq!(accesses, expected);
     assert_eq!(call.access.conditions["ecs:cluster"], ecs.aws.ecs().cluster_arn());
-    assert_eq!(call.caller, "tester");
+    assert_eq!(call.caller, "embedded");
     assert!(String::from_utf8_lossy(&call.body).contains("marker"));
 }

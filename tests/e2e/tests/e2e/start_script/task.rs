@@ -79,8 +79,11 @@ impl Setup {
             }
         }
 
-        let mut command = Command::new(bin.join("sh"));
+        // Tests that were started in the background would pass on an INT that is ignored.
+        let mut command = Command::new("/usr/bin/env");
         command
+            .arg("--default-signal=INT")
+            .arg(bin.join("sh"))
             .env_clear()
             .current_dir("/proc") // Nobody can write here.
             .env("PATH", format!("{}:/usr/bin:/bin", bin.display()))
