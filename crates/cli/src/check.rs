@@ -8,7 +8,7 @@ use muster_core::config::Pool;
 use muster_core::text::span;
 
 use crate::config_file;
-use crate::terminal::{count, paragraph};
+use crate::terminal::{count, paragraph, print};
 
 /// Validate a config and show what it means, offline
 #[derive(clap::Args)]
@@ -29,25 +29,22 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         } else {
             format!("no webhooks, a scan every {}", span(forge.scan_interval()))
         };
-        println!(
-            "{}",
-            paragraph(
-                &format!("forge {}: ", forge.name),
-                &format!("{} for {}; {intake}", forge.url, forge.repos.join(", "))
-            )
-        );
+        print(&paragraph(
+            &format!("forge {}: ", forge.name),
+            &format!("{} for {}; {intake}", forge.url, forge.repos.join(", ")),
+        ))?;
         for pool in config.pools_of(forge) {
-            println!("{}", paragraph(&format!("  pool {}: ", pool.name), &describe(pool)));
+            print(&paragraph(&format!("  pool {}: ", pool.name), &describe(pool)))?;
         }
     }
     for warning in config.warnings() {
-        println!("{}", paragraph("warning: ", &warning));
+        print(&paragraph("warning: ", &warning))?;
     }
-    println!(
+    print(&format!(
         "The config is valid: {}, {}.",
         count(config.forges.len(), "forge"),
         count(config.pools.len(), "pool")
-    );
+    ))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,10 +1,11 @@
-//! Reading `muster.toml`.
+//! Reading `muster.toml`, and what lies beside it.
 
 use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use muster_core::config::Config;
+use muster_core::config::{Config, Forge};
+use muster_engine::transport::Network;
 use muster_stack::Bundle;
 
 pub const DEFAULT: &str = "muster.toml";
@@ -16,6 +17,17 @@ pub fn read(path: &Path) -> Result<Config> {
 /// The config with the files that it names.
 pub fn read_bundle(path: &Path) -> Result<Bundle> {
     Ok(Bundle::new(path, text(path)?)?)
+}
+
+/// How to reach the config's forges from this machine.
+pub fn network(bundle: &Bundle) -> Result<Network> {
+    let Some(pem) = &bundle.certificates else { return Ok(Network::default()) };
+    Network::trusting(pem.as_bytes()).map_err(|why| anyhow!("cannot use stack.ca_file: {why}"))
+}
+
+/// Of the environment variables that hold a forge's secrets, such as `MUSTER_GITHUB`.
+pub fn variable_prefix(forge: &Forge) -> String {
+    format!("MUSTER_{}", forge.name.to_ascii_uppercase().replace('-', "_"))
 }
 
 fn text(path: &Path) -> Result<String> {

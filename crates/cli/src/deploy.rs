@@ -3,27 +3,25 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use aws_credential_types::provider::ProvideCredentials;
-use muster_stack::Bundle;
 
-use crate::next_step::{self, quoted};
-use crate::terminal::paragraph;
+use crate::next_step::quoted;
+use crate::site::Choice;
+use crate::terminal::{paragraph, say, tell};
 use crate::{config_file, stack};
 
 /// Build the functions and deploy the stack, through AWS SAM
 #[derive(clap::Args)]
-#[command(after_help = "It needs the SAM CLI, cargo-lambda, make and Muster's source.\n\n\
+#[command(after_help = "It needs the SAM CLI, cargo-lambda with Zig, make and Muster's source.\n\n\
     Example:\n  muster deploy --dry-run")]
 pub struct Args {
-    #[arg(long, default_value = config_file::DEFAULT)]
-    config: PathBuf,
+    #[command(flatten)]
+    site: Choice,
     /// A checkout of Muster [default: the one you are in, or the one this program was built from]
     #[arg(long, env = "MUSTER_SOURCE")]
     source: Option<PathBuf>,
-    /// [default: that in the config, or of your AWS profile]
-    #[arg(long)]
-    region: Option<String>,
+
     /// Write the SAM project and print the commands, without running them
     #[arg(long)]
     dry_run: bool,
@@ -32,40 +30,48 @@ pub struct Args {
 /// Each with the command that shows it to be there, and how to get it.
 const TOOLS: [(&str, &[&str], &str); 3] = [
     ("the SAM CLI", &["sam", "--version"], "`pipx install aws-sam-cli`"),
-    ("cargo-lambda", &["cargo", "lambda", "--version"], "`pipx install cargo-lambda`, and Rust with rustup"),
+    (
+        "cargo-lambda",
+        &["cargo", "lambda", "--version"],
+        "`pip install cargo-lambda` in an active virtual environment, which brings Zig too",
+    ),
     ("make", &["make", "--version"], "your system's package manager"),
 ];
 
 pub async fn run(args: &Args) -> Result<ExitCode> {
-    let config = config_file::read(&args.config)?;
+    let mut bundle = config_file::read_bundle(&args.site.config)?;
+    if let Some(name) = &args.site.stack {
+        bundle.config.stack.rename(name).map_err(|why| anyhow!("--stack: {why}"))?;
+    }
+    let config = &bundle.config;
     for warning in config.warnings() {
-        println!("{}", paragraph("warning: ", &warning));
+        tell(&paragraph("warning: ", &warning));
     }
     let source = find_source(args.source.as_deref())?;
-    let home = args.config.with_file_name(".muster");
+    let home = args.site.config.with_file_name(".muster");
     let project = home.join(&config.stack.name);
-    muster_stack::write_sam_project(&Bundle::read(&args.config)?, &source, &project)?;
+    muster_stack::write_sam_project(&bundle, &source, &project)?;
     std::fs::write(home.join(".gitignore"), "*\n")
         .with_context(|| format!("cannot write in {}", home.display()))?;
     check_tools()?;
 
-    let (sdk, region) = stack::sdk_config(args.region.as_deref().or(config.stack.region.as_deref())).await?;
+    let (sdk, region) =
+        stack::sdk_config(args.site.region.as_deref().or(config.stack.region.as_deref())).await?;
     let steps: [&[&str]; 2] =
         [&["build"], &["deploy", "--no-confirm-changeset", "--region", region.as_ref()]];
     let what =
         format!("stack {} to {region}, with the functions built in {}", config.stack.name, source.display());
     if args.dry_run {
-        println!("{}", paragraph("", &format!("This would deploy {what}:")));
-        println!("  cd {}", quoted(&project));
-        steps.iter().for_each(|step| println!("  sam {}", step.join(" ")));
+        say(&format!("This would deploy {what}:"));
+        tell(&format!("  cd {}", quoted(&project)));
+        steps.iter().for_each(|step| tell(&format!("  sam {}", step.join(" "))));
         return Ok(ExitCode::SUCCESS);
     }
 
     // Now, rather than after a build of several minutes.
     let provider = sdk.credentials_provider().context(NO_CREDENTIALS)?;
     provider.provide_credentials().await.context(NO_CREDENTIALS)?;
-    println!("{}", paragraph("", &format!("Deploying {what}. The first build takes several minutes.")));
-    let command = |words| next_step::command(words, &args.config) + &next_step::flag("region", &args.region);
+    say(&format!("Deploying {what}. The first build takes several minutes."));
     for step in steps {
         let status = Command::new("sam").args(step).current_dir(&project).stdin(Stdio::null()).status();
         let status = status.context("cannot run sam")?;
@@ -74,11 +80,10 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
             "`sam {}` failed in {} ({status}); mend what it reports above, and run `{}` again",
             step[0],
             project.display(),
-            command("deploy")
+            args.site.command("deploy")
         );
     }
-    println!("Stack {} is deployed.", config.stack.name);
-    println!("Next: {}", command("connect"));
+    tell(&format!("Stack {} is deployed.\nNext: {}", config.stack.name, args.site.command("connect")));
     Ok(ExitCode::SUCCESS)
 }
 

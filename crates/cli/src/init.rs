@@ -10,7 +10,7 @@ use dialoguer::{Confirm, Input, Select};
 use muster_core::config::Config;
 use toml::Value;
 
-use crate::terminal::{can_ask, paragraph};
+use crate::terminal::{can_ask, say, tell};
 use crate::{config_file, next_step};
 
 /// Write a commented config, from a few questions or from flags
@@ -78,8 +78,8 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let file = if args.force { File::create(&args.config) } else { File::create_new(&args.config) };
     file.and_then(|mut file| file.write_all(text.as_bytes()))
         .with_context(|| format!("cannot write {name}"))?;
-    println!("{}", paragraph("", &format!("Wrote {name}. Its comments explain the usual changes.")));
-    println!("Next: {}", next_step::command("deploy", &args.config));
+    say(&format!("Wrote {name}. Its comments explain the usual changes."));
+    tell(&format!("Next: {}", next_step::command("deploy", &args.config)));
     Ok(ExitCode::SUCCESS)
 }
 
@@ -97,6 +97,11 @@ fn ask(args: &mut Args) -> Result<()> {
     let needs_url = args.url.as_ref().map_or(args.forge == Some(Kind::Gitea), String::is_empty);
     // So that each answer can be checked in a config that is otherwise whole.
     args.repos = vec!["acme/widgets".into()];
+    if needs_url {
+        args.url = Some("https://git.example.com".into());
+    }
+    // A flag that is at fault would refuse every answer.
+    checked_text(args)?;
     if needs_url {
         ask_until_valid(args, "Its address, such as https://git.example.com", |args, url| {
             args.url = Some(url.into());

@@ -3,6 +3,7 @@
 mod secrets;
 mod state;
 
+use std::io::{IsTerminal, stderr, stdin};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -11,15 +12,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use muster_core::config::{Config, ForgeKind};
+use muster_core::text::parse_span;
 use muster_core::time::{hours, seconds};
 use muster_engine::aws::{Ecs, Resources};
 use muster_engine::compute::Compute;
 use muster_engine::operator::{Position, Request, Status};
-use muster_engine::transport::Network;
+
 use muster_engine::{Deployment, RunnerLogs};
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::host::ProcessHost;
-use muster_stack::Bundle;
+
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::util::SubscriberInitExt;
@@ -54,22 +56,18 @@ pub struct Args {
 }
 
 fn scan_interval(text: &str) -> Result<Duration, &'static str> {
-    let interval = humantime::parse_duration(text).ok();
+    let interval = parse_span(text).ok();
     interval
         .filter(|interval| (seconds(1) / 10..=hours(24)).contains(interval))
         .ok_or("give a time from 100ms to 24h, such as 2s")
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let config = Arc::new(for_this_machine(config_file::read(&args.config)?, args.scan_interval));
-    let certificates = Bundle::read(&args.config)?.certificates;
+    let bundle = config_file::read_bundle(&args.config)?;
+    let (network, certificates) = (config_file::network(&bundle)?, bundle.certificates);
+    let config = Arc::new(for_this_machine(bundle.config, args.scan_interval));
     let secrets = secrets::read(&config, |name| std::env::var(name).ok())?;
-    let network = match &certificates {
-        Some(pem) => {
-            Network::trusting(pem.as_bytes()).map_err(|why| anyhow!("cannot use stack.ca_file: {why}"))?
-        }
-        None => Network::default(),
-    };
+
     let state = State::open(&args.config)?;
     let listener = TcpListener::bind(&args.listen).await.with_context(|| {
         format!("cannot listen on {}; give --listen a free address, such as 127.0.0.1:8081", args.listen)
@@ -156,15 +154,15 @@ async fn wind_down(muster: &Embedded, aws: &Aws, config: &Arc<Config>, resources
 }
 
 /// Ctrl-C, SIGTERM, and the closing of the terminal.
-struct Signals([Signal; 3]);
+struct Signals(Vec<Signal>);
 
 impl Signals {
     fn new() -> std::io::Result<Self> {
-        Ok(Self([
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::hangup())?,
-        ]))
+        let mut signals = vec![signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+        // With no terminal, as under `nohup`, a hang-up is caught and means nothing.
+        let hang_up = signal(SignalKind::hangup())?;
+        signals.extend((stdin().is_terminal() || stderr().is_terminal()).then_some(hang_up));
+        Ok(Self(signals))
     }
 
     async fn next(&mut self) {

@@ -20,14 +20,24 @@ use crate::{config_file, next_step};
 
 #[derive(Clone, clap::Args)]
 pub struct Choice {
-    #[arg(long, default_value = config_file::DEFAULT)]
+    /// The config file
+    #[arg(long, value_name = "FILE", default_value = config_file::DEFAULT)]
     pub config: PathBuf,
     /// The stack's name [default: that in the config]
     #[arg(long)]
-    stack: Option<String>,
-    /// [default: that in the config, or of your AWS profile]
+    pub stack: Option<String>,
+    /// Its region [default: that in the config, or of your AWS profile]
     #[arg(long)]
-    region: Option<String>,
+    pub region: Option<String>,
+}
+
+impl Choice {
+    /// `muster WORDS`, with the flags that make the same choice.
+    pub fn command(&self, words: &str) -> String {
+        next_step::command(words, &self.config)
+            + &next_step::flag("stack", &self.stack)
+            + &next_step::flag("region", &self.region)
+    }
 }
 
 pub struct Site {
@@ -47,13 +57,8 @@ struct OwnWrites {
 }
 
 impl Site {
-    pub async fn open(choice: &Choice, config: Config) -> Result<Self> {
-        let network = match Bundle::read(&choice.config)?.certificates {
-            Some(pem) => {
-                Network::trusting(pem.as_bytes()).map_err(|why| anyhow!("cannot use stack.ca_file: {why}"))?
-            }
-            None => Network::default(),
-        };
+    pub async fn open(choice: &Choice, bundle: Bundle) -> Result<Self> {
+        let (network, config) = (config_file::network(&bundle)?, bundle.config);
         let name = choice.stack.as_ref().unwrap_or(&config.stack.name);
         let stack = Stack::open(name, choice.region.as_deref().or(config.stack.region.as_deref())).await?;
         let secrets_manager = aws_sdk_secretsmanager::Client::new(&stack.sdk);
@@ -69,10 +74,7 @@ impl Site {
 
     /// Such as `muster connect github`, for this config.
     pub fn command(&self, words: &str) -> String {
-        let Choice { config, stack, region } = &self.choice;
-        next_step::command(words, config)
-            + &next_step::flag("stack", stack)
-            + &next_step::flag("region", region)
+        self.choice.command(words)
     }
 
     pub fn network(&self) -> &Network {

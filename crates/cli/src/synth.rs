@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::config_file;
 
@@ -24,6 +24,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let bundle = config_file::read_bundle(&args.config)?;
     let template = muster_stack::render(&bundle)?;
     if let Some(directory) = &args.bundle {
+        let holds_config = args.config.canonicalize()?.parent() == directory.canonicalize().ok().as_deref();
+        ensure!(
+            !holds_config,
+            "--bundle would write over the files beside the config; name another directory"
+        );
         bundle.write(directory)?;
     }
     std::io::stdout().write_all(template.as_bytes()).context("could not print the template")?;

@@ -1,5 +1,6 @@
 //! Text on its way to a terminal.
 
+use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 
 use comfy_table::{ContentArrangement, Table, presets};
@@ -47,6 +48,16 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     table.trim_fmt()
 }
 
+/// The first few of `names`, and how many more there are.
+pub fn some_of(names: impl IntoIterator<Item = impl Display>) -> String {
+    const SHOWN: usize = 3;
+    let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
+    match names.split_at_checked(SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
 /// One line of JSON, in which nothing is left raw that a terminal would act on.
 pub fn json(value: &impl serde::Serialize) -> anyhow::Result<String> {
     let escaped = |c: char| if acts(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
@@ -56,6 +67,16 @@ pub fn json(value: &impl serde::Serialize) -> anyhow::Result<String> {
 /// Like `println!`, but a reader that has gone, such as `head`, is an error and no panic.
 pub fn print(text: &str) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+/// For progress. The work goes on even if nobody reads it any more.
+pub fn tell(text: &str) {
+    print(text).ok();
+}
+
+/// The same, as a paragraph.
+pub fn say(text: &str) {
+    tell(&paragraph("", text));
 }
 
 /// Whether there is somebody to ask, and a terminal to ask on.

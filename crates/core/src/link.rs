@@ -13,6 +13,8 @@ pub struct Link {
     pub repo: Repo,
     pub run: Option<u64>,
     pub job: Option<u64>,
+    /// Of a run that was run again. Without it, the newest.
+    pub attempt: Option<u32>,
 }
 
 impl Link {
@@ -57,7 +59,17 @@ impl Link {
             }
             _ => return None,
         };
-        Some(Self { forge: forge.name.clone(), repo: Repo::new(&parts[..2].join("/")).ok()?, run, job })
+        let attempt = match parts[2..] {
+            ["actions", "runs", _, "attempts", attempt, ..] => Some(attempt.parse().ok()?),
+            _ => None,
+        };
+        Some(Self {
+            forge: forge.name.clone(),
+            repo: Repo::new(&parts[..2].join("/")).ok()?,
+            run,
+            job,
+            attempt,
+        })
     }
 }
 

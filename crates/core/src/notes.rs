@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::repo::Repo;
-use crate::time::{Time, seconds};
+use crate::time::{Time, minutes, seconds};
 
 /// What operators have switched off on one forge.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,9 +66,16 @@ pub struct ScanReport {
     pub incomplete_listings: u32,
     /// Queued jobs that the last scan found before any webhook announced them.
     pub unannounced_jobs: u32,
+    /// When a scan last found such a job.
+    pub last_unannounced_at: Option<Time>,
     pub failed_cleanups: u32,
     /// The first few of the calls that are failing.
     pub problems: Vec<String>,
+}
+
+impl ScanReport {
+    /// The schedule fires each minute, and a scan may take two.
+    pub const OVERDUE_AFTER: Duration = minutes(5);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -69,6 +69,9 @@ pub fn judge(case: Case<'_>, input: Input<'_>, plan: &Plan) -> Verdict {
             match (route(input.config, input.forge, &job.repo, case.public, &job.labels), case.wait) {
                 (Err(refusal), _) => refused(&refusal, input),
                 (Ok(route), Some(wait)) => waiting(wait, &route.pool.name, input, plan),
+                (Ok(route), None) if input.facts.switches.is_paused(&route.pool.name) => {
+                    waiting(&Wait::Paused, &route.pool.name, input, plan)
+                }
                 (Ok(_), None) => unseen(case.scan, input),
             }
         }
@@ -112,14 +115,20 @@ pub fn refused(refusal: &Refusal, input: Input<'_>) -> Verdict {
 }
 
 fn unseen(scan: &ScanReport, input: Input<'_>) -> Verdict {
-    let outlook = match (scan.last_scan_at, scan.problems.first()) {
-        (None, _) => "No scan has run yet.".into(),
-        (_, Some(problem)) => format!("The scan may not find it either, as it reports: {problem}."),
-        _ => format!("The scan should find it within {}.", span(seconds(scan.bound_seconds))),
+    let trouble = match (scan.last_scan_at.map(|at| input.now.since(at)), scan.problems.first()) {
+        (None, _) => Some("No scan has run yet.".into()),
+        (Some(age), _) if age > ScanReport::OVERDUE_AFTER + input.forge.scan_interval() => {
+            Some(format!("No scan has run for {}; check the stack's schedule rule.", span(age)))
+        }
+        (_, Some(problem)) => Some(format!("The scan may not find it either, as it reports: {problem}.")),
+        _ => None,
     };
+    let needs_attention = trouble.is_some();
+    let outlook = trouble
+        .unwrap_or_else(|| format!("The scan should find it within {}.", span(seconds(scan.bound_seconds))));
     if !input.forge.webhooks {
         return Verdict {
-            needs_attention: !scan.problems.is_empty(),
+            needs_attention,
             ..Verdict::fine(
                 "not_seen",
                 "The job is queued, and Muster has not scanned its repository since.",
@@ -152,7 +161,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
                 Some(_) => "has started and should take it any moment",
                 None => "is starting",
             };
-            Verdict::fine("runner_coming", format!("Runner {runner} of pool {pool} {state}."), "Nothing: a task takes 30 to 60 seconds to boot, and Muster replaces one that does not.")
+            Verdict::fine("runner_coming", format!("Runner {runner} of pool {pool} {state}."), "Nothing: a task takes about a minute to boot, and Muster replaces one that does not.")
         }
         Wait::Paused => Verdict::stuck("paused", format!("Pool {pool} is paused."), format!("Run `muster resume {pool}`.")),
         Wait::SpendLimit { until } => Verdict::stuck(
@@ -176,7 +185,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
             Verdict::stuck("rate_limited", "The forge's rate limit allows no more registrations for now.", "It passes by itself. If it keeps happening, look for other users of the same token.").retrying_at(*until)
         }
         Wait::Expired => Verdict::stuck("expired", "The job has been queued for over a day, after which GitHub gives it to no runner.", "Cancel the run, and run it again."),
-Wait::PassedOver => Verdict::stuck("passed_over", "Runners with the job's labels have started, and the forge has given it to none of them.", never_given),
+        Wait::PassedOver => Verdict::stuck("passed_over", "Runners with the job's labels have started, and the forge has given it to none of them.", never_given),
         Wait::Parked { until } => Verdict::stuck("unservable", "The job is unservable: several runners idled out without the forge giving it to them.", never_given).retrying_at(*until),
     }
 }

@@ -149,14 +149,17 @@ impl Dispatcher {
                 "Muster: the task did not start in time",
             ),
             StopReason::JobOver(job) => {
-                let over = self.reread_job(job, None).await?.is_some_and(|answer| {
-                    let here = answer.runner.as_ref() == Some(&runner.name);
-                    // GitHub's API can trail, so there only this runner's own finished job counts.
-                    (here && answer.state == JobState::Done)
-                        || (!here
-                            && self.forge().kind == ForgeKind::Gitea
-                            && answer.runner.is_some() == (answer.state == JobState::Running))
-                });
+                // ECS first: more likely its event is late, and the forge's calls are rationed.
+                let tasks = self.inspect(std::slice::from_ref(arn)).await?;
+                let over = tasks.iter().any(|task| task.sighting(self.now()).end.is_none())
+                    && self.reread_job(job, None).await?.is_some_and(|answer| {
+                        let here = answer.runner.as_ref() == Some(&runner.name);
+                        // GitHub's API can trail, so there only this runner's own finished job counts.
+                        (here && answer.state == JobState::Done)
+                            || (!here
+                                && self.forge().kind == ForgeKind::Gitea
+                                && answer.runner.is_some() == (answer.state == JobState::Running))
+                    });
                 (over, "Muster: the runner's job is over")
             }
             StopReason::PastTimeLimit => (true, "Muster: the task is past its pool's time limit"),

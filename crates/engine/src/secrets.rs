@@ -68,6 +68,12 @@ pub struct ForgeSecrets {
     pub app: Option<App>,
 }
 
+impl ForgeSecrets {
+    pub fn has_credentials(&self) -> bool {
+        self.token.is_some() || self.app.is_some()
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct App {
     pub id: u64,
@@ -120,7 +126,7 @@ impl SecretCache {
         let now = self.clock.now();
         // `muster connect` may store the first credentials at any moment.
         let good_for = |secrets: &Secrets| match secrets.forges.get(forge) {
-            Some(found) if found.token.is_some() || found.app.is_some() => max_age,
+            Some(found) if found.has_credentials() => max_age,
             _ => max_age.min(RECHECK_AFTER),
         };
         let (_, secrets) = match &mut *last_read {

@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::needs::{self, Access};
 use super::{hooks, say};
+use crate::terminal::tell;
 
 const HOOK_CONFIG: &str = "/app/hook/config";
 
@@ -123,12 +124,12 @@ pub async fn await_installation(api: &Api, patience: Duration) -> anyhow::Result
         if missing != announced {
             let page = Settings::read(api).await?.installation_page(&api.forge);
             say(&format!("Waiting for you to install the App on {}:", missing.join(", ")));
-            println!("  {page}");
+            tell(&format!("  {page}"));
             announced = missing;
         }
         ensure!(
             tokio::time::Instant::now() < deadline,
-            "the App was not installed on {} in {}; its key is stored, so install it and run `muster connect` again",
+            "the App was not installed on {} in {}",
             announced.join(", "),
             span(patience)
         );

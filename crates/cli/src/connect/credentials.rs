@@ -2,16 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use muster_core::config::{Forge, ForgeKind};
 use muster_engine::clock::Clock;
 use muster_engine::forge::app_jwt;
 use muster_engine::secrets::{App, ForgeSecrets, Secret};
 
 use super::{Args, manifest, needs, say};
-use crate::doctor;
 use crate::site::Site;
 use crate::terminal::can_ask;
+use crate::{config_file, doctor};
 
 /// No flag takes a secret itself, which would show in the process list and the shell's history.
 #[derive(clap::Args)]
@@ -53,9 +53,7 @@ pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeS
         "Gitea has no Apps; give a token with --token-file or --ask-token"
     );
     let stored = site.secrets().await?.0.forges.remove(&forge.name).unwrap_or_default();
-    let variable = format!("MUSTER_{}_TOKEN", forge.name.to_ascii_uppercase().replace('-', "_"));
-    // A variable may be left over from `muster local`, so it never displaces an App.
-    let exported = std::env::var(&variable).ok().filter(|token| !token.is_empty() && stored.app.is_none());
+    let (variable, replacing) = (config_file::variable_prefix(forge) + "_TOKEN", stored.has_credentials());
     let token = |token| ForgeSecrets { token: Some(token), ..ForgeSecrets::default() };
 
     let offered = if let (Some(id), Some(file)) = (source.app_id, &source.key_file) {
@@ -67,13 +65,14 @@ pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeS
     } else if source.ask_token {
         token(ask_token(site, forge)?)
     } else if source.new_app {
-        return manifest::create_app(site, forge, args).await;
-    } else if let Some(exported) = exported {
+        return manifest::create_app(site, forge, args, replacing).await;
+    } else if replacing {
+        // Even if the variable is set, since it may be left over from `muster local`.
+        say("Keeping the credentials that are stored; --token-file, --app-id or --new-app replaces them.");
+        return Ok(stored);
+    } else if let Some(exported) = std::env::var(&variable).ok().filter(|token| !token.trim().is_empty()) {
         say(&format!("Using the token in {variable}."));
         token(exported.into())
-    } else if stored.app.is_some() || stored.token.is_some() {
-        say("Keeping the credentials that are stored.");
-        return Ok(stored);
     } else if !can_ask() {
         let or_app = if github { "; or use --new-app, or --app-id with --key-file" } else { "" };
         bail!(
@@ -83,17 +82,17 @@ pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeS
             needs::token_advice(&site.config, forge)
         );
     } else if github {
-        return manifest::create_app(site, forge, args).await;
+        return manifest::create_app(site, forge, args, replacing).await;
     } else {
         token(ask_token(site, forge)?)
     };
 
     // Credentials that cannot work must not displace ones that do.
-    if let Some(objection) = doctor::objection(site, site.api(forge, &offered)).await {
-        bail!("nothing was stored: {objection}");
-    }
+    let tried = doctor::try_credentials(site, site.api(forge, &offered), replacing).await;
+    let tried = tried.map_err(|objection| anyhow!("nothing was stored: {objection}"))?;
     let stored = site.store(forge, |entry| (entry.token, entry.app) = (offered.token, offered.app)).await?;
-    say(if stored.app.is_some() { "Stored the App's key." } else { "Stored the token." });
+    let what = if stored.app.is_some() { "the App's key" } else { "the token" };
+    say(&format!("Stored {what}{}.", if tried { "" } else { " untried, as the forge did not answer" }));
     Ok(stored)
 }
 

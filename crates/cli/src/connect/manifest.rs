@@ -26,7 +26,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Args, app, needs, random_secret, say};
 use crate::next_step::quoted;
 use crate::site::Site;
-use crate::terminal::can_ask;
+use crate::terminal::{can_ask, tell};
 
 struct Pages {
     /// Shows that a request comes from the browser that was given our address.
@@ -51,7 +51,8 @@ struct Created {
     html_url: String,
 }
 
-pub async fn create_app(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeSecrets> {
+/// Credentials that it is `replacing` stay in use until the App is installed.
+pub async fn create_app(site: &Site, forge: &Forge, args: &Args, replacing: bool) -> Result<ForgeSecrets> {
     // GitHub shows the key only once, so find out first that it can be stored.
     site.store(forge, |_| {}).await?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, args.port.unwrap_or(0))).await;
@@ -68,21 +69,39 @@ pub async fn create_app(site: &Site, forge: &Forge, args: &Args) -> Result<Forge
     let (stop, stopped) = oneshot::channel::<()>();
     let server = axum::serve(listener, router).with_graceful_shutdown(async { drop(stopped.await) });
     let server = tokio::spawn(server.into_future());
-    println!("To create the GitHub App, open this page:\n  {start}");
+    tell(&format!("To create the GitHub App, open this page:\n  {start}"));
     open_browser(&start);
 
     let Ok(Some((code, browser))) = tokio::time::timeout(args.wait, arrivals.recv()).await else {
         bail!("no App was created in {}; run the command again", span(args.wait));
     };
-    let outcome = redeem(site, forge, &code).await;
+    let outcome = async {
+        let (app, page) = redeem(site, forge, &code).await?;
+        let stored = if replacing { None } else { Some(keep(site, forge, &app).await?) };
+        anyhow::Ok((app, page, stored))
+    }
+    .await;
     let _ = browser.send(match &outcome {
-        Ok((_, page)) => Redirect::to(page).into_response(),
+        Ok((_, page, _)) => Redirect::to(page).into_response(),
         Err(_) => (StatusCode::BAD_GATEWAY, "That did not work. The terminal says why.").into_response(),
     });
     drop((stop, arrivals));
     // Long enough for the answer to leave; a browser may hold a spare connection open for ever.
     let _ = tokio::time::timeout(seconds(1), server).await;
-    Ok(outcome?.0)
+    match outcome? {
+        (.., Some(stored)) => Ok(stored),
+        (created, ..) => {
+            say(&format!(
+                "Created App {}. The stack keeps its old credentials until that is installed.",
+                created.id
+            ));
+            let api =
+                site.api(forge, &ForgeSecrets { app: Some(created.clone()), ..ForgeSecrets::default() });
+            let installed = app::await_installation(&api, args.wait).await;
+            installed.with_context(|| rescue(site, forge, &created))?;
+            keep(site, forge, &created).await
+        }
+    }
 }
 
 fn manifest(config: &Config, forge: &Forge, name: &str, webhook_url: &str, redirect_url: &str) -> Value {
@@ -160,8 +179,8 @@ async fn take_code(
     answered.await.map_err(|_| (StatusCode::GONE, "`muster connect` has moved on; see the terminal."))
 }
 
-/// Trades the code for the key and stores it. Also returns the page that installs the App.
-async fn redeem(site: &Site, forge: &Forge, code: &Secret) -> Result<(ForgeSecrets, String)> {
+/// Trades the code for the key. Also returns the page that installs the App.
+async fn redeem(site: &Site, forge: &Forge, code: &Secret) -> Result<(App, String)> {
     let api = site.api(forge, &ForgeSecrets::default());
     let path = format!("/app-manifests/{}/conversions", code.expose());
     let reply = api.send(Method::POST, &path, As::Bearer(code), None).await;
@@ -171,29 +190,32 @@ async fn redeem(site: &Site, forge: &Forge, code: &Secret) -> Result<(ForgeSecre
             error.to_string().replace(code.expose(), "[code]")
         )
     })?;
-    let app = App { id, private_key: pem };
-    match site.store(forge, |entry| (entry.token, entry.app) = (None, Some(app.clone()))).await {
-        Ok(stored) => {
-            say(&format!("Created App {id} and stored its key."));
-            Ok((stored, app::installation_page(forge, &html_url)))
-        }
-        Err(error) => Err(error.context(match rescue(&app) {
-            Ok(file) => format!(
-                "the new App's key is in {file}: run `{}`, and delete the file. It could not be stored",
-                site.command(&format!("connect {} --app-id {id} --key-file {file}", forge.name))
-            ),
-            Err(why) => format!(
-                "generate a new key for App {id}, as this one could be neither saved ({why}) nor stored"
-            ),
-        })),
-    }
+    Ok((App { id, private_key: pem }, app::installation_page(forge, &html_url)))
 }
 
-/// Saves the key in a file that only this user can read, and returns its path.
-fn rescue(app: &App) -> std::io::Result<String> {
-    let mut file = tempfile::Builder::new().prefix("muster-app-").suffix(".pem").tempfile()?;
-    file.write_all(app.private_key.expose().as_bytes())?;
-    Ok(quoted(&file.keep()?.1))
+async fn keep(site: &Site, forge: &Forge, app: &App) -> Result<ForgeSecrets> {
+    let stored = site.store(forge, |entry| (entry.token, entry.app) = (None, Some(app.clone()))).await;
+    let stored = stored.with_context(|| rescue(site, forge, app))?;
+    say(&format!("Created App {} and stored its key.", app.id));
+    Ok(stored)
+}
+
+/// Saves a key that was not stored in a file that only this user can read, and says how to go on.
+fn rescue(site: &Site, forge: &Forge, App { id, private_key }: &App) -> String {
+    let save = || {
+        let mut file = tempfile::Builder::new().prefix("muster-app-").suffix(".pem").tempfile()?;
+        file.write_all(private_key.expose().as_bytes())?;
+        std::io::Result::Ok(quoted(&file.keep()?.1))
+    };
+    match save() {
+        Ok(file) => format!(
+            "the new App's key is in {file}: run `{}`, and delete the file. It was not stored",
+            site.command(&format!("connect {} --app-id {id} --key-file {file}", forge.name))
+        ),
+        Err(why) => {
+            format!("generate a new key for App {id}, as this one could be neither saved ({why}) nor stored")
+        }
+    }
 }
 
 /// A courtesy: the address has been printed.

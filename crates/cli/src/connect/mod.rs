@@ -11,19 +11,20 @@ mod rotation;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use muster_core::config::{Config, Forge, ForgeKind, Pool};
+use muster_core::text::parse_span;
 use muster_engine::clock::Clock;
 use muster_engine::secrets::Secret;
 
 use crate::site::{Choice, Site};
-use crate::terminal::paragraph;
+use crate::terminal::{paragraph, print, say};
 use crate::{config_file, doctor};
 
 /// Give the stack a forge's credentials, and install or repair the webhook
 #[derive(clap::Args)]
 #[command(after_help = "On a terminal, with no flag, it creates a GitHub App or asks for a Gitea token.\n\
-    A token may also come from MUSTER_<FORGE>_TOKEN. Credentials that are stored are kept.\n\nExamples:\n  \
+    A first token may also come from MUSTER_<FORGE>_TOKEN. Only a flag replaces stored credentials.\n\nExamples:\n  \
     muster connect\n  \
     muster connect gitea --token-file - <token.txt\n  \
     muster connect github --rotate-secret")]
@@ -36,13 +37,13 @@ pub struct Args {
     #[arg(long)]
     rotate_secret: bool,
     /// How long the old webhook secret stays valid after the forge has the new one
-    #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "5m", value_parser = parse_span)]
     overlap: Duration,
     /// Take over a GitHub App's webhook that points at another address
     #[arg(long)]
     replace_webhook: bool,
     /// How long to wait for each step in the browser
-    #[arg(long, default_value = "15m", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "15m", value_parser = parse_span)]
     wait: Duration,
     /// The loopback port of the page that creates an App [default: any free one]
     #[arg(long)]
@@ -52,9 +53,9 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args) -> Result<ExitCode> {
-    let config = config_file::read(&args.site.config)?;
-    let forges = chosen(&config, args)?;
-    let site = Site::open(&args.site, config).await?;
+    let bundle = config_file::read_bundle(&args.site.config)?;
+    let forges = chosen(&bundle.config, args)?;
+    let site = Site::open(&args.site, bundle).await?;
     for forge in &forges {
         say(&format!("Connecting forge {} ({}) to stack {}.", forge.name, forge.url, site.stack.name));
         let secrets = credentials::establish(&site, forge, args).await?;
@@ -65,16 +66,18 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
             say("It has webhooks = false, so it needs no webhook.");
         }
         if api.uses_app().await? {
-            app::await_installation(&api, args.wait).await?;
+            let installed = app::await_installation(&api, args.wait).await;
+            installed.map_err(|error| {
+                anyhow!("{error:#}; its key is stored, so install it and run `muster connect` again")
+            })?;
         }
     }
 
-    println!();
     let report = doctor::examine(&site, &forges, Some(Clock::System.now())).await;
-    println!("{report}");
+    print(&format!("\n{report}"))?;
     for forge in &forges {
         if let Some(pool) = site.config.pools_of(forge).next() {
-            println!("\n{}", workflow(forge, pool));
+            print(&format!("\n{}", workflow(forge, pool)))?;
         }
     }
     Ok(report.exit_code())
@@ -123,10 +126,6 @@ fn workflow(forge: &Forge, pool: &Pool) -> String {
         paragraph("", &lead),
         pool.labels
     )
-}
-
-fn say(text: &str) {
-    println!("{}", paragraph("", text));
 }
 
 /// 256 random bits, in hex.

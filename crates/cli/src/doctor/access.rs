@@ -10,11 +10,12 @@ use muster_engine::error::{CallError, Failure};
 use muster_engine::forge::{Api, As, Gap};
 use serde_json::json;
 
-use super::check::{Finding, some_of};
+use super::check::Finding;
 use super::versions;
 use crate::connect::app::{self, Grant, Installation, Settings};
 use crate::connect::needs::{self, Access};
 use crate::site::Site;
+use crate::terminal::some_of;
 
 pub const CALLS_AT_ONCE: usize = 4;
 /// How many of each owner's repositories are tried, besides those that the config names.

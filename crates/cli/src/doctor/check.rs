@@ -72,16 +72,6 @@ pub fn unless_troubled(findings: impl IntoIterator<Item = Finding>, summary: imp
     if troubles.is_empty() { vec![Finding::pass(summary)] } else { troubles }
 }
 
-/// The first few of `names`, and how many more there are.
-pub fn some_of(names: impl IntoIterator<Item = impl Display>) -> String {
-    const SHOWN: usize = 3;
-    let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
-    match names.split_at_checked(SHOWN) {
-        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
-        _ => names.join(", "),
-    }
-}
-
 impl Report {
     pub(super) fn new(checks: Vec<Check>) -> Self {
         Self { ok: checks.iter().all(|check| check.finding.outcome != Outcome::Fail), checks }

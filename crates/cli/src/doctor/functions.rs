@@ -5,35 +5,29 @@ use muster_core::notes::ScanReport;
 use muster_core::text::span;
 use muster_core::time::{Time, minutes, seconds};
 use muster_engine::aws::{Resources, call_error};
-use muster_engine::operator::{ForgeStatus, Leftovers, Position, Request, Status};
+use muster_engine::operator::{ForgeStatus, Leftovers, Position, Request, RunnerLists, Status};
 
-use super::check::{Check, Finding, some_of};
+use super::check::{Check, Finding};
 use crate::site::Site;
-use crate::terminal::count;
+use crate::terminal::{count, some_of};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Each costs a call of the allowance that launches need.
+const LISTS_SAMPLED: usize = 30;
 
 /// Each part, or why it could not be had.
 pub struct Reports {
     status: Result<Status, String>,
-    leftovers: Result<Leftovers, String>,
+
     /// As the webhook function is told of them.
     pub resources: Result<Resources, String>,
 }
 
 impl Reports {
     pub async fn gather(site: &Site) -> Self {
-        let (status, leftovers, resources) = tokio::join!(
-            site.stack.ask(&Request::Status),
-            site.stack.ask(&Request::Leftovers { pattern: None }),
-            resources(site),
-        );
+        let (status, resources) = tokio::join!(site.stack.ask(&Request::Status), resources(site));
         let text = |error| format!("{error:#}");
-        Self {
-            status: status.map_err(text),
-            leftovers: leftovers.map_err(text),
-            resources: resources.map_err(text),
-        }
+        Self { status: status.map_err(text), resources: resources.map_err(text) }
     }
 
     pub fn about_stack(&self, site: &Site) -> Vec<Check> {
@@ -54,7 +48,7 @@ impl Reports {
         vec![version.of("stack", "version"), config.of("stack", "config")]
     }
 
-    pub fn about_forge(&self, site: &Site, forge: &Forge, connected_at: Option<Time>) -> Vec<Check> {
+    pub async fn about_forge(&self, site: &Site, forge: &Forge, connected_at: Option<Time>) -> Vec<Check> {
         let reported = self.status.as_ref().map_err(|_| NO_ANSWER).and_then(|status| {
             let found = status.forges.iter().find(|reported| reported.name == forge.name);
             Ok((found.ok_or("the deployed config has no such forge")?, status.now))
@@ -65,15 +59,12 @@ impl Reports {
             }
             Ok((status, now)) => {
                 let rotate = site.command(&format!("connect {} --rotate-secret", forge.name));
-                let leftovers = self
-                    .leftovers
-                    .as_ref()
-                    .map(|found| judge_leftovers(forge, found, &site.command("prune")));
+
                 [
                     ("deliveries", judge_deliveries(status, now, &rotate)),
                     ("scan", judge_scan(&status.scan, connected_at, now, &log(site))),
                     ("launches", judge_launches(status, &site.command("resume"))),
-                    ("leftovers", leftovers.unwrap_or_else(Finding::unchecked)),
+                    ("leftovers", leftovers(site, forge).await.unwrap_or_else(Finding::unchecked)),
                 ]
             }
         };
@@ -98,6 +89,15 @@ async fn resources(site: &Site) -> anyhow::Result<Resources> {
         .map_err(anyhow::Error::msg)
 }
 
+async fn leftovers(site: &Site, forge: &Forge) -> anyhow::Result<Finding> {
+    let RunnerLists { lists, problems } =
+        site.stack.ask(&Request::RunnerLists { forge: Some(forge.name.clone()), anyones: false }).await?;
+    let widest = lists.iter().rev().take(LISTS_SAMPLED).cloned().collect();
+    let mut found: Leftovers = site.stack.ask(&Request::Leftovers { lists: widest, pattern: None }).await?;
+    found.problems.extend(problems);
+    Ok(judge_leftovers(&found, lists.len(), &site.command("prune")))
+}
+
 fn judge_version(running: &str, deploy: &str) -> Finding {
     if running == VERSION {
         return Finding::pass(format!("the functions run Muster {running}, as this program does"));
@@ -119,21 +119,27 @@ fn judge_config(running: &str, local: &str, deploy: &str) -> Finding {
 }
 
 fn judge_deliveries(status: &ForgeStatus, now: Time, rotate: &str) -> Finding {
-    match (status.scan.unannounced_jobs, status.last_webhook) {
-        (0, Some(at)) => {
-            Finding::pass(format!("the last webhook about a job came {} ago", span(now.since(at))))
-        }
-        (0, None) => Finding::unchecked("no webhook about a job has come yet; run a job"),
-        (jobs, _) => Finding::warn(
+    let fix = format!("see the hook's recent deliveries on the forge; if they got 401, run `{rotate}`");
+    let ago = |at| span(now.since(at));
+    // The last webhook's time is kept to the minute.
+    let heard_until = status.last_webhook.map(|at| at + minutes(1));
+    let missed_since = status.scan.last_unannounced_at.filter(|at| Some(*at) > heard_until);
+    match (status.scan.unannounced_jobs, missed_since, status.last_webhook) {
+        (0, None, Some(at)) => Finding::pass(format!("the last webhook about a job came {} ago", ago(at))),
+        (0, None, None) => Finding::unchecked("no webhook about a job has come yet; run a job"),
+        (0, Some(at), _) => Finding::warn(
+            format!("a scan found a job {} ago that no webhook announced, and none has come since", ago(at)),
+            fix,
+        ),
+        (jobs, ..) => Finding::warn(
             format!("the last scan found {} that no webhook announced", count(jobs as usize, "job")),
-            format!("see the hook's recent deliveries on the forge; if they got 401, run `{rotate}`"),
+            fix,
         ),
     }
 }
 
 fn judge_scan(scan: &ScanReport, connected_at: Option<Time>, now: Time, log: &str) -> Finding {
-    // The schedule fires each minute, and a scan may take two.
-    let overdue = |at: Time| now > at + minutes(5);
+    let overdue = |at: Time| now > at + ScanReport::OVERDUE_AFTER;
     let schedule_fix =
         format!("check that the stack's schedule rule is enabled in EventBridge, and see {log}");
     let finding = match (scan.last_scan_at, scan.swept_at, scan.problems.first()) {
@@ -187,13 +193,8 @@ fn judge_launches(status: &ForgeStatus, resume: &str) -> Finding {
     }
 }
 
-fn judge_leftovers(forge: &Forge, leftovers: &Leftovers, prune: &str) -> Finding {
-    let names: Vec<_> = leftovers
-        .runners
-        .iter()
-        .filter(|runner| runner.forge == forge.name)
-        .map(|runner| &runner.name)
-        .collect();
+fn judge_leftovers(leftovers: &Leftovers, lists: usize, prune: &str) -> Finding {
+    let names: Vec<_> = leftovers.runners.iter().map(|runner| &runner.name).collect();
     match leftovers.problems.first() {
         _ if !names.is_empty() => Finding::fail(
             format!(
@@ -204,6 +205,9 @@ fn judge_leftovers(forge: &Forge, leftovers: &Leftovers, prune: &str) -> Finding
             format!("run `{prune}`, and see that the permissions pass"),
         ),
         Some(problem) => Finding::unchecked(problem),
+        None if lists > LISTS_SAMPLED => Finding::pass(format!(
+            "no offline runner of this stack is left in {LISTS_SAMPLED} of {lists} scopes; `{prune}` searches them all"
+        )),
         None => Finding::pass("no offline runner of this stack is left registered"),
     }
 }

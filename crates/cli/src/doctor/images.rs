@@ -43,11 +43,20 @@ pub async fn examine(
             let detail = format!("the stack launches {deployed}, and the config names {wanted}");
             return Ok(Finding::fail(detail, format!("run `{}`", site.command("deploy"))));
         }
+        let expected = match expected_digest(aws, wanted).await {
+            Err(error) if format!("{error:#}").contains("NotFoundException") => {
+                return Ok(Finding::fail(
+                    format!("ECR has no image {wanted}"),
+                    "push it, or correct the pool's `image`",
+                ));
+            }
+            expected => expected?,
+        };
         let tasks = tasks.as_ref().map_err(|why| anyhow::anyhow!("{why:#}"))?;
         let pulled = last_pulled(tasks, definition).with_context(|| {
             format!("the digest of {wanted}, as no task has started in the last hour; run a job")
         })?;
-        anyhow::Ok(judge(wanted, pulled, expected_digest(aws, wanted).await?.as_deref()))
+        anyhow::Ok(judge(wanted, pulled, expected.as_deref()))
     };
     finding.await.unwrap_or_else(Finding::unchecked)
 }

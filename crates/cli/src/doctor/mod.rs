@@ -39,9 +39,9 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args) -> Result<ExitCode> {
-    let config = config_file::read(&args.site.config)?;
-    let forges: Vec<_> = config.forges.values().cloned().collect();
-    let report = match Site::open(&args.site, config).await {
+    let bundle = config_file::read_bundle(&args.site.config)?;
+    let forges: Vec<_> = bundle.config.forges.values().cloned().collect();
+    let report = match Site::open(&args.site, bundle).await {
         Ok(site) => examine(&site, &forges, None).await,
         Err(error) => {
             let finding =
@@ -67,7 +67,7 @@ pub async fn examine(site: &Site, forges: &[Forge], connected_at: Option<Time>) 
 
     let each_forge = forges.iter().map(async |forge| {
         let (mut checks, reached) = examine_forge(site, forge, &secrets).await;
-        checks.extend(reports.about_forge(site, forge, connected_at));
+        checks.extend(reports.about_forge(site, forge, connected_at).await);
         for pool in site.config.pools_of(forge) {
             let subject = format!("pool {}", pool.name);
             let (image, runner) = tokio::join!(
@@ -122,12 +122,16 @@ async fn examine_forge(
     (findings.into_iter().map(|(name, finding)| finding.of(&subject, name)).collect(), reached)
 }
 
-/// Why the credentials of `api` cannot work, if the forge has said so. An App may have yet to be installed.
-pub async fn objection(site: &Site, api: Api) -> Option<String> {
+/// Whether the forge could be asked about the credentials of `api`, or why they cannot work.
+/// An App may have yet to be installed, unless it is `replacing` credentials that are stored.
+pub async fn try_credentials(site: &Site, api: Api, replacing: bool) -> Result<bool, String> {
     let (credentials, reached) = access::sign_in(site, api).await;
-    let permissions = match reached {
-        Some(reached) if reached.app.is_none() => access::permissions(site, &reached).await,
+    let permissions = match &reached {
+        Some(reached) if replacing || reached.app.is_none() => access::permissions(site, reached).await,
         _ => Vec::new(),
     };
-    std::iter::once(credentials).chain(permissions).find_map(Finding::into_failure)
+    std::iter::once(credentials)
+        .chain(permissions)
+        .find_map(Finding::into_failure)
+        .map_or(Ok(reached.is_some()), Err)
 }

@@ -1,13 +1,16 @@
 //! Whether runners, and functions inside a VPC, have addresses and a way out.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use muster_core::config::Config;
 use muster_engine::aws::Resources;
 use serde::Deserialize;
 
-use super::check::{Check, Finding, some_of, unless_troubled};
+use super::check::{Check, Finding, unless_troubled};
 use super::signed::Signed;
 use crate::site::Site;
+use crate::terminal::some_of;
 
 /// A list in EC2's XML.
 #[derive(Default, Deserialize)]
@@ -96,7 +99,7 @@ pub async fn examine(site: &Site, aws: &Signed<'_>, resources: &Result<Resources
 
 async fn describe(aws: &Signed<'_>, config: &Config, resources: &Resources) -> Result<Vpc> {
     let numbered = |list: &str, ids: &[String]| {
-        let ids: std::collections::BTreeSet<_> = ids.iter().cloned().collect();
+        let ids: BTreeSet<_> = ids.iter().cloned().collect();
         ids.into_iter().zip(1..).map(|(id, number)| (format!("{list}.{number}"), id)).collect::<Vec<_>>()
     };
     let subnets = numbered("SubnetId", &[&resources.subnets[..], &config.stack.function_subnets].concat());
@@ -125,16 +128,21 @@ fn judge(config: &Config, resources: &Resources, vpc: &Vpc) -> Vec<Finding> {
     let of_functions = config.stack.function_subnets.iter().map(|id| vpc.judge_route("functions", id, false));
     let mut findings: Vec<_> = of_runners.chain(of_functions).collect();
 
-    let allows_https = |rule: &Rule| {
-        rule.ip_protocol == "-1"
-            || (rule.ip_protocol == "tcp" && (rule.from_port..=rule.to_port).contains(&443))
-    };
-    if !vpc.groups.iter().flat_map(|group| &group.ip_permissions_egress.item).any(allows_https) {
-        let groups = resources.security_groups.join(", ");
-        findings.push(Finding::fail(
-            format!("no rule of {groups} lets HTTPS out"),
-            "add an outbound rule for TCP port 443",
-        ));
+    let of_forges =
+        config.forges.values().filter_map(|forge| url::Url::parse(&forge.url).ok()?.port_or_known_default());
+    // Images and logs go over HTTPS, wherever the forge listens.
+    for port in of_forges.chain([443]).collect::<BTreeSet<_>>() {
+        let allows = |rule: &Rule| {
+            rule.ip_protocol == "-1"
+                || (rule.ip_protocol == "tcp" && (rule.from_port..=rule.to_port).contains(&port.into()))
+        };
+        if !vpc.groups.iter().flat_map(|group| &group.ip_permissions_egress.item).any(allows) {
+            let groups = resources.security_groups.join(", ");
+            findings.push(Finding::fail(
+                format!("no rule of {groups} lets TCP port {port} out"),
+                "add an outbound rule for it",
+            ));
+        }
     }
     let for_runners = vpc.subnets.iter().filter(|subnet| resources.subnets.contains(&subnet.subnet_id));
     let free: u32 = for_runners.map(|subnet| subnet.available_ip_address_count).sum();

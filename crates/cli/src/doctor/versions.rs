@@ -87,7 +87,7 @@ pub async fn of_runner(site: &Site, aws: &Signed<'_>, pool: &Pool, reached: Opti
 
 fn judge_gitea_runner(version: &str, deploy: &str) -> Finding {
     if numbers(version) < Some([0, 2, 12]) {
-        let fix = format!("set the pool's runner_image to version 0.2.12 or later, and run `{deploy}`");
+        let fix = format!("set the pool's runner_image to gitea/runner 1.0.0 or later, and run `{deploy}`");
         return Finding::fail(format!("version {version} has no one-job mode"), fix);
     }
     Finding::pass(format!("version {version}; Gitea sets no end of life"))

@@ -14,11 +14,12 @@ use muster_engine::transport::Transport;
 use serde::Deserialize;
 
 use super::access::{CALLS_AT_ONCE, Reached};
-use super::check::{Finding, Outcome, some_of, unless_troubled};
+use super::check::{Finding, Outcome, unless_troubled};
 use crate::connect::app::{self, Settings};
 use crate::connect::hooks::{self, Hook};
 use crate::connect::needs;
 use crate::site::Site;
+use crate::terminal::some_of;
 
 struct Expected<'a> {
     forge: &'a Forge,
@@ -92,6 +93,10 @@ impl Expected<'_> {
         let mut faults = hook.faults(&self.events);
         if hook.is_marked() && !self.secrets.iter().any(|secret| hook.is_marked_with(secret)) {
             faults.push("was made with a secret that the stack does not hold".into());
+        }
+        if faults.is_empty() && self.forge.kind == ForgeKind::Gitea && !hook.is_marked() {
+            let detail = format!("the hook of {place} was made by hand, and Gitea does not show its secret");
+            return Finding::warn(detail, format!("run `{}` to make it anew with the stack's", self.connect));
         }
         if faults.is_empty() {
             return Finding::pass("");

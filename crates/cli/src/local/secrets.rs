@@ -4,6 +4,8 @@ use anyhow::{Context, Result, bail};
 use muster_core::config::{Config, Forge, ForgeKind};
 use muster_engine::secrets::{App, ForgeSecrets, Secret, Secrets};
 
+use crate::config_file;
+
 pub fn read(config: &Config, variable: impl Fn(&str) -> Option<String>) -> Result<Secrets> {
     let forges = config.forges.values().map(|forge| Ok((forge.name.clone(), of_forge(forge, &variable)?)));
     Ok(Secrets::new(forges.collect::<Result<Vec<_>>>()?))
@@ -11,7 +13,7 @@ pub fn read(config: &Config, variable: impl Fn(&str) -> Option<String>) -> Resul
 
 fn of_forge(forge: &Forge, variable: impl Fn(&str) -> Option<String>) -> Result<ForgeSecrets> {
     let name = &forge.name;
-    let prefix = format!("MUSTER_{}", name.to_ascii_uppercase().replace('-', "_"));
+    let prefix = config_file::variable_prefix(forge);
     let get = |suffix| {
         variable(&format!("{prefix}_{suffix}")).map(Secret::from).filter(|value| !value.expose().is_empty())
     };

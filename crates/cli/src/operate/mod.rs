@@ -53,8 +53,8 @@ impl Common {
             let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
             return Ok(Target::Local(client, format!("http://{address}/operator")));
         }
-        let default =
-            Some(Path::new(config_file::DEFAULT)).filter(|path| self.stack.is_none() && path.exists());
+        let needed = self.stack.is_none() || self.region.is_none();
+        let default = Some(Path::new(config_file::DEFAULT)).filter(|path| needed && path.exists());
         let settings = self
             .config
             .as_deref()

@@ -1,18 +1,21 @@
 //! `muster prune`.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
-use muster_engine::operator::{Leftover, Leftovers, Removals, Request};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use muster_core::repo::Scope;
+use muster_engine::operator::{Leftover, Leftovers, Removals, Request, RunnerLists};
 use serde::Serialize;
 
 use super::{Common, Target, exit_code};
-use crate::terminal::{count, paragraph, print, table};
+use crate::terminal::{count, paragraph, print, some_of, table};
 
-const PER_REQUEST: usize = 24;
+const LISTS_PER_REQUEST: usize = 100;
+const REMOVALS_PER_REQUEST: usize = 24;
 
 /// Remove offline runners: Muster's own, or those that an earlier set-up left
 #[derive(clap::Args)]
@@ -34,10 +37,11 @@ pub struct Args {
     common: Common,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Outcome {
-    #[serde(flatten)]
-    found: Leftovers,
+    runners: Vec<Leftover>,
+    problems: Vec<String>,
+    forbidden: Vec<Scope>,
     removed: usize,
     failures: Vec<Failure>,
 }
@@ -50,17 +54,16 @@ struct Failure {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     let target = args.common.target().await?;
-    let found: Leftovers = target.ask(&Request::Leftovers { pattern: args.name.clone() }).await?;
+    let mut outcome = search(&target, &args.name).await?;
     if !args.common.json {
-        print(&listing(&found))?;
+        print(&listing(&outcome))?;
     }
-    let mut outcome = Outcome { found, removed: 0, failures: Vec::new() };
-    let number = outcome.found.runners.len();
+    let number = outcome.runners.len();
     if number > 0 && !args.dry_run && (args.yes || agrees(number)?) {
         remove(&target, &mut outcome).await?;
     }
     args.common.show(&outcome, summary)?;
-    Ok(exit_code(!outcome.failures.is_empty() || !outcome.found.problems.is_empty()))
+    Ok(exit_code(!outcome.failures.is_empty() || !outcome.problems.is_empty()))
 }
 
 fn agrees(number: usize) -> Result<bool> {
@@ -74,13 +77,66 @@ fn agrees(number: usize) -> Result<bool> {
         .interact()?)
 }
 
+/// Work in batches, with the pauses that the forge's rate limit asks for.
+struct Progress {
+    bar: ProgressBar,
+    total: usize,
+}
+
+impl Progress {
+    fn new(doing: &'static str, total: usize) -> Result<Self> {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}")?;
+        let bar = ProgressBar::new(total as u64).with_style(style).with_message(doing);
+        Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), total })
+    }
+
+    fn left(&self) -> usize {
+        self.total - self.bar.position() as usize
+    }
+
+    async fn advance(&self, done: usize, pause_seconds: f64) -> Result<()> {
+        self.bar.inc(done as u64);
+        if self.left() > 0 {
+            if self.bar.is_hidden() {
+                eprintln!("{}: {} of {}.", self.bar.message(), self.bar.position(), self.total);
+            }
+            tokio::time::sleep(Duration::try_from_secs_f64(pause_seconds)?).await;
+        }
+        Ok(())
+    }
+}
+
+async fn search(target: &Target, pattern: &Option<String>) -> Result<Outcome> {
+    let RunnerLists { lists, problems } =
+        target.ask(&Request::RunnerLists { forge: None, anyones: pattern.is_some() }).await?;
+    let (mut outcome, mut seen) = (Outcome { problems, ..Outcome::default() }, BTreeSet::new());
+    let progress = Progress::new("Searching", lists.len())?;
+    for batch in lists.chunks(LISTS_PER_REQUEST) {
+        let request = Request::Leftovers { lists: batch.to_vec(), pattern: pattern.clone() };
+        let mut found: Leftovers = match target.ask(&request).await {
+            Ok(found) => found,
+            Err(error) => {
+                outcome.problems.push(format!(
+                    "{} of {}: {error:#}",
+                    progress.left(),
+                    count(lists.len(), "scope")
+                ));
+                break;
+            }
+        };
+        // Gitea's instance list repeats the narrower ones.
+        found.runners.retain(|runner| seen.insert((runner.forge.clone(), runner.id, runner.name.clone())));
+        outcome.runners.extend(found.runners);
+        outcome.problems.extend(found.problems);
+        outcome.forbidden.extend(found.forbidden);
+        progress.advance(batch.len(), found.pause_seconds).await?;
+    }
+    Ok(outcome)
+}
+
 async fn remove(target: &Target, outcome: &mut Outcome) -> Result<()> {
-    let runners = &outcome.found.runners;
-    let bar = ProgressBar::new(runners.len() as u64)
-        .with_style(ProgressStyle::with_template("Removing {wide_bar} {pos}/{len}")?);
-    let mut pause = Duration::ZERO;
-    for batch in runners.chunks(PER_REQUEST) {
-        tokio::time::sleep(pause).await;
+    let progress = Progress::new("Removing", outcome.runners.len())?;
+    for batch in outcome.runners.chunks(REMOVALS_PER_REQUEST) {
         // A batch that gets no answer is reported like any other failure, so that the tally is not lost.
         let removals = target.ask(&Request::Remove { runners: batch.to_vec() }).await;
         let removals = removals.unwrap_or_else(|error| Removals {
@@ -93,25 +149,28 @@ async fn remove(target: &Target, outcome: &mut Outcome) -> Result<()> {
                 None => outcome.removed += 1,
             }
         }
-        bar.inc(batch.len() as u64);
-        if bar.is_hidden() {
-            eprintln!("Tried {} of {}.", bar.position(), runners.len());
-        }
-        pause = Duration::try_from_secs_f64(removals.pause_seconds)?;
+        progress.advance(batch.len(), removals.pause_seconds).await?;
     }
-    bar.finish_and_clear();
     Ok(())
 }
 
-fn listing(found: &Leftovers) -> String {
+fn listing(found: &Outcome) -> String {
     let rows = found.runners.iter().map(|runner| {
         vec![runner.forge.clone(), runner.scope.to_string(), runner.id.to_string(), runner.name.clone()]
     });
     let runners = (!found.runners.is_empty()).then(|| table(&["FORGE", "SCOPE", "ID", "NAME"], rows) + "\n");
     let problems = found.problems.iter().map(|problem| paragraph("Could not list: ", problem));
+    let forbidden = (!found.forbidden.is_empty()).then(|| {
+        let scopes = some_of(found.forbidden.iter().rev());
+        paragraph(
+            "Not searched: ",
+            &format!("{scopes}. Give the token or App the right to manage runners there."),
+        )
+    });
     runners
         .into_iter()
         .chain(problems)
+        .chain(forbidden)
         .chain([format!("Found {}.", count(found.runners.len(), "offline runner"))])
         .collect::<Vec<_>>()
         .join("\n")

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
 use muster_core::report::{Line, Report, Usage};
-use muster_core::text::span;
+use muster_core::text::{parse_span, span};
 use muster_core::time::{Time, hours};
 use muster_engine::clock::Clock;
 use muster_engine::operator::Request;
@@ -26,7 +26,7 @@ const BAR_WIDTH: f64 = 12.0;
 #[command(after_help = "Example:\n  muster report --since 7d")]
 pub struct Args {
     /// How far back to look, up to 8d
-    #[arg(long, default_value = "24h", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "24h", value_parser = parse_span)]
     since: Duration,
     #[command(flatten)]
     common: Common,
@@ -35,13 +35,14 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<ExitCode> {
     ensure!(args.since <= HISTORY, "the table keeps finished jobs for 8 days; give --since 8d or less");
     let (target, now) = (args.common.target().await?, Clock::System.now());
-    let starts = std::iter::successors(Some(now - args.since), |from| Some(*from + PER_REQUEST))
-        .take_while(|from| *from <= now);
+    let since = now - args.since;
+    let starts =
+        std::iter::successors(Some(since), |from| Some(*from + PER_REQUEST)).take_while(|from| *from <= now);
     let requests = starts.map(|from| {
         // The last one is open-ended, to catch records that are written while the others are read.
         let to = Some(from + PER_REQUEST).filter(|to| *to <= now).unwrap_or(Time(i64::MAX));
         let target = &target;
-        async move { target.ask::<Usage>(&Request::Usage { from, to }).await }
+        async move { target.ask::<Usage>(&Request::Usage { since, from, to }).await }
     });
     let mut usage = Usage::default();
     let mut answers = futures::stream::iter(requests).buffered(REQUESTS_AT_ONCE);

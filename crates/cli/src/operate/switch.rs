@@ -4,6 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use muster_core::text::parse_span;
 use muster_core::time::seconds;
 use muster_engine::operator::{PoolStatus, Position, Request, Status};
 
@@ -29,21 +30,20 @@ pub struct ResumeArgs {
 /// Pause, retire idle runners, and wait until none is left
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits with 0 once nothing is running, and 1 if the time runs out first. After draining every pool, the stack can be deleted.
+    after_help = "Exits with 0 once nothing is running, and 1 if the time runs out first. After a drain with no pool named, the stack can be deleted.
 
 Example:
   muster drain --timeout 1h"
 )]
 pub struct DrainArgs {
     /// Stop waiting after this long; the drain itself goes on
-    #[arg(long, value_parser = humantime::parse_duration)]
+    #[arg(long, value_parser = parse_span)]
     timeout: Option<Duration>,
     #[command(flatten)]
     which: Which,
 }
 
 #[derive(clap::Args)]
-
 pub struct Which {
     /// The pool [default: every pool]
     pool: Option<String>,

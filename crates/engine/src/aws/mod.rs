@@ -90,6 +90,10 @@ impl Resources {
 
 /// The engine of a Lambda function, from its variables and its bundled config.
 pub async fn engine_from_env() -> Result<Engine, String> {
+    build_engine().await.inspect_err(|error| tracing::error!(error, "could not start"))
+}
+
+async fn build_engine() -> Result<Engine, String> {
     let variable = |name: &str| std::env::var(name).ok();
     let path = variable("MUSTER_CONFIG").unwrap_or_else(|| "/opt/muster.toml".into());
     let text =

@@ -63,7 +63,8 @@ impl Dispatcher {
             (ForgeKind::Gitea, Some(number)) => self.gitea_run(link, number).await?,
             (_, None) => self.job_by_id(link).await?.run_id,
         };
-        let path = format!("/repos/{}/actions/runs/{run_id}/jobs", link.repo);
+        let attempt = link.attempt.map(|attempt| format!("/attempts/{attempt}")).unwrap_or_default();
+        let path = format!("/repos/{}/actions/runs/{run_id}{attempt}/jobs", link.repo);
         let listing: Listing<LinkedJob> =
             self.api.list(&path, As::Owner(&Scope::Repo(link.repo.clone())), None).await;
         match listing.gap {
@@ -107,7 +108,7 @@ impl Dispatcher {
                 .get(&format!("/repos/{}/actions/runs?limit=50&page={page}", link.repo), As::Owner(&scope))
                 .await
             {
-                Err(error) if error.has_status(&[404]) => break,
+                Err(error) if error.has_status(&[404]) => return Err(not_found("run", link)),
                 runs => runs?,
             };
             if let Some(run) =
@@ -117,9 +118,12 @@ impl Dispatcher {
             }
             // Newest first.
             if runs.workflow_runs.iter().all(|run| last_number(&run.html_url) < Some(number)) {
-                break;
+                return Err(not_found("run", link));
             }
         }
-        Err(not_found("run", link))
+        Err(Unanswered(format!(
+            "the run is not among the newest {MOST_RUN_PAGES} pages of runs in {}, and Muster looks no further",
+            link.repo
+        )))
     }
 }

@@ -15,7 +15,7 @@ use muster_core::time::Time;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::prune::{Leftover, Leftovers, Removals};
+pub use self::prune::{Leftover, Leftovers, Removals, RunnerList, RunnerLists};
 pub use self::status::{ForgeStatus, PoolStatus, Status};
 pub use self::switch::Position;
 pub use self::timeline::{Layer, Moment};
@@ -37,12 +37,14 @@ pub enum Request {
     Jobs { url: String },
     /// [`Status`]. Without a pool, for everything.
     Switch { pool: Option<String>, to: Position },
-    /// [`Leftovers`]: our offline runners, or the offline runners whose names match.
-    Leftovers { pattern: Option<String> },
+    /// [`RunnerLists`]: those that Muster registers runners in or, for `anyones`, all that serve its repositories.
+    RunnerLists { forge: Option<String>, anyones: bool },
+    /// [`Leftovers`] in these lists: our offline runners, or the offline runners whose names match.
+    Leftovers { lists: Vec<RunnerList>, pattern: Option<String> },
     /// [`Removals`].
     Remove { runners: Vec<Leftover> },
-    /// [`muster_core::report::Usage`].
-    Usage { from: Time, to: Time },
+    /// [`muster_core::report::Usage`] `since` then, of the records last written between `from` and `to`.
+    Usage { since: Time, from: Time, to: Time },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -96,12 +98,18 @@ impl Engine {
                 self.switch(pool.as_deref(), to).await?;
                 json!(self.status().await?)
             }
-            Request::Leftovers { pattern } => json!(self.find_leftovers(pattern.as_deref()).await?),
+            Request::RunnerLists { forge, anyones } => {
+                json!(self.runner_lists(forge.as_deref(), anyones).await)
+            }
+            Request::Leftovers { lists, pattern } => {
+                json!(self.find_leftovers(&lists, pattern.as_deref()).await?)
+            }
             Request::Remove { runners } => json!(self.remove_leftovers(&runners).await),
-            Request::Usage { from, to } => {
-                let usages =
-                    try_join_all(self.dispatchers.values().map(|dispatcher| dispatcher.usage(from, to)))
-                        .await?;
+            Request::Usage { since, from, to } => {
+                let usages = try_join_all(
+                    self.dispatchers.values().map(|dispatcher| dispatcher.usage(since, from, to)),
+                )
+                .await?;
                 json!(usages.into_iter().fold(muster_core::report::Usage::default(), |mut all, usage| {
                     all.extend(usage);
                     all

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use futures::StreamExt;
-use muster_core::allowance::WRITE_POINTS;
+use futures::{StreamExt, TryStreamExt};
+use muster_core::allowance::{Allowance, WRITE_POINTS};
 use muster_core::config::ForgeKind;
-use muster_core::repo::Scope;
+use muster_core::repo::{Repo, Scope};
+use muster_core::text::span;
 use muster_core::time::{Time, minutes};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -13,9 +14,25 @@ use wildmatch::WildMatch;
 use super::Unanswered;
 use crate::Engine;
 use crate::dispatcher::Dispatcher;
-use crate::forge::{As, Registered, Removal};
+use crate::forge::{As, Gap, Listing, Registered, Removal};
 
 const CALLS_AT_ONCE: usize = 8;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunnerList {
+    pub forge: String,
+    pub scope: Scope,
+    /// Whether Muster registers runners there, and so must be able to read it.
+    pub used: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunnerLists {
+    /// For each forge, the narrowest first.
+    pub lists: Vec<RunnerList>,
+    /// What kept the search for repositories from being complete.
+    pub problems: Vec<String>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leftover {
@@ -30,6 +47,10 @@ pub struct Leftovers {
     pub runners: Vec<Leftover>,
     /// Lists that could not be read, so that there may be more.
     pub problems: Vec<String>,
+    /// Where Muster registers no runners, and its credentials may not look.
+    pub forbidden: Vec<Scope>,
+    /// As for [`Removals`].
+    pub pause_seconds: f64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,79 +62,108 @@ pub struct Removals {
 }
 
 impl Engine {
-    pub(super) async fn find_leftovers(&self, pattern: Option<&str>) -> Result<Leftovers, Unanswered> {
+    pub(super) async fn runner_lists(&self, forge: Option<&str>, anyones: bool) -> RunnerLists {
+        let mut found = RunnerLists::default();
+        for dispatcher in self.dispatchers.values().filter(|one| forge.is_none_or(|name| name == one.name()))
+        {
+            let (repos, gaps) = dispatcher.api.discover(None).await;
+            found.problems.extend(gaps.iter().map(ToString::to_string));
+            found.lists.extend(dispatcher.runner_lists(&repos, anyones));
+        }
+        found
+    }
+
+    pub(super) async fn find_leftovers(
+        &self,
+        lists: &[RunnerList],
+        pattern: Option<&str>,
+    ) -> Result<Leftovers, Unanswered> {
         let pattern = pattern.map(WildMatch::new_case_insensitive);
-        let mut found = Leftovers::default();
-        for dispatcher in self.dispatchers.values() {
-            dispatcher.find_leftovers(pattern.as_ref(), &mut found).await?;
+        let searches = lists.iter().map(async |list| {
+            Ok::<_, Unanswered>((
+                list,
+                self.dispatcher_of(&list.forge)?.search(&list.scope, pattern.as_ref()).await?,
+            ))
+        });
+        let mut searches = futures::stream::iter(searches.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE);
+        let mut found = Leftovers {
+            pause_seconds: self.pause_after(lists.iter().map(|list| &list.forge), 1),
+            ..Leftovers::default()
+        };
+        while let Some((list, (runners, gap))) = searches.try_next().await? {
+            found.runners.extend(runners);
+            match gap {
+                Some(gap) if gap.is_postponement() => return Err(gap.into()),
+                // The owner is a person, and has no such list.
+                Some(gap) if !list.used && gap.has_status(&[404]) => {}
+                Some(gap) if !list.used && gap.has_status(&[403]) => found.forbidden.push(list.scope.clone()),
+                gap => found.problems.extend(gap.map(|gap| gap.to_string())),
+            }
         }
         Ok(found)
     }
 
     pub(super) async fn remove_leftovers(&self, runners: &[Leftover]) -> Removals {
-        let removals = runners.iter().map(|runner| async move {
-            let Some(dispatcher) = self.dispatchers.get(&runner.forge) else {
-                return Some("its forge is no longer in the config".into());
-            };
-            dispatcher.remove_leftover(runner).await.err().map(|Unanswered(why)| why)
+        let removals = runners.iter().map(async |runner| {
+            let removed = async { self.dispatcher_of(&runner.forge)?.remove_leftover(runner).await };
+            removed.await.err().map(|Unanswered(why)| why)
         });
         let failures =
             futures::stream::iter(removals.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE).collect().await;
-        let limits =
-            runners.iter().filter_map(|runner| self.config.forges.get(&runner.forge)?.points_per_minute);
-        Removals {
-            failures,
-            pause_seconds: limits
-                .map(|per_minute| (minutes(1) * (WRITE_POINTS + 1) / (per_minute / 3)).as_secs_f64())
-                .sum(),
-        }
+        let pause_seconds = self.pause_after(runners.iter().map(|runner| &runner.forge), WRITE_POINTS + 1);
+        Removals { failures, pause_seconds }
+    }
+
+    fn dispatcher_of(&self, forge: &str) -> Result<&Dispatcher, Unanswered> {
+        self.dispatchers.get(forge).ok_or_else(|| Unanswered("its forge is no longer in the config".into()))
+    }
+
+    /// Holds an operator to a third of the points a minute, having spent `points` on each of `forges`.
+    fn pause_after<'a>(&self, forges: impl Iterator<Item = &'a String>, points: u32) -> f64 {
+        let limits = forges.filter_map(|forge| self.config.forges.get(forge)?.points_per_minute);
+        limits.map(|per_minute| (minutes(1) * points / (per_minute / 3)).as_secs_f64()).sum()
     }
 }
 
 impl Dispatcher {
-    async fn find_leftovers(
-        &self,
-        pattern: Option<&WildMatch>,
-        found: &mut Leftovers,
-    ) -> Result<(), Unanswered> {
-        let (repos, gaps) = self.api.discover(None).await;
-        found.problems.extend(gaps.iter().map(ToString::to_string));
-        let in_use = self.wide_scopes(repos.iter());
-        let mut scopes: BTreeSet<_> =
-            repos.iter().cloned().map(Scope::Repo).chain(in_use.iter().cloned()).collect();
-        if pattern.is_some() {
-            // An earlier set-up may have registered more widely than Muster does.
-            scopes.extend(repos.iter().map(|repo| Scope::Org(repo.owner().into())));
+    fn runner_lists(&self, repos: &BTreeSet<Repo>, anyones: bool) -> Vec<RunnerList> {
+        let narrow = || repos.iter().cloned().map(Scope::Repo);
+        let mut used = self.wide_scopes(repos.iter());
+        used.extend(narrow().filter(|_| self.registers_at_repos()));
+        let mut scopes = used.clone();
+        if anyones {
+            scopes.extend(narrow().chain(repos.iter().map(|repo| Scope::Org(repo.owner().into()))));
             scopes.extend((self.forge().kind == ForgeKind::Gitea).then_some(Scope::Instance));
         }
+        let list = |scope| RunnerList { forge: self.name().into(), used: used.contains(&scope), scope };
+        scopes.into_iter().map(list).collect()
+    }
 
-        let asked_at = self.now();
-        let listings = scopes.iter().map(|scope| async move { (scope, self.api.runners(scope, None).await) });
-        let mut listings = futures::stream::iter(listings.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE);
-        // Gitea's instance list repeats the narrower ones.
-        let mut seen = BTreeSet::new();
-        while let Some((scope, mut listing)) = listings.next().await {
-            let needed =
-                in_use.contains(scope) || (matches!(scope, Scope::Repo(_)) && self.registers_at_repos());
-            found.problems.extend(
-                listing.gap.filter(|gap| needed || !gap.has_status(&[403, 404])).map(|gap| gap.to_string()),
-            );
-            listing.items.retain(|runner| {
-                pattern.map_or_else(|| self.namer.owns(&runner.name), |pattern| pattern.matches(&runner.name))
-            });
-            let removable = self
-                .removable(listing.items, asked_at)
-                .await?
-                .into_iter()
-                .filter(|runner| seen.insert((runner.id, runner.name.clone())));
-            found.runners.extend(removable.map(|runner| Leftover {
-                forge: self.name().into(),
-                scope: scope.clone(),
-                id: runner.id,
-                name: runner.name,
-            }));
+    async fn search(
+        &self,
+        scope: &Scope,
+        pattern: Option<&WildMatch>,
+    ) -> Result<(Vec<Leftover>, Option<Gap>), Unanswered> {
+        let (asked_at, allowance) = (self.now(), self.api.allowance_with(&Allowance::default()));
+        if let Some(account) =
+            allowance.tightest(asked_at).filter(|account| account.remaining < account.limit / 5)
+        {
+            return Err(Unanswered(format!(
+                "the last fifth of the forge's hourly calls is kept for launches; try again in {}",
+                span(account.resets_at.since(asked_at))
+            )));
         }
-        Ok(())
+        let Listing { mut items, gap, .. } = self.api.runners(scope, None).await;
+        items.retain(|runner| {
+            pattern.map_or_else(|| self.namer.owns(&runner.name), |pattern| pattern.matches(&runner.name))
+        });
+        let leftover = |Registered { id, name, .. }| Leftover {
+            forge: self.name().into(),
+            scope: scope.clone(),
+            id,
+            name,
+        };
+        Ok((self.removable(items, asked_at).await?.into_iter().map(leftover).collect(), gap))
     }
 
     /// Offline, and not one of ours that is still booting.

@@ -10,9 +10,11 @@ use crate::dispatcher::Dispatcher;
 use crate::error::Result;
 
 impl Dispatcher {
-    pub(super) async fn usage(&self, from: Time, to: Time) -> Result<Usage> {
+    pub(super) async fn usage(&self, since: Time, from: Time, to: Time) -> Result<Usage> {
+        // What is still running counts, however long ago its record was written.
+        let live_from = if from == since { Time(0) } else { from };
         let (live, closed) = futures::try_join!(
-            self.table.range(Place::live_within(from, to.max(from))),
+            self.table.range(Place::live_within(live_from, to.max(from))),
             self.table.range(Place::closed_within(from, to.max(from)))
         )?;
         let (mut usage, now) = (Usage::default(), self.now());
@@ -31,11 +33,11 @@ impl Dispatcher {
                         .insert(runner, JobUsage { repo: job.repo.into(), pool: pool.into(), wait_seconds });
                 }
                 Record::Runner(runner) if runner.progress.launched_at.is_some() => {
-                    let minutes = billed_time(&runner, Time(0), now).as_secs_f64() / 60.0;
+                    let minutes = billed_time(&runner, since, now).as_secs_f64() / 60.0;
                     let task = TaskUsage {
                         scope: runner.scope.to_string(),
                         minutes,
-                        cost: cost(&self.config, &runner, Time(0), now),
+                        cost: cost(&self.config, &runner, since, now),
                         pool: runner.pool,
                     };
                     usage.tasks.insert(runner.name, task);

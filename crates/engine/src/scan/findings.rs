@@ -76,6 +76,9 @@ impl Findings {
             calls,
             incomplete_listings: self.incomplete,
             unannounced_jobs: self.unannounced.values().sum(),
+            last_unannounced_at: (!self.unannounced.is_empty())
+                .then_some(started_at)
+                .or(before.last_unannounced_at),
             failed_cleanups: self.failed_cleanups,
             problems: std::mem::take(&mut self.problems),
         }

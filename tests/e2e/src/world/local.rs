@@ -113,7 +113,7 @@ impl Local {
         self.home().join("muster.log")
     }
 
-    fn signal(&mut self, signal: Signal) {
+    pub fn signal(&mut self, signal: Signal) {
         if let Some(process) = &mut self.process
             && matches!(process.try_wait(), Ok(None))
         {

@@ -109,9 +109,9 @@ async fn a_token_with_too_little_scope_is_refused_by_connect_and_caught_by_docto
     // The functions have read the weak token, and take up its replacement without a restart.
     stack.scan().await;
     let writer = gitea.create_token(&["write:repository"]).await;
-    Ran::from(stack.command("connect").env("MUSTER_GITEA_TOKEN", writer), "")
-        .await
-        .expect(0, &["may register"]);
+    let exported = Ran::from(stack.command("connect").env("MUSTER_GITEA_TOKEN", &writer), "").await;
+    assert!(exported.text.contains("Keeping the credentials"), "{}", exported.text);
+    stack.connect_with_token("gitea", &writer).await.expect(0, &["may register"]);
     assert_eq!(gitea.runners(PLACE).await.len(), 1, "probing adds and removes no runner");
     gitea.push_matrix(REPO, 1, &["ecs-small"]).await;
     stack.scan_until_launch().await;
@@ -129,7 +129,16 @@ async fn the_hook_goes_where_it_covers_repos_and_replaces_one_made_by_hand() {
         stack.run("connect").await.expect(2, &[&format!("make a token with {} at", scopes.join(", "))]);
         let by_hand = gitea.add_hook(place, &stack.webhook_url("gitea"), "forgotten", &["release"]).await;
 
-        stack.connect_with_token("gitea", &gitea.create_token(scopes).await).await.expect(0, &["made anew"]);
+        let token = gitea.create_token(scopes).await;
+        stack.edit_secrets("gitea", |secrets| secrets.token = Some(token.as_str().into()));
+        let events = json!({"events": ["release", "workflow_job"]});
+        gitea.api(Method::PATCH, &format!("{place}/hooks/{by_hand}")).json(&events).send().await.unwrap();
+        stack.doctor().await.expect("webhook", "warn", &["made by hand"]);
+
+        stack.edit_secrets("gitea", |secrets| secrets.token = None);
+        Ran::from(stack.command("connect").env("MUSTER_GITEA_TOKEN", token), "")
+            .await
+            .expect(0, &["made anew"]);
         let mut hooks = gitea.hooks(place).await;
         hooks.retain(|hook| hook["id"] != theirs);
         assert_eq!(hooks.len(), 1);

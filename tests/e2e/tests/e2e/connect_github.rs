@@ -189,3 +189,19 @@ async fn a_token_typed_in_place_of_a_name_is_not_repeated() {
         assert!(!stack.run(arguments).await.expect(2, &[]).text.contains("ghp_"));
     }
 }
+
+#[tokio::test]
+async fn a_token_that_works_stays_until_the_app_that_replaces_it_is_installed() {
+    let github = GithubSite::with_repos(&["acme/widgets"]);
+    let stack = deploy(&github, "repos = ['acme/widgets']", "");
+    stack.connect_with_token("github", TOKEN).await.expect(0, &[]);
+    let mut connect = stack.start("connect --new-app");
+    create_app_without_a_browser(&github, &connect.line_with(START_PAGE).await).await;
+    connect.line_with("install the App on acme").await;
+    connect_app(&stack, "").await.expect(2, &["nothing was stored", "not installed on acme"]);
+    assert_eq!(stack.secrets("github").token.unwrap().expose(), TOKEN);
+
+    github.forge.with(|forge, _| forge.install_app("acme"));
+    connect.end().await.expect(0, &["stored its key"]);
+    assert!(stack.secrets("github").token.is_none());
+}

@@ -69,6 +69,9 @@ async fn a_dry_run_prints_the_commands_and_runs_neither() {
     let ran = workstation.run("deploy --dry-run --region us-west-2").await;
     ran.expect(0, &["cd .muster/ci sam build sam deploy --no-confirm-changeset --region us-west-2"]);
     assert_eq!(workstation.calls(), [""; 0]);
+
+    workstation.run("deploy --dry-run --stack other").await.expect(0, &["stack other", "cd .muster/other"]);
+    workstation.run("deploy --dry-run --stack ../other").await.expect(2, &["--stack: a stack name is"]);
 }
 
 #[tokio::test]
@@ -83,7 +86,7 @@ async fn nothing_is_deployed_after_a_failed_build() {
 #[tokio::test]
 async fn whatever_is_missing_is_named_before_the_build() {
     let bare = Workstation::with(&["make"]);
-    bare.run("deploy").await.expect(2, &["pipx install aws-sam-cli", "pipx install cargo-lambda"]);
+    bare.run("deploy").await.expect(2, &["pipx install aws-sam-cli", "pip install cargo-lambda"]);
 
     let workstation = Workstation::equipped();
     workstation.run("deploy --source .").await.expect(2, &["clone Muster's repository"]);

@@ -61,14 +61,16 @@ fn log(contents: &mut Contents, stream: &str, line: &str) {
 
 #[tokio::test]
 async fn every_check_passes_once_a_job_has_run_and_none_that_needs_one_before() {
-    let (github, stack) = connected_by_token(&format!("image = '{IMAGE}'")).await;
+    let github = GithubSite::with_repos(&[REPO]);
+    let stack = deploy(&github, REPOS, &format!("image = '{IMAGE}'"));
+    stack.connect_with_token("github", TOKEN).await.expect(1, &["ECR has no image"]);
+    stack.account.edit(|account| account.pushed.insert("ci/runner:1".into(), "sha256:aaa".into()));
     assert_eq!(stack.doctor().await.with_outcome("unchecked"), ["deliveries", "scan", "image", "runner"]);
 
     start_a_job(&github, &stack).await;
     stack.scan().await;
     stack.account.edit(|account| {
         account.pulled.insert(IMAGE.into(), "sha256:aaa".into());
-        account.pushed.insert("ci/runner:1".into(), "sha256:aaa".into());
         log(account, "linux/runner/b", "muster: Runner.Listener version 2.330.0");
         log(account, "linux/runner/a", "muster: Runner.Listener version 2.336.0");
         log(account, "linux/runner/c", "muster: could not start");
@@ -220,7 +222,14 @@ async fn each_subnet_needs_a_way_out_that_suits_what_starts_in_it() {
         "fail",
         &["subnet-b", "no default route"],
     );
-    checks.expect("network", "fail", &["lets HTTPS out"]).expect("network", "warn", &["2 free addresses"]);
+    checks.expect("network", "fail", &["lets TCP port 443 out"]).expect(
+        "network",
+        "warn",
+        &["2 free addresses"],
+    );
+
+    let forge_port = github.forge.url().rsplit(':').next().unwrap();
+    checks.expect("network", "fail", &[&format!("lets TCP port {forge_port} out")]);
 
     stack.account.edit(|account| account.subnets.remove("subnet-b"));
     stack.doctor().await.expect("network", "fail", &["InvalidSubnetID.NotFound", "subnet-b"]);
@@ -279,7 +288,11 @@ async fn a_gitea_runner_without_one_job_mode_fails() {
     // A token for a private forge is stored untried.
     stack.connect_with_token("gitea", "token").await.expect(
         1,
-        &["Stored the token", "FAIL runner version 0.2.11 has no one-job mode", "pass runner version 3.3.0"],
+        &[
+            "Stored the token untried",
+            "FAIL runner version 0.2.11 has no one-job mode",
+            "pass runner version 3.3.0",
+        ],
     );
 }
 
@@ -313,4 +326,13 @@ async fn a_check_that_cannot_be_made_never_passes() {
     for (name, action) in ["quota", "network", "image", "runner"].into_iter().zip(denied) {
         checks.expect(name, "unchecked", &[action]);
     }
+}
+
+#[tokio::test]
+async fn webhooks_that_never_come_stay_a_warning_after_a_scan_that_finds_nothing_new() {
+    let (github, stack) = connected_by_token("").await;
+    github.forge.with(|forge, now| forge.push(REPO, RunSpec::matrix(1, &["fargate"]), now));
+    stack.scan_until_launch().await;
+    stack.scan().await;
+    stack.doctor().await.expect("deliveries", "warn", &["none has come since"]);
 }

@@ -104,3 +104,21 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))";
     assert_eq!(config.forges["gitea"].repos, ["acme/widgets", "octo/*"]);
     assert_eq!(config.stack.region, None);
 }
+
+#[tokio::test]
+async fn synth_writes_no_bundle_over_the_files_beside_the_config() {
+    let home = tempfile::tempdir().unwrap();
+    run(home.path(), "init --repos acme/widgets --config other.toml").await.expect(0, &[]);
+    run(home.path(), "synth --config other.toml --bundle .").await.expect(2, &["name another directory"]);
+    assert!(!home.path().join("muster.toml").exists());
+}
+
+#[tokio::test]
+async fn a_reader_that_has_gone_causes_no_panic() {
+    let home = tempfile::tempdir().unwrap();
+    for (arguments, code) in [("init --repos acme/widgets", 0), ("check", 2), ("synth", 2)] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        Ran::from(muster_in(home.path(), arguments).stdout(writer), "").await.expect(code, &[]);
+    }
+}

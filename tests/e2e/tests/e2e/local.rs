@@ -159,6 +159,19 @@ async fn a_signal_ends_its_tasks_and_removes_their_registrations() {
 }
 
 #[tokio::test]
+async fn without_a_terminal_a_hang_up_ends_no_job() {
+    let forge = forge_with_a_job(KINDS[0]);
+    let mut local = local_for(&forge, "");
+    local.set_job_time(Duration::from_secs(2));
+    local.start().await;
+    until_job_is(JobState::Running, &forge).await;
+
+    local.signal(Signal::SIGHUP);
+    let ended = muster_e2e::world::eventually(async || local.logged("task stopped").pop()).await;
+    assert_eq!(ended.unwrap()["cause"], "RanJob");
+}
+
+#[tokio::test]
 async fn what_a_killed_run_left_is_removed_by_the_next_and_by_nobody_else() {
     let forge = forge_with_a_job(Kind::Gitea);
     // The runner is registered, and Muster dies before it has a task.

@@ -1,6 +1,7 @@
 //! The operator commands, run as a user runs them.
 
 mod commands;
+mod prune;
 mod real_gitea;
 mod verdicts;
 

@@ -222,3 +222,17 @@ async fn a_job_whose_url_names_another_host_is_read_from_our_own() {
     world.until("the job is read", is_read).await;
     assert!(elsewhere.requests().is_empty());
 }
+
+#[tokio::test]
+async fn a_reply_beyond_the_limit_is_refused_with_its_cause() {
+    use muster_engine::transport::{MAX_REPLY_BYTES, Network, Transport};
+    let reply = async |path: axum::extract::Path<usize>| vec![b' '; path.0];
+    let server =
+        muster_sandbox::serve::Server::start(axum::Router::new().route("/{size}", axum::routing::get(reply)));
+    let fetch = async |size: usize| {
+        let request = http::Request::get(format!("{}/{size}", server.url())).body(Default::default());
+        Network::loopback().send(request.unwrap()).await.map(|reply| reply.body().len())
+    };
+    assert_eq!(fetch(MAX_REPLY_BYTES).await, Ok(MAX_REPLY_BYTES));
+    assert_eq!(fetch(MAX_REPLY_BYTES + 1).await, Err("the reply is larger than 32 MiB".into()));
+}

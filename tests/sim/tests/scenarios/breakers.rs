@@ -110,3 +110,29 @@ fn jobs_take_turns_under_a_small_quota_and_no_breaker_opens() {
         assert_eq!((scene.most_tasks_at_once(), scene.tasks().len()), (3, 9));
     });
 }
+
+#[test]
+fn a_rate_limit_on_registering_is_waited_out() {
+    on_both("", async |scene| {
+        let pause = http::Response::builder().status(429).header("retry-after", "90");
+        scene.inject(scene.registering(), 1, Mishap::Reply(pause.body("Slow down".into()).unwrap()));
+        scene.record_calls();
+        let job = scene.queue();
+        scene.pass(seconds(85)).await;
+        assert_eq!(scene.calls(scene.registering()).len(), 1);
+        scene.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
+    });
+}
+
+#[test]
+fn a_lasting_refusal_after_an_unanswered_run_task_is_named() {
+    on(GITHUB, "", async |scene| {
+        scene.inject("ecs:RunTask", 1, Mishap::Fail);
+        scene.inject("ecs:RunTask", usize::MAX, Mishap::Refuse("ClientException: unable to assume the role"));
+        let job = scene.queue();
+        scene.pass(minutes(4)).await;
+        assert_says(&scene.why(job).await.summary, "unable to assume the role");
+        scene.heal();
+        scene.starts_within(minutes(5) + ONE_BOOT, &[job]).await;
+    });
+}

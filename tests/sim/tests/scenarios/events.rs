@@ -4,7 +4,7 @@ use jiff::SignedDuration;
 use muster_core::runner::Cause;
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobSpec, RunSpec};
-use muster_sim::Mishap;
+use muster_sim::{Mishap, Outage};
 
 use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, REPO, assert_says, on, on_both};
 
@@ -140,5 +140,20 @@ fn a_gitea_job_cancelled_without_an_event_has_its_task_stopped_once_the_api_conf
         assert_says(&scene.task_of(job).stop_reason.unwrap(), "job is over");
         scene.finish(&[]).await;
         assert_eq!(scene.tasks().len(), 1);
+    });
+}
+
+#[test]
+fn while_ecs_is_down_finished_jobs_are_not_read_again_and_again() {
+    on(GITHUB, "", async |scene| {
+        scene.jobs_take(minutes(2));
+        let jobs = scene.queue_many(10);
+        scene.starts_within(ONE_BOOT, &jobs).await;
+        scene.set(|conditions| _ = conditions.outages.insert(Outage::Ecs));
+        scene.record_calls();
+        scene.pass(minutes(20)).await;
+        assert_eq!(scene.calls("/actions/jobs/").len(), 0);
+        scene.set(|conditions| conditions.outages.clear());
+        scene.finish(&jobs).await;
     });
 }

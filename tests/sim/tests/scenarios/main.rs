@@ -8,6 +8,7 @@ mod discovery;
 mod events;
 mod leftovers;
 mod replacement;
+mod reports;
 mod scale;
 mod scene;
 mod warmth;

@@ -6,7 +6,7 @@ use muster_core::facts::key;
 use muster_core::job::{Job, JobState};
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{Call, FilteredLists, Limits, RunSpec, TOKEN};
-use muster_sim::Mishap;
+use muster_sim::{Mishap, Outage};
 
 use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scene, assert_says, on, on_both};
 
@@ -86,6 +86,38 @@ fn a_job_in_a_silent_repository_starts_within_the_stated_bound_and_its_late_webh
         scene.finish(&jobs).await;
         assert_eq!((scene.tasks().len(), unannounced, refused_calls(scene)), (4, 4, 0));
         assert!(scene.tasks().iter().all(|task| task.launched_at <= queued_at + bound));
+    });
+}
+
+#[test]
+fn scans_do_not_start_afresh_while_their_memory_cannot_be_read() {
+    on(GITHUB, "", async |scene| {
+        organisation_of(scene, 300).await;
+        scene.deploy(&crate::scene::config(GITHUB, ""));
+        scene.set(|conditions| _ = conditions.outages.insert(Outage::S3));
+        let paid = || scene.on_forge(|forge| forge.usage().of(Call::ListRuns).paid);
+        let paid_before = paid();
+        scene.pass(minutes(10)).await;
+        assert_eq!(paid(), paid_before);
+
+        scene.set(|conditions| conditions.outages.clear());
+        scene.lose_webhooks(true);
+        scene.starts_within(minutes(7) + ONE_BOOT, &[scene.queue()]).await;
+    });
+}
+
+#[test]
+fn a_steady_stream_of_webhooks_is_planned_in_few_passes() {
+    on(GITEA, "max_runners = 1", async |scene| {
+        scene.record_calls();
+        let mut jobs = Vec::new();
+        for _ in 0..400 {
+            jobs.push(scene.queue());
+            scene.pass(seconds(1) / 20).await;
+        }
+        let passes = scene.calls("dynamodb:Query").len();
+        assert!(passes < 100, "{passes} passes");
+        jobs.into_iter().for_each(|job| scene.cancel(job));
     });
 }
 

@@ -220,7 +220,7 @@ impl Scene {
         self.ask::<Why>(json!({ "command": "why", "url": url })).await.verdict
     }
 
-    async fn ask<T: DeserializeOwned>(&self, request: Value) -> T {
+    pub async fn ask<T: DeserializeOwned>(&self, request: Value) -> T {
         match self.engine().operate(&request).await {
             Response::Answer(answer) => serde_json::from_value(answer).unwrap(),
             Response::Error(error) => panic!("{error}"),

@@ -1,12 +1,11 @@
-//! `jobs`, `status`, `pause`, `resume`, `drain`, `prune` and `report`.
+//! `jobs`, `status`, `pause`, `resume`, `drain` and `report`.
 
 use std::process::Stdio;
 
 use http::StatusCode;
-use muster_core::runner::Namer;
-use muster_core::time::Time;
 use muster_e2e::account::AwsAccount;
-use muster_e2e::world::{FORGE, LABEL, REPO, Runners, Tally, World};
+use muster_e2e::deployed::{Deployed, Ran};
+use muster_e2e::world::{LABEL, REPO, Runners, Tally, Webhooks, World};
 use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{JobState, Limits, RunSpec};
 use serde_json::json;
@@ -138,50 +137,6 @@ async fn a_drain_waits_for_the_running_job_retires_the_warm_runner_and_empties_t
 }
 
 #[tokio::test]
-async fn prune_lists_asks_and_removes_only_offline_runners_that_are_meant() {
-    let world = World::github().runners(Runners::Idle).start();
-    let operator = Operator::of(&world);
-    let ours = Namer::new(&world.resources.deployment.id, FORGE).name(900, Time(0));
-    world.forge.with(|forge, _| {
-        forge.add_runner(REPO, &ours, &[LABEL]);
-        forge.add_runner(REPO, "laptop", &[]);
-        for number in 0..30 {
-            forge.add_runner("acme", &format!("old-{number}"), &[]);
-        }
-        let online = forge.add_runner("acme", "old-but-online", &[]);
-        forge.bring_online(online).unwrap();
-    });
-    world.push_job();
-    world.until("one of ours is booting", |world| world.tasks().len() == 1).await;
-
-    let unasked = operator.run(&["prune"]).await;
-    unasked.assert_says(&[&ours, "Found 1 offline runner."]);
-    assert!(unasked.code == 2 && unasked.errors.contains("--yes"));
-    operator
-        .run(&["prune", "--name", "*", "--dry-run"])
-        .await
-        .assert_says(&["Found 32 offline runners.", "Nothing was removed."]);
-    operator.run(&["prune", "--yes"]).await.assert_says(&["Removed 1, 0 failed."]);
-
-    world.forge.faults().inject(
-        "DELETE",
-        1,
-        Fault::reply(StatusCode::FORBIDDEN, &[], r#"{"message":"Must have admin rights"}"#),
-    );
-    let output = operator.run(&["prune", "--name", "OLD-*", "--yes"]).await;
-    output.assert_says(&[
-        "Found 30",
-        "Failed: old-",
-        "DELETE",
-        "answered 403",
-        "Must have admin rights",
-        "Removed 29, 1 failed.",
-    ]);
-    assert!(output.code == 1 && output.errors.contains("Tried 24 of 30"));
-    assert_eq!(world.registrations().len(), 4, "the booting one, the laptop, the online one and the failure");
-}
-
-#[tokio::test]
 async fn report_adds_up_jobs_minutes_and_cost_by_repository_and_pool() {
     let world = World::github()
         .repos(&["acme/*"])
@@ -271,4 +226,25 @@ async fn every_command_has_help_with_an_example() {
             "{help}"
         );
     }
+}
+
+#[tokio::test]
+async fn jobs_shows_the_attempt_that_the_address_names() {
+    let world = World::github().webhooks(Webhooks::Drop).start();
+    let run = world.push(REPO, RunSpec::matrix(1, &[LABEL]).first_finished(1));
+    assert!(world.forge.with(|forge, now| forge.rerun(run, now)));
+    let operator = Operator::of(&world);
+    for (ending, state) in [("", "queued"), ("/attempts/1", "done"), ("/attempts/2", "queued")] {
+        let jobs = operator.json(&["jobs", &(run_url(&world, REPO, run) + ending)]).await;
+        assert_eq!((&jobs["collected"], &jobs["jobs"][0]["job"]["state"]), (&json!(1), &json!(state)));
+    }
+}
+
+#[tokio::test]
+async fn a_stack_that_is_named_is_still_looked_for_in_the_region_of_the_config() {
+    let stack = Deployed::new(
+        "stack.region = 'us-east-1'\nforges.hub = { kind = 'github', url = 'http://127.0.0.1:1', repos = 'a/b' }\npools.p.labels = 'p'",
+    );
+    let mut pause = stack.command("pause --stack muster");
+    Ran::from(pause.env("AWS_REGION", "eu-west-1"), "").await.expect(0, &["Every pool is paused"]);
 }

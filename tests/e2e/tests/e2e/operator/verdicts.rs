@@ -90,6 +90,9 @@ async fn a_job_without_a_webhook_is_not_seen_until_a_scan_finds_it() {
         "muster doctor",
         "has no record of this job",
     ]);
+    Operator::of(&world).run(&["pause"]).await;
+    stuck(&world, &url, "paused").await;
+    Operator::of(&world).run(&["resume"]).await;
     world.scan().await;
     fine(&world, &url, "runner_coming").await.assert_says(&["found by a scan"]);
 }
