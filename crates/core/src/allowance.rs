@@ -119,6 +119,14 @@ impl Allowance {
             .filter(|until| *until > now)
     }
 
+    /// The account that pays for calls about `owner`, if its hour is known and not over.
+    pub fn account_of(&self, owner: &str, now: Time) -> Option<&Account> {
+        [owner, ANY_ACCOUNT]
+            .iter()
+            .filter_map(|name| self.accounts.get(*name))
+            .find(|account| account.resets_at > now)
+    }
+
     /// The account that is closest to its limit.
     pub fn tightest(&self, now: Time) -> Option<&Account> {
         self.accounts

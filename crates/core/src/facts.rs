@@ -94,7 +94,8 @@ pub enum Place {
 }
 
 impl Place {
-    /// Live records come first, so none is read without a closing that came before it.
+    /// Live records come first, so none is read without a closing that came before it. A closed record that is
+    /// written again during the read may be left for the next.
     pub fn written_since(live: Time, closed: Time) -> RangeInclusive<Self> {
         Self::Live(live)..=Self::Closed(Reverse(closed))
     }

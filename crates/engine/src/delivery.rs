@@ -86,9 +86,13 @@ impl<'a> Delivery<'a> {
     }
 
     fn parse<T: DeserializeOwned>(self) -> Result<T, String> {
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&self.json())).map_err(
-            |error| format!("the body is not this event's JSON: {}", bounded(&error.to_string(), 200)),
-        )
+        let json = self.json();
+        // Tracking the path slows the parse, so only a body that fails is read that way.
+        let with_path =
+            |_| serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&json));
+        serde_json::from_slice(&json).or_else(with_path).map_err(|error| {
+            format!("the body is not this event's JSON: {}", bounded(&error.to_string(), 200))
+        })
     }
 }
 

@@ -71,14 +71,18 @@ fn listen() -> io::Result<(TcpListener, SocketAddr)> {
     Ok((socket.listen(1024)?, addr))
 }
 
-/// A service's latency. Tokio's timers alone run a millisecond or two late, which adds up over a chain of calls.
-pub async fn delay(latency: Duration) {
-    if !latency.is_zero() {
-        let due = Instant::now() + latency;
-        tokio::time::sleep(latency.saturating_sub(Duration::from_millis(3))).await;
-        let rest = move || std::thread::sleep(due.saturating_duration_since(Instant::now()));
-        tokio::task::spawn_blocking(rest).await.ok();
+/// Does `work` halfway through `latency`, so that the stand-in's own time is part of that.
+pub async fn taking<T>(latency: Duration, work: impl Future<Output = T>) -> T {
+    if latency.is_zero() {
+        return work.await;
     }
+    let due = Instant::now() + latency;
+    tokio::time::sleep(latency / 2).await;
+    let outcome = work.await;
+    // Tokio's timers run a millisecond or two late, which would add up over a chain of calls.
+    let rest = move || std::thread::sleep(due.saturating_duration_since(Instant::now()));
+    tokio::task::spawn_blocking(rest).await.ok();
+    outcome
 }
 
 /// Answer with the result of `work`, unless `fault` says otherwise.
@@ -86,8 +90,8 @@ pub async fn play(fault: Option<Fault>, work: impl Future<Output = http::Respons
     match fault {
         None => work.await.map(Body::from),
         Some(Fault::Reply(reply)) => reply.map(Body::from),
-        Some(Fault::Delay(latency)) => {
-            delay(latency).await;
+        Some(Fault::Delay(delay)) => {
+            tokio::time::sleep(delay).await;
             work.await.map(Body::from)
         }
         Some(Fault::LoseReply) => {

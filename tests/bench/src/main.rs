@@ -30,7 +30,7 @@ struct Programs {
     /// What cargo-lambda built
     #[arg(long, default_value = "target/lambda")]
     functions: PathBuf,
-    #[arg(long, default_value = "target/debug/muster")]
+    #[arg(long, default_value = "target/release/muster")]
     muster: PathBuf,
     /// The bundled Node.js handler
     #[arg(long, default_value = "target/baseline.cjs")]

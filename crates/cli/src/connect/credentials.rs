@@ -88,7 +88,9 @@ pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeS
     };
 
     // Credentials that cannot work must not displace ones that do.
-    let tried = doctor::try_credentials(site, site.api(forge, &offered), replacing).await;
+    // A new key for the same App changes no permission, and the old key may be revoked.
+    let same_app = stored.app.is_some_and(|app| Some(app.id) == source.app_id);
+    let tried = doctor::try_credentials(site, site.api(forge, &offered), replacing && !same_app).await;
     let tried = tried.map_err(|objection| anyhow!("nothing was stored: {objection}"))?;
     let stored = site.store(forge, |entry| (entry.token, entry.app) = (offered.token, offered.app)).await?;
     let what = if stored.app.is_some() { "the App's key" } else { "the token" };

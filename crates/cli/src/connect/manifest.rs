@@ -92,7 +92,8 @@ pub async fn create_app(site: &Site, forge: &Forge, args: &Args, replacing: bool
         (.., Some(stored)) => Ok(stored),
         (created, ..) => {
             say(&format!(
-                "Created App {}. The stack keeps its old credentials until that is installed.",
+                "Created App {0}. The stack keeps its old credentials until that is installed. If you stop here, \
+                 generate a key on the App's settings page later, and use --app-id {0} with --key-file.",
                 created.id
             ));
             let api =

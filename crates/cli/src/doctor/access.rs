@@ -31,7 +31,7 @@ pub struct Reached {
     gaps: Vec<Gap>,
 }
 
-pub async fn sign_in(site: &Site, api: Api) -> (Finding, Option<Reached>) {
+pub async fn sign_in(site: &Site, api: Api) -> (Finding, Result<Reached, CallError>) {
     let uses_app = api.uses_app().await.unwrap_or_default();
     let answer = if uses_app {
         Settings::read(&api).await.map(Some)
@@ -42,12 +42,12 @@ pub async fn sign_in(site: &Site, api: Api) -> (Finding, Option<Reached>) {
     };
     let app = match answer {
         Ok(app) => app,
-        Err(error) => return (judge_refusal(site, &api.forge, uses_app, &error), None),
+        Err(error) => return (judge_refusal(site, &api.forge, uses_app, &error), Err(error)),
     };
     let accepted = app.as_ref().map_or("the token".into(), |app| format!("the key of App {}", app.slug));
     let (found, gaps) = api.discover(None).await;
     let repos = sample(&api.forge, found);
-    (Finding::pass(format!("the forge accepts {accepted}")), Some(Reached { api, app, repos, gaps }))
+    (Finding::pass(format!("the forge accepts {accepted}")), Ok(Reached { api, app, repos, gaps }))
 }
 
 fn judge_refusal(site: &Site, forge: &Forge, uses_app: bool, error: &CallError) -> Finding {

@@ -94,7 +94,7 @@ async fn leftovers(site: &Site, forge: &Forge) -> anyhow::Result<Finding> {
         site.stack.ask(&Request::RunnerLists { forge: Some(forge.name.clone()), anyones: false }).await?;
     let widest = lists.iter().rev().take(LISTS_SAMPLED).cloned().collect();
     let mut found: Leftovers = site.stack.ask(&Request::Leftovers { lists: widest, pattern: None }).await?;
-    found.problems.extend(problems);
+    found.problems.extend(problems.into_iter().chain(found.postponed.pop()));
     Ok(judge_leftovers(&found, lists.len(), &site.command("prune")))
 }
 

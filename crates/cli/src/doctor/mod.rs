@@ -90,7 +90,10 @@ async fn examine_forge(
 ) -> (Vec<Check>, Option<access::Reached>) {
     let stored = secrets.as_ref().map(|secrets| secrets.forges.get(&forge.name).cloned().unwrap_or_default());
     let (credentials, reached) = match &stored {
-        Ok(stored) => access::sign_in(site, site.api(forge, stored)).await,
+        Ok(stored) => {
+            let (finding, reached) = access::sign_in(site, site.api(forge, stored)).await;
+            (finding, reached.ok())
+        }
         Err(why) => (Finding::unchecked(why), None),
     };
     let skipped = || Finding::unchecked("this machine has not signed in to the forge");
@@ -127,11 +130,12 @@ async fn examine_forge(
 pub async fn try_credentials(site: &Site, api: Api, replacing: bool) -> Result<bool, String> {
     let (credentials, reached) = access::sign_in(site, api).await;
     let permissions = match &reached {
-        Some(reached) if replacing || reached.app.is_none() => access::permissions(site, reached).await,
+        Ok(reached) if replacing || reached.app.is_none() => access::permissions(site, reached).await,
+        Err(error) if replacing && error.status.is_some() => vec![Finding::fail(error, "try again later")],
         _ => Vec::new(),
     };
     std::iter::once(credentials)
         .chain(permissions)
         .find_map(Finding::into_failure)
-        .map_or(Ok(reached.is_some()), Err)
+        .map_or(Ok(reached.is_ok()), Err)
 }

@@ -19,10 +19,12 @@ const REMOVALS_PER_REQUEST: usize = 24;
 
 /// Remove offline runners: Muster's own, or those that an earlier set-up left
 #[derive(clap::Args)]
-#[command(after_help = "Exits with 1 if a list could not be read or a runner could not be removed.
+#[command(
+    after_help = "Exits with 1 if a runner could not be removed, or a list could not be read other than for want of a permission that Muster does not need.
 
 Example:
-  muster prune --name 'ecs-runner-*'")]
+  muster prune --name 'ecs-runner-*'"
+)]
 pub struct Args {
     /// Offline runners with such a name, whoever registered them; `*` stands for anything
     #[arg(long, value_name = "PATTERN")]
@@ -90,13 +92,9 @@ impl Progress {
         Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), total })
     }
 
-    fn left(&self) -> usize {
-        self.total - self.bar.position() as usize
-    }
-
     async fn advance(&self, done: usize, pause_seconds: f64) -> Result<()> {
         self.bar.inc(done as u64);
-        if self.left() > 0 {
+        if (self.bar.position() as usize) < self.total {
             if self.bar.is_hidden() {
                 eprintln!("{}: {} of {}.", self.bar.message(), self.bar.position(), self.total);
             }
@@ -110,26 +108,23 @@ async fn search(target: &Target, pattern: &Option<String>) -> Result<Outcome> {
     let RunnerLists { lists, problems } =
         target.ask(&Request::RunnerLists { forge: None, anyones: pattern.is_some() }).await?;
     let (mut outcome, mut seen) = (Outcome { problems, ..Outcome::default() }, BTreeSet::new());
-    let progress = Progress::new("Searching", lists.len())?;
+    let (progress, mut unread) = (Progress::new("Searching", lists.len())?, Vec::new());
     for batch in lists.chunks(LISTS_PER_REQUEST) {
         let request = Request::Leftovers { lists: batch.to_vec(), pattern: pattern.clone() };
-        let mut found: Leftovers = match target.ask(&request).await {
-            Ok(found) => found,
-            Err(error) => {
-                outcome.problems.push(format!(
-                    "{} of {}: {error:#}",
-                    progress.left(),
-                    count(lists.len(), "scope")
-                ));
-                break;
-            }
-        };
+        let mut found = target.ask(&request).await.unwrap_or_else(|error| Leftovers {
+            postponed: vec![format!("{error:#}"); batch.len()],
+            ..Leftovers::default()
+        });
+        unread.extend(found.postponed);
         // Gitea's instance list repeats the narrower ones.
         found.runners.retain(|runner| seen.insert((runner.forge.clone(), runner.id, runner.name.clone())));
         outcome.runners.extend(found.runners);
         outcome.problems.extend(found.problems);
         outcome.forbidden.extend(found.forbidden);
         progress.advance(batch.len(), found.pause_seconds).await?;
+    }
+    if let Some(why) = unread.first() {
+        outcome.problems.push(format!("{} of {}, such as: {why}", unread.len(), count(lists.len(), "scope")));
     }
     Ok(outcome)
 }

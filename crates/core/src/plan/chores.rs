@@ -1,7 +1,9 @@
 //! Work other than launching: finding out, finishing what others left, and tidying up.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::fleet::{Fleet, Member, Role};
 use super::gate::{api_closed_until, spend_points};

@@ -1,6 +1,6 @@
 //! What each runner is good for right now.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::Input;
 use crate::job::{Job, JobState};
@@ -53,7 +53,7 @@ pub(super) struct Fleet<'a> {
 impl<'a> Fleet<'a> {
     pub fn survey(input: Input<'a>) -> Self {
         let facts = input.facts;
-        let mut takers: HashMap<&str, &Job> = HashMap::new();
+        let mut takers: HashMap<&str, &Job> = HashMap::default();
         for (name, job) in facts.jobs.values().filter_map(|job| Some((job.runner.as_deref()?, &job.value))) {
             // A job that was cancelled as it was offered can name a runner that then took another.
             if takers.get(name).is_none_or(|other| other.state != JobState::Running) {

@@ -1,7 +1,8 @@
 //! Everything that can stand between a need and a launch. All launches pass through here.
 
-use std::collections::HashMap;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::fleet::{Fleet, Role};
 use super::{Input, Plan, Wait};
@@ -35,8 +36,8 @@ impl<'a> Gate<'a> {
         let spend = &input.config.spend;
         let mut gate = Self {
             input,
-            in_pool: HashMap::new(),
-            in_repo: HashMap::new(),
+            in_pool: HashMap::default(),
+            in_repo: HashMap::default(),
             in_flight: 0,
             probes_left: ledger.brakes.iter().map(|brake| probes_left(brake, fleet, input.now)).collect(),
             spend_limit_until: spend

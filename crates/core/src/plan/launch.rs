@@ -1,6 +1,6 @@
 //! Who gets a runner next: queued jobs, then pushes, then the warm reserve.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::fleet::{Fleet, Member, Role};
 use super::gate::Gate;
@@ -34,7 +34,7 @@ pub(super) fn for_the_unpaired<'a>(
         plan.waits.push((job.id, stopped[position].clone().unwrap_or(Wait::Launching)));
     }
 
-    let mut wanting_places = HashMap::new();
+    let mut wanting_places = HashMap::default();
     for (demand, count) in queue.demands.iter().zip(unserved).filter(|(_, count)| *count > 0) {
         *wanting_places.entry(demand.route.pool.name.as_str()).or_default() += count;
     }

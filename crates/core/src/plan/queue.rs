@@ -1,7 +1,8 @@
 //! The queued jobs, and their one-to-one pairing with spare runners.
 
-use std::collections::HashMap;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::fleet::{Fleet, Member};
 use super::{Input, Plan, Wait};
@@ -39,11 +40,11 @@ pub(super) struct Queue<'a> {
 
 impl<'a> Queue<'a> {
     pub fn gather(input: Input<'a>, plan: &mut Plan) -> Self {
-        let queued = oldest_first(input);
-        let mut queue = Self { demands: Vec::new(), unpaired: Vec::with_capacity(queued.len()) };
-        let mut routed: HashMap<_, Result<usize, Refusal>> = HashMap::new();
-        let mut positions = HashMap::new();
-        for job in queued {
+        let (mut demands, mut line, mut earliest) = (Vec::new(), Vec::new(), Time(i64::MAX));
+        let mut routed: HashMap<_, Result<usize, Refusal>> = HashMap::default();
+        let mut positions = HashMap::default();
+        for job in input.facts.jobs.values().rev().filter(|job| job.state == JobState::Queued) {
+            earliest = earliest.min(job.since);
             if input.forge.kind == ForgeKind::Github && input.now > job.since + GITHUB_GIVES_UP {
                 plan.waits.push((job.id, Wait::Expired));
                 continue;
@@ -52,24 +53,26 @@ impl<'a> Queue<'a> {
                 let route = route(input.config, input.forge, &job.repo, job.public, &job.labels)?;
                 let scope = route.pool.scope_for(&job.repo);
                 Ok(*positions.entry((&route.pool.name, scope.clone(), &job.labels)).or_insert_with(|| {
-                    queue.demands.push(Demand { route, scope, labels: &job.labels, jobs: Vec::new() });
-                    queue.demands.len() - 1
+                    demands.push(Demand { route, scope, labels: &job.labels, jobs: Vec::new() });
+                    demands.len() - 1
                 }))
             });
             match demand {
-                Ok(demand) => {
-                    queue.demands[*demand].jobs.push(job);
-                    queue.unpaired.push((job, *demand));
-                }
+                // A job that a scan found late does not go behind those that the forge made after it, which have higher ids.
+                Ok(demand) if job.found_by == Source::Scan => line.push((earliest, &job.value, *demand)),
+                Ok(demand) => line.push((job.since, &job.value, *demand)),
                 Err(refusal) => plan.waits.push((job.id, Wait::Refused(refusal.clone()))),
             }
         }
-        queue
+        line.reverse();
+        line.sort_by_key(|(since, ..)| *since);
+        line.iter().for_each(|&(_, job, demand)| demands[demand].jobs.push(job));
+        Self { demands, unpaired: line.into_iter().map(|(_, job, demand)| (job, demand)).collect() }
     }
 
     /// Each job takes a runner made for its needs if there is one, and only then one that merely covers them.
     pub fn pair(&mut self, input: Input<'_>, fleet: &mut Fleet<'a>, plan: &mut Plan) {
-        let mut spares: HashMap<&Scope, Vec<usize>> = HashMap::new();
+        let mut spares: HashMap<&Scope, Vec<usize>> = HashMap::default();
         for (position, member) in fleet.members.iter().enumerate().filter(|(_, member)| member.is_spare()) {
             spares.entry(&member.runner.scope).or_default().push(position);
         }
@@ -100,16 +103,4 @@ impl<'a> Queue<'a> {
             });
         }
     }
-}
-
-/// A job that a scan found late does not go behind jobs that the forge made after it, which have higher ids.
-fn oldest_first(input: Input<'_>) -> Vec<&Job> {
-    let (mut line, mut earliest) = (Vec::new(), Time(i64::MAX));
-    for job in input.facts.jobs.values().rev().filter(|job| job.state == JobState::Queued) {
-        earliest = earliest.min(job.since);
-        line.push((if job.found_by == Source::Scan { earliest } else { job.since }, &job.value));
-    }
-    line.reverse();
-    line.sort_by_key(|(since, _)| *since);
-    line.into_iter().map(|(_, job)| job).collect()
 }

@@ -1,7 +1,7 @@
 //! Jobs that the forge calls queued and gives to no idle runner: Actions may be off, a runner group may not
 //! admit them, or `max-parallel` may hold them back.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::account::STRIKES_TO_PARK;
 use super::fleet::{Fleet, Member, Role};
@@ -52,7 +52,7 @@ pub(super) fn set_aside(input: Input<'_>, fleet: &mut Fleet<'_>, queue: &mut Que
     }
 
     // Under `max-parallel`, each job that ends lets another of its run go.
-    let mut turns: HashMap<u64, usize> = HashMap::new();
+    let mut turns: HashMap<u64, usize> = HashMap::default();
     for job in input
         .facts
         .jobs

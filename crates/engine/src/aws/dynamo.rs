@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use aws_config::SdkConfig;
 use aws_config::retry::RetryConfig;
 use aws_sdk_dynamodb::Client;
+use aws_sdk_dynamodb::config::StalledStreamProtectionConfig;
 use aws_sdk_dynamodb::operation::put_item::PutItemError;
 use aws_sdk_dynamodb::operation::update_item::UpdateItemError;
 use aws_sdk_dynamodb::operation::update_item::builders::UpdateItemFluentBuilder;
@@ -35,6 +36,8 @@ impl Dynamo {
         // Within the 5 seconds that Gitea waits for an answer, and that views allow a write to lag.
         let config = aws_sdk_dynamodb::config::Builder::from(sdk)
             .timeout_config(timeouts(seconds(2), seconds(4)))
+            // Those timeouts come sooner.
+            .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
             .retry_config(
                 RetryConfig::standard().with_max_attempts(4).with_initial_backoff(Duration::from_millis(50)),
             );

@@ -14,6 +14,7 @@ use wildmatch::WildMatch;
 use super::Unanswered;
 use crate::Engine;
 use crate::dispatcher::Dispatcher;
+use crate::error::{CallError, Failure};
 use crate::forge::{As, Gap, Listing, Registered, Removal};
 
 const CALLS_AT_ONCE: usize = 8;
@@ -49,6 +50,8 @@ pub struct Leftovers {
     pub problems: Vec<String>,
     /// Where Muster registers no runners, and its credentials may not look.
     pub forbidden: Vec<Scope>,
+    /// For each list that has to wait for the forge's rate limit, why.
+    pub postponed: Vec<String>,
     /// As for [`Removals`].
     pub pause_seconds: f64,
 }
@@ -86,19 +89,22 @@ impl Engine {
             ))
         });
         let mut searches = futures::stream::iter(searches.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE);
-        let mut found = Leftovers {
-            pause_seconds: self.pause_after(lists.iter().map(|list| &list.forge), 1),
-            ..Leftovers::default()
-        };
+        let mut found = Leftovers::default();
         while let Some((list, (runners, gap))) = searches.try_next().await? {
             found.runners.extend(runners);
             match gap {
-                Some(gap) if gap.is_postponement() => return Err(gap.into()),
+                Some(gap) if gap.is_postponement() => {
+                    found.postponed.push(gap.to_string());
+                    continue;
+                }
                 // The owner is a person, and has no such list.
-                Some(gap) if !list.used && gap.has_status(&[404]) => {}
-                Some(gap) if !list.used && gap.has_status(&[403]) => found.forbidden.push(list.scope.clone()),
+                Some(gap) if !list.used && matches!(list.scope, Scope::Org(_)) && gap.has_status(&[404]) => {}
+                Some(gap) if !list.used && gap.has_status(&[403, 404]) => {
+                    found.forbidden.push(list.scope.clone())
+                }
                 gap => found.problems.extend(gap.map(|gap| gap.to_string())),
             }
+            found.pause_seconds += self.pause_after(&list.forge, 1);
         }
         Ok(found)
     }
@@ -110,7 +116,8 @@ impl Engine {
         });
         let failures =
             futures::stream::iter(removals.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE).collect().await;
-        let pause_seconds = self.pause_after(runners.iter().map(|runner| &runner.forge), WRITE_POINTS + 1);
+        let pause_seconds =
+            runners.iter().map(|runner| self.pause_after(&runner.forge, WRITE_POINTS + 1)).sum();
         Removals { failures, pause_seconds }
     }
 
@@ -118,10 +125,10 @@ impl Engine {
         self.dispatchers.get(forge).ok_or_else(|| Unanswered("its forge is no longer in the config".into()))
     }
 
-    /// Holds an operator to a third of the points a minute, having spent `points` on each of `forges`.
-    fn pause_after<'a>(&self, forges: impl Iterator<Item = &'a String>, points: u32) -> f64 {
-        let limits = forges.filter_map(|forge| self.config.forges.get(forge)?.points_per_minute);
-        limits.map(|per_minute| (minutes(1) * points / (per_minute / 3)).as_secs_f64()).sum()
+    /// The seconds that hold an operator who has spent `points` to a third of the forge's points a minute.
+    fn pause_after(&self, forge: &str, points: u32) -> f64 {
+        let limit = self.config.forges.get(forge).and_then(|forge| forge.points_per_minute);
+        limit.map_or(0.0, |per_minute| (minutes(1) * points / (per_minute / 3)).as_secs_f64())
     }
 }
 
@@ -145,13 +152,16 @@ impl Dispatcher {
         pattern: Option<&WildMatch>,
     ) -> Result<(Vec<Leftover>, Option<Gap>), Unanswered> {
         let (asked_at, allowance) = (self.now(), self.api.allowance_with(&Allowance::default()));
-        if let Some(account) =
-            allowance.tightest(asked_at).filter(|account| account.remaining < account.limit / 5)
+        if let Some(account) = allowance
+            .account_of(scope.owner(), asked_at)
+            .filter(|account| account.remaining < account.limit / 5)
         {
-            return Err(Unanswered(format!(
-                "the last fifth of the forge's hourly calls is kept for launches; try again in {}",
-                span(account.resets_at.since(asked_at))
-            )));
+            let wait = span(account.resets_at.since(asked_at));
+            let why = format!("the last fifth of the hour's calls is kept for launches; try again in {wait}");
+            return Ok((
+                Vec::new(),
+                Some(CallError::new(Failure::Yielded, "list", &scope.to_string(), &why).into()),
+            ));
         }
         let Listing { mut items, gap, .. } = self.api.runners(scope, None).await;
         items.retain(|runner| {

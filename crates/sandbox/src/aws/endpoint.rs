@@ -21,7 +21,7 @@ use super::secrets::Secrets;
 use super::wire::{self, ApiError, ApiResult};
 use super::{Access, Call, lock, unique_id};
 use crate::faults::{Fault, Faults};
-use crate::serve::{delay, play};
+use crate::serve::{play, taking};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Service {
@@ -99,10 +99,7 @@ impl Endpoint {
         let latency = lock(&self.latency).get(&service).copied().unwrap_or_default();
         let fault = self.faults.take(&description);
         let hangs = matches!(fault, Some(Fault::Hang));
-        let reply = async move {
-            delay(latency).await;
-            play(fault, async { work() }).await
-        };
+        let reply = taking(latency, play(fault, async { work() }));
         if hangs {
             return reply.await;
         }

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 use super::{Forge, Kind};
 use crate::faults::{Fault, Faults};
-use crate::serve::{Server, play};
+use crate::serve::{Server, play, taking};
 
 /// Dropping it closes the port.
 pub struct ForgeServer {
@@ -129,18 +129,16 @@ impl Shared {
         });
         let fault = faults.take(&description);
         let lost = matches!(fault, Some(Fault::LoseReply));
-        let response = play(fault, self.answer(&description, &request)).await;
+        let registers = description.ends_with("/generate-jitconfig") || description.ends_with("/Register");
+        let latency = if registers { self.lock().registration_latency } else { Duration::ZERO };
+        let response = play(fault, taking(latency, async { self.answer(&description, &request) })).await;
         if let (Some(entry), Some(log), false) = (entry, self.lock().log.as_mut(), lost) {
             log[entry].status = Some(response.status());
         }
         response
     }
 
-    async fn answer(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {
-        let latency = self.lock().registration_latency;
-        if description.ends_with("/generate-jitconfig") || description.ends_with("/Register") {
-            crate::serve::delay(latency).await;
-        }
+    fn answer(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {
         let State { forge, hooks, .. } = &mut *self.lock();
         let now = Timestamp::now();
         for (_, hook) in hooks.extract_if(.., |(needle, _)| description.contains(needle.as_str())) {

@@ -199,9 +199,15 @@ async fn a_token_that_works_stays_until_the_app_that_replaces_it_is_installed() 
     create_app_without_a_browser(&github, &connect.line_with(START_PAGE).await).await;
     connect.line_with("install the App on acme").await;
     connect_app(&stack, "").await.expect(2, &["nothing was stored", "not installed on acme"]);
+    github.forge.faults().inject("/meta", 1, Fault::reply(StatusCode::BAD_GATEWAY, &[], ""));
+    stack.connect_with_token("github", "mistyped").await.expect(2, &["nothing was stored", "502"]);
     assert_eq!(stack.secrets("github").token.unwrap().expose(), TOKEN);
 
     github.forge.with(|forge, _| forge.install_app("acme"));
     connect.end().await.expect(0, &["stored its key"]);
     assert!(stack.secrets("github").token.is_none());
+
+    // A new key for that App is taken whatever else is wrong with it.
+    github.edit(|settings| settings.installation = json!({"suspended_at": "2026-01-01T00:00:00Z"}));
+    connect_app(&stack, "").await.expect(1, &["Stored the App's key", "suspended"]);
 }

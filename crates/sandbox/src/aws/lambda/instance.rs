@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::{self, DefaultBodyLimit, State};
@@ -24,12 +24,13 @@ use crate::serve::Server;
 
 const INIT_LIMIT: Duration = Duration::from_secs(10);
 
-pub type Answer = oneshot::Sender<Result<Value, Failure>>;
+/// With when it came, since the function goes on working and may delay whoever waits for it.
+pub type Answer = oneshot::Sender<(Result<Value, Failure>, Instant)>;
 
 /// What the process has sent to the Runtime API.
 enum Message {
     Next(oneshot::Sender<Response>),
-    Result { request_id: String, result: Result<Value, Failure> },
+    Result { request_id: String, result: Result<Value, Failure>, at: Instant },
     InitError(Value),
 }
 
@@ -113,12 +114,12 @@ impl Instance {
                 match message {
                     Message::Next(waiting) => return Ok(waiting),
                     Message::InitError(error) => return Err(Failure::Error(error)),
-                    Message::Result { request_id, result } => {
+                    Message::Result { request_id, result, at } => {
                         let answer = answer.take_if(|_| request_id == current).ok_or_else(|| {
                             Failure::Refused(format!("the function answered {request_id}, which is not open"))
                         })?;
                         // The caller may have stopped waiting.
-                        let _ = answer.send(result);
+                        let _ = answer.send((result, at));
                     }
                 }
             }
@@ -132,10 +133,20 @@ type RequestId = extract::Path<String>;
 
 fn runtime_api(messages: mpsc::UnboundedSender<Message>) -> Router {
     let response = async |messages: Messages, id: RequestId, body: Bytes| {
-        accept(&messages, Message::Result { request_id: id.0, result: Ok(document(&body)) })
+        accept(
+            &messages,
+            Message::Result { request_id: id.0, at: Instant::now(), result: Ok(document(&body)) },
+        )
     };
     let error = async |messages: Messages, id: RequestId, body: Bytes| {
-        accept(&messages, Message::Result { request_id: id.0, result: Err(Failure::Error(document(&body))) })
+        accept(
+            &messages,
+            Message::Result {
+                request_id: id.0,
+                at: Instant::now(),
+                result: Err(Failure::Error(document(&body))),
+            },
+        )
     };
     let init_error =
         async |messages: Messages, body: Bytes| accept(&messages, Message::InitError(document(&body)));

@@ -133,8 +133,8 @@ impl Function {
         };
         let (answer, answered) = oneshot::channel();
         tokio::spawn(turn.serve(instance, payload, answer));
-        let result = answered.await.unwrap_or(Err(Failure::Killed));
-        Invocation { result, elapsed: started.elapsed(), cold_start }
+        let (result, at) = answered.await.unwrap_or_else(|_| (Err(Failure::Killed), Instant::now()));
+        Invocation { result, elapsed: at - started, cold_start }
     }
 
     /// Wait until no invocation is waiting or at work.
@@ -214,7 +214,7 @@ impl Turn {
         let mut frozen = lock(&self.fleet.frozen);
         match (ended, answer) {
             (Ok(()), _) if matches!(self.killed.has_changed(), Ok(false)) => frozen.push(instance),
-            (Err(failure), Some(answer)) => drop(answer.send(Err(failure))),
+            (Err(failure), Some(answer)) => drop(answer.send((Err(failure), Instant::now()))),
             _ => {}
         }
     }

@@ -60,6 +60,7 @@ async fn a_list_that_the_credentials_may_not_read_is_named_and_not_taken_for_emp
     world.forge.faults().inject("/orgs/acme/actions/runners", usize::MAX, forbidden);
     let output = Operator::of(&world).run(&["prune", "--name", "old-*", "--dry-run"]).await;
     output.assert_says(&["Not searched: acme/*", "Found 0 offline runners"]);
+    assert_eq!(output.code, 0);
 }
 
 #[tokio::test]
@@ -73,7 +74,8 @@ async fn a_long_search_leaves_launches_the_last_fifth_of_the_calls_and_says_what
         })
         .start();
     let output = Operator::of(&world).run(&["prune", "--name", "old-*", "--dry-run"]).await;
-    output.assert_says(&["old-1", "Could not list: 151 of 251 scopes", "kept for launches", "Found 1"]);
     let usage = world.forge.with(|forge, _| forge.usage().of(Call::ListRunners));
+    let unread = format!("Could not list: {} of 251 scopes", 251 - usage.paid);
+    output.assert_says(&["old-1", &unread, "kept for launches", "Found 1"]);
     assert!(output.code == 1 && usage.paid < 170 && usage.refused() == 0, "{usage:?}");
 }
