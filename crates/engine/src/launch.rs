@@ -12,9 +12,10 @@ use crate::dispatcher::Dispatcher;
 use crate::error::{CallError, Failure, Result};
 use crate::store::Put;
 
-/// The pauses between tries of one RunTask.
-const RUN_TASK_PAUSES: [Duration; 3] =
-    [Duration::from_millis(200), Duration::from_millis(700), Duration::from_secs(2)];
+/// Milliseconds between tries of a RunTask that got no answer.
+const PAUSES_IF_UNANSWERED: [u64; 3] = [200, 700, 2000];
+/// A burst runs at ECS's full rate, so some calls are throttled. To give one up would hold back all the others.
+const PAUSES_IF_THROTTLED: [u64; 10] = [150, 150, 250, 250, 400, 400, 700, 700, 1000, 2000];
 
 /// By then an event or a sweep has put any task that an unanswered try started on the runner's record.
 const TASK_SHOWS_WITHIN: Duration = Duration::from_secs(90);
@@ -83,11 +84,14 @@ impl Dispatcher {
 
     /// Once any try `may_have_started` a task, a prompt refusal no longer proves that there is none.
     async fn start(&self, record: Stored<Runner>, mut may_have_started: bool) -> Result<bool> {
-        let mut pauses = RUN_TASK_PAUSES.into_iter();
+        let (mut unanswered, mut throttled) =
+            (PAUSES_IF_UNANSWERED.into_iter(), PAUSES_IF_THROTTLED.into_iter());
         let (cause, detail) = loop {
             let outcome = self.compute.run(self.name(), &record).await;
             may_have_started |= matches!(outcome, Launch::Unknown(_));
-            match (outcome, pauses.next()) {
+            let pause =
+                if matches!(outcome, Launch::Unknown(_)) { unanswered.next() } else { throttled.next() };
+            match (outcome, pause.map(Duration::from_millis)) {
                 (Launch::Started(arn), _) => {
                     tracing::info!(runner = record.name, pool = record.pool, scope = %record.scope, purpose = ?record.purpose, task = arn, "launched");
                     let (task, now) = (TaskSighting { arn, started_at: None, end: None }, self.now());

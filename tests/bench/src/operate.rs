@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use axum::routing::post;
 use axum::{Json, Router};
+use futures::FutureExt;
 use muster_core::facts::Item;
 use muster_core::job::JobState;
 use muster_core::runner::{Cause, End};
@@ -26,6 +27,8 @@ const REPOS: usize = 300;
 const JOBS: usize = 1000;
 const JOBS_IN_A_RUN: usize = 10;
 const OFFLINE_RUNNERS: usize = 100;
+/// Stands for the rest of the minute. A view reads the writes of its last five seconds again.
+const SETTLE: Duration = Duration::from_secs(6);
 
 pub async fn measure(programs: &Programs) -> Result<Table> {
     let (small, large) = (measure_at(programs, 1).await?, measure_at(programs, 10).await?);
@@ -63,7 +66,7 @@ async fn measure_at(programs: &Programs, scale: usize) -> Result<Vec<(&'static s
     let (jobs, removed) = (format!(" {} ", JOBS * scale), format!("Removed {},", OFFLINE_RUNNERS * scale));
     let mut rows = vec![
         ("Reconciler, first minute: finds every job", timed(reconcile()).await?),
-        ("Reconciler, next minute", timed(reconcile()).await?),
+        ("Reconciler, next minute", tokio::time::sleep(SETTLE).then(|()| timed(reconcile())).await?),
         ("`status`", timed(muster(&["status"], &jobs)).await?),
         ("`why`", timed(muster(&["why", &last_job], "paused")).await?),
         ("`report`", timed(muster(&["report"], &jobs)).await?),

@@ -19,10 +19,10 @@ use serde_json::json;
 async fn a_disguised_throttle_is_retried_and_only_a_wrong_subnet_is_a_config_error() {
     let world = World::github().config("[pools.other]\nlabels = ['other']").start();
     let causes = || Vec::from_iter(world.logged("launch failed").iter().map(|line| line["cause"].clone()));
-    world.aws.faults().inject("ecs:RunTask", 4, faults::disguised_throttle());
+    world.aws.faults().inject("ecs:RunTask", 11, faults::disguised_throttle());
     world.push_job();
     assert_eq!(world.finished().await, Tally::clean(1));
-    assert_eq!((world.calls_of("ecs:RunTask"), causes()), (5, vec![json!("Throttled")]));
+    assert_eq!((world.calls_of("ecs:RunTask"), causes()), (12, vec![json!("Throttled")]));
 
     let mut subnets = Vec::new();
     world.aws.ecs().configure(|ecs| subnets = std::mem::take(&mut ecs.subnets));

@@ -79,10 +79,10 @@ fn a_pool_that_aws_refuses_is_held_back_alone_until_it_is_fixed() {
             usize::MAX,
             Mishap::Refuse("The subnet ID 'subnet-0' does not exist"),
         );
-        scene.inject("ecs:RunTask linux", 6, Mishap::Refuse("RequestLimitExceeded"));
+        scene.inject("ecs:RunTask linux", 13, Mishap::Refuse("RequestLimitExceeded"));
         let (throttled, refused) = (scene.queue(), scene.queue_in(REPO, &["broken"]));
 
-        scene.starts_within(seconds(15) + ONE_BOOT, &[throttled]).await;
+        scene.starts_within(seconds(25) + ONE_BOOT, &[throttled]).await;
         scene.pass(minutes(10)).await;
         let brakes = scene.status().await.brakes;
         assert_eq!(brakes.len(), 1, "{brakes:?}");

@@ -3,7 +3,7 @@
 use muster_core::plan::Wait;
 use muster_core::time::{Time, hours, minutes, seconds};
 use muster_sandbox::forge::{JobState, RunSpec};
-use muster_sim::{Misbehaviour, Outage};
+use muster_sim::{Misbehaviour, Mishap, Outage};
 
 use crate::scene::{
     GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scene, assert_says, config, on, on_both, with_config,
@@ -171,5 +171,15 @@ fn only_the_part_of_a_task_after_midnight_counts_against_the_new_day() {
         let refused = scene.queue();
         scene.pass(minutes(2)).await;
         assert!(matches!(scene.wait_of(refused), Some(Wait::SpendLimit { .. })));
+    });
+}
+
+#[test]
+fn a_launch_that_is_throttled_a_few_times_keeps_its_registration() {
+    on_both("", async |scene| {
+        scene.inject("ecs:RunTask", 6, Mishap::Refuse("ThrottlingException: Rate exceeded"));
+        scene.record_calls();
+        scene.starts_within(seconds(10) + ONE_BOOT, &[scene.queue()]).await;
+        assert_eq!(scene.calls(scene.registering()).len(), 1);
     });
 }
