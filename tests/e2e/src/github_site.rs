@@ -35,6 +35,8 @@ pub struct Settings {
     pub runner_ends: BTreeMap<String, jiff::Timestamp>,
     /// The last manifest that was posted, and the organisation that it was posted to.
     pub manifest: Option<(Value, Option<String>)>,
+    /// `/meta` answers 502.
+    pub meta_is_down: bool,
     /// The code that buys the new App's key, until it is used.
     code: Option<String>,
 }
@@ -111,6 +113,7 @@ impl Site {
 
 async fn meta(State(site): State<Arc<Site>>, head: Parts) -> Answer {
     match site.read(&head, "meta") {
+        _ if site.settings().meta_is_down => Err(refusal(StatusCode::BAD_GATEWAY, "Server Error")),
         Err(refused @ (StatusCode::UNAUTHORIZED, _)) => Err(refused),
         _ => Ok(Json(json!({"installed_version": "3.17.0"}))),
     }

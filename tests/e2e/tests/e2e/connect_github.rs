@@ -199,8 +199,9 @@ async fn a_token_that_works_stays_until_the_app_that_replaces_it_is_installed() 
     create_app_without_a_browser(&github, &connect.line_with(START_PAGE).await).await;
     connect.line_with("install the App on acme").await;
     connect_app(&stack, "").await.expect(2, &["nothing was stored", "not installed on acme"]);
-    github.forge.faults().inject("/meta", 1, Fault::reply(StatusCode::BAD_GATEWAY, &[], ""));
+    github.edit(|settings| settings.meta_is_down = true);
     stack.connect_with_token("github", "mistyped").await.expect(2, &["nothing was stored", "502"]);
+    github.edit(|settings| settings.meta_is_down = false);
     assert_eq!(stack.secrets("github").token.unwrap().expose(), TOKEN);
 
     github.forge.with(|forge, _| forge.install_app("acme"));
