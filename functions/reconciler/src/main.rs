@@ -1,16 +1,11 @@
 //! The reconciler function: the schedule, ECS's task events, and operators' requests.
 
-use std::time::Duration;
-
 use lambda_runtime::{Error, LambdaEvent, service_fn};
-use muster_core::time::{Time, seconds};
+
 use muster_engine::Engine;
 use muster_engine::compute::Task;
 use serde::Deserialize;
 use serde_json::Value;
-
-/// Time for the launches of the last pass to finish.
-const WIND_DOWN: Duration = seconds(30);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
@@ -23,7 +18,7 @@ async fn handle(
     engine: &Engine,
     LambdaEvent { payload, context }: LambdaEvent<Value>,
 ) -> Result<Value, Error> {
-    let until = Time(context.deadline.cast_signed()) - WIND_DOWN;
+    let until = muster_engine::aws::last_pass_at(context.deadline, engine.clock().now());
     if let Some(request) = payload.get("operator") {
         return Ok(serde_json::to_value(engine.operate(request).await)?);
     }

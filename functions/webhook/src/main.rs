@@ -3,16 +3,12 @@
 mod gateway;
 
 use std::cell::Cell;
-use std::time::Duration;
 
 use lambda_runtime::{Error, LambdaEvent, LambdaInvocation, Runtime, service_fn};
-use muster_core::time::{Time, seconds};
+use muster_core::time::Time;
 use muster_engine::FollowUp;
 use tower::ServiceExt;
 use tower::layer::layer_fn;
-
-/// Time for the launches of the last pass to finish.
-const WIND_DOWN: Duration = seconds(30);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
@@ -22,7 +18,7 @@ async fn main() -> Result<(), Error> {
 
     let handler = service_fn(|event: LambdaEvent<gateway::Request>| async move {
         let mut answer = event.payload.deliver_to(engine).await;
-        let until = Time(event.context.deadline.cast_signed()) - WIND_DOWN;
+        let until = muster_engine::aws::last_pass_at(event.context.deadline, engine.clock().now());
         pending.set(answer.follow_up.take().map(|follow_up| (follow_up, until)));
         Ok::<_, Error>(gateway::response(&answer))
     });

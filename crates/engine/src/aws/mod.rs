@@ -16,7 +16,7 @@ use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
 use aws_smithy_runtime_api::client::result::SdkError;
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use muster_core::config::Config;
-use muster_core::time::seconds;
+use muster_core::time::{Time, hours, minutes, seconds};
 
 pub use self::dynamo::Dynamo;
 pub use self::ecs::Ecs;
@@ -26,6 +26,9 @@ use crate::clock::Clock;
 use crate::error::{CallError, Failure, with_causes};
 use crate::transport::Network;
 use crate::{Deployment, Engine, Parts, RunnerLogs};
+
+/// Time for the launches of the last pass to finish.
+const WIND_DOWN: Duration = seconds(30);
 
 /// The stack's resources, which its template hands to the functions as variables.
 #[derive(Clone, Debug)]
@@ -116,6 +119,13 @@ async fn build_engine() -> Result<Engine, String> {
     Ok(Engine::new(config, resources.deployment, parts))
 }
 
+/// When an invocation starts its last pass, from the deadline that Lambda gave it in epoch milliseconds.
+pub fn last_pass_at(deadline: u64, now: Time) -> Time {
+    // `cargo lambda watch` gives every invocation a deadline in 1970.
+    let deadline = Some(Time(deadline.cast_signed())).filter(|at| *at > now - hours(24));
+    deadline.unwrap_or(now + minutes(1)) - WIND_DOWN
+}
+
 /// The SDK sets no time limit of its own.
 fn timeouts(attempt: Duration, in_all: Duration) -> TimeoutConfig {
     TimeoutConfig::builder()
@@ -142,4 +152,17 @@ pub fn call_error<E: ProvideErrorMetadata + std::error::Error + 'static>(
     let request_id =
         ["x-amzn-requestid", "x-amz-request-id"].into_iter().find_map(|name| response.headers().get(name));
     CallError::new(failure, action, resource, &body).answered(response.status().as_u16(), request_id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_deadline_that_cannot_be_real_is_replaced() {
+        let now = Time(1_800_000_000_000);
+        assert_eq!(last_pass_at(1_800_000_120_000, now), now + seconds(90));
+        assert_eq!(last_pass_at(1_799_999_999_000, now), now - seconds(31));
+        assert_eq!(last_pass_at(600_000, now), now + seconds(30));
+    }
 }
