@@ -1,7 +1,6 @@
 //! The reconciler function: the schedule, ECS's task events, and operators' requests.
 
 use lambda_runtime::{Error, LambdaEvent, service_fn};
-
 use muster_engine::Engine;
 use muster_engine::compute::Task;
 use serde::Deserialize;

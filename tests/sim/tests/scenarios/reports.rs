@@ -1,7 +1,7 @@
 //! What operators are told about long stretches of time.
 
 use muster_core::report::Usage;
-use muster_core::time::{Time, hours, minutes};
+use muster_core::time::{Time, hours, minutes, seconds};
 use serde_json::json;
 
 use crate::scene::{GITHUB, ONE_BOOT, assert_says, on};
@@ -34,5 +34,20 @@ fn why_promises_no_scan_when_the_schedule_has_stopped() {
         let job = scene.queue();
         assert_says(&scene.why(job).await.next_step, "No scan has run for 1");
         scene.cancel(job);
+    });
+}
+
+/// The idle cost in docs/deploy.md rests on these counts.
+#[test]
+fn an_idle_minute_makes_the_calls_that_are_priced() {
+    on(GITHUB, "", async |scene| {
+        scene.pass(minutes(5) + seconds(30)).await;
+        scene.record_calls();
+        scene.pass(minutes(1)).await;
+        let count =
+            |actions: [&str; 2]| actions.map(|action| scene.calls(action).len()).iter().sum::<usize>();
+        let reads = count(["dynamodb:GetItem", "dynamodb:Query"]);
+        let writes = count(["dynamodb:PutItem", "dynamodb:UpdateItem"]);
+        assert_eq!((reads, writes, scene.calls("s3:").len()), (13, 4, 2));
     });
 }
