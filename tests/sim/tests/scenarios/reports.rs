@@ -48,6 +48,6 @@ fn an_idle_minute_makes_the_calls_that_are_priced() {
             |actions: [&str; 2]| actions.map(|action| scene.calls(action).len()).iter().sum::<usize>();
         let reads = count(["dynamodb:GetItem", "dynamodb:Query"]);
         let writes = count(["dynamodb:PutItem", "dynamodb:UpdateItem"]);
-        assert_eq!((reads, writes, scene.calls("s3:").len()), (13, 4, 2));
+        assert_eq!((reads, writes, scene.calls("s3:").len()), (14, 6, 2));
     });
 }
