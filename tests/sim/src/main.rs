@@ -13,7 +13,7 @@ struct Arguments {
     /// The same seed gives the same output
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// Fifty make a million jobs
+    /// 52 make a million jobs
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     days: u16,
     /// For a run of less than a day
