@@ -181,14 +181,16 @@ impl Dispatcher {
     }
 
     pub async fn remove_traces(&self, runner: &Runner, deregister: bool) -> Result<()> {
+        // A failure here must not keep the registration, which only a slow rotation would find again.
+        let mut deleted = Ok(());
         if !runner.progress.credential_deleted {
-            self.bucket.delete(&credential_key(self.name(), &runner.name)).await?;
+            deleted = self.bucket.delete(&credential_key(self.name(), &runner.name)).await;
         }
         if deregister {
             // If GitHub still thinks it busy, it removes the runner itself when it gives up on the job.
             self.remove_registration(runner).await?;
         }
-        Ok(())
+        deleted
     }
 
     async fn remove_registration(&self, runner: &Runner) -> Result<Removal> {

@@ -3,7 +3,7 @@
 use muster_core::runner::Namer;
 use muster_core::time::{minutes, seconds};
 use muster_engine::bucket::credential_key;
-use muster_sim::{DEPLOYMENT, Misbehaviour};
+use muster_sim::{DEPLOYMENT, Misbehaviour, Mishap};
 
 use crate::scene::{ONE_BOOT, REPO, Scene, assert_says, on_both, reply};
 
@@ -108,5 +108,19 @@ fn an_event_about_another_stacks_task_changes_nothing() {
         scene.record_calls();
         scene.task_event(&task).await;
         assert_eq!(scene.calls(""), []);
+    });
+}
+
+#[test]
+fn a_registration_is_removed_even_while_its_credential_cannot_be() {
+    on_both("", async |scene| {
+        scene.inject("s3:", usize::MAX, Mishap::Fail);
+        let job = scene.queue();
+        scene.pass(minutes(3)).await;
+        scene.cancel(job);
+        scene.pass(minutes(1)).await;
+        let namer = Namer::new(DEPLOYMENT, scene.name);
+        assert!(scene.on_forge(|forge| forge.runners().all(|runner| !namer.owns(&runner.name))));
+        scene.heal();
     });
 }
