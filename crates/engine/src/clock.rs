@@ -1,5 +1,7 @@
 //! The time, real or virtual.
 
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
 use muster_core::time::Time;
 use tokio::time::Instant;
 
@@ -8,20 +10,28 @@ pub enum Clock {
     System,
     /// Follows Tokio's clock, which a test can pause and advance.
     Virtual {
-        origin: Time,
+        /// In milliseconds. Copies of the clock share it, so that a step reaches them all.
+        origin: &'static AtomicI64,
         started: Instant,
     },
 }
 
 impl Clock {
     pub fn starting_at(origin: Time) -> Self {
-        Self::Virtual { origin, started: Instant::now() }
+        Self::Virtual { origin: Box::leak(Box::new(AtomicI64::new(origin.0))), started: Instant::now() }
+    }
+
+    /// Sets a virtual clock and its copies forward or back. As on a real machine, sleeps under way do not notice.
+    pub fn step(self, by: jiff::SignedDuration) {
+        if let Self::Virtual { origin, .. } = self {
+            origin.fetch_add(by.as_millis() as i64, Relaxed);
+        }
     }
 
     pub fn now(self) -> Time {
         match self {
             Self::System => jiff::Timestamp::now().into(),
-            Self::Virtual { origin, started } => origin + started.elapsed(),
+            Self::Virtual { origin, started } => Time(origin.load(Relaxed)) + started.elapsed(),
         }
     }
 

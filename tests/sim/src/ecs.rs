@@ -9,7 +9,7 @@ use muster_core::runner::{Cause, Namer, Runner};
 use muster_core::time::{Time, hours, seconds};
 use muster_engine::compute::{Compute, Launch, Task, group, shortage};
 use muster_engine::error::Result;
-use muster_sandbox::forge::{JobId, RunnerId};
+use muster_sandbox::forge::{JobId, RunnerId, Scope};
 use tokio::sync::Notify;
 
 use crate::conditions::{Outage, arrivals, between};
@@ -65,6 +65,8 @@ pub(crate) struct Cluster {
     last_id: TaskId,
     /// For the next tasks, with how many it is for.
     pub misbehaviours: VecDeque<(usize, Misbehaviour)>,
+    /// For every task of a repository's runners, by its name.
+    pub lasting_misbehaviours: BTreeMap<String, Misbehaviour>,
 }
 
 impl Cluster {
@@ -171,8 +173,17 @@ impl State {
         self.cluster.tasks.insert(id, task);
         self.cluster.live.insert(id);
         self.judge_launch(runner);
-        tokio::spawn(crate::task::live(self.world(), id, self.cluster.next_misbehaviour()));
+        let misbehaviour = self.lasting_misbehaviour(id).or_else(|| self.cluster.next_misbehaviour());
+        tokio::spawn(crate::task::live(self.world(), id, misbehaviour));
         id
+    }
+
+    fn lasting_misbehaviour(&self, id: TaskId) -> Option<Misbehaviour> {
+        let task = &self.cluster.tasks[&id];
+        let forge = &self.sites[task.site].forge;
+        let registration = forge.runners().find(|runner| runner.name == task.runner.name)?;
+        let Scope::Repo(repo) = registration.scope else { return None };
+        self.cluster.lasting_misbehaviours.get(&forge.repo(repo).full_name).copied()
     }
 
     fn describe_task(&self, arn: &str) -> Option<Task> {

@@ -120,7 +120,7 @@ impl State {
                 Change::Queued if job.spec.labels.iter().any(|label| label == HOSTED) => {
                     tokio::spawn(self.world().run_hosted(site, job.id));
                 }
-                Change::Queued => {
+                Change::Queued | Change::Offered => {
                     let scopes = forge.repo(job.repo).scopes();
                     let idle = forge
                         .runners()

@@ -118,7 +118,7 @@ impl World {
         };
 
         let started_at = self.now();
-        let work = Box::pin(handler(engine.clone(), started_at + time_limit - WIND_DOWN));
+        let work = Box::pin(handler(engine.clone(), self.engine_clock.now() + time_limit - WIND_DOWN));
         let finished = tokio::select! {
             biased;
             () = link.died.notified() => None,

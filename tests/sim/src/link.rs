@@ -110,7 +110,7 @@ impl Link {
             bucket: self.clone(),
             secrets: Arc::new(self.world.state().secrets.clone()),
             transport: self.clone(),
-            clock: self.world.clock,
+            clock: self.world.engine_clock,
         }
     }
 

@@ -112,6 +112,9 @@ impl State {
     }
 
     pub fn note_job_event(&mut self, site: usize, event: &Event) {
+        if event.change == Change::Offered {
+            return;
+        }
         let (key, at) = ((site, event.job), Time::from(event.at));
         if let Some(queued) = self.referee.queued.remove(&key) {
             self.note_left_queue(site, event, at.since(queued.since));
@@ -129,6 +132,10 @@ impl State {
 
     pub fn is_owed_a_runner(&self, site: usize, job: JobId) -> bool {
         self.referee.queued.contains_key(&(site, job))
+    }
+
+    fn is_on_offer(&self, (site, job): (usize, JobId)) -> bool {
+        self.sites[site].forge.job(job).is_some_and(|job| job.is_on_offer())
     }
 
     pub fn is_working(&self, task: TaskId) -> bool {
@@ -223,7 +230,8 @@ impl State {
 
     /// Those for which the places that run no job would do, after all that come before them.
     fn jobs_with_room(&self) -> Vec<(usize, JobId)> {
-        let mut line: Vec<_> = self.referee.queued.iter().collect();
+        let mut line: Vec<_> =
+            self.referee.queued.iter().filter(|(key, _)| self.is_on_offer(**key)).collect();
         line.sort_by_key(|(_, job)| job.since);
         let (mut with_room, mut held_since) = (Vec::new(), HashMap::new());
         for pool in self.config.pools.values() {
@@ -303,7 +311,7 @@ impl State {
 
     /// All that a world at rest does not have. It may have warm runners.
     fn unfinished(&self) -> Vec<(Promise, String)> {
-        let queued = self.referee.queued.iter();
+        let queued = self.referee.queued.iter().filter(|(key, _)| self.is_on_offer(**key));
         let queued =
             queued.map(|((_, id), job)| (Promise::Stranded, format!("job {id} of {} never ran", job.repo)));
         let mut left: Vec<_> = self.litter().into_iter().map(|(what, _)| what).collect();

@@ -62,6 +62,20 @@ impl World {
         self.state().cluster.misbehaviours.push_back((tasks, misbehaviour));
     }
 
+    /// Every task that is launched for a runner registered in `repo` does this, until it is called with `None`.
+    pub fn misbehave_in(&self, repo: &str, misbehaviour: Option<Misbehaviour>) {
+        let lasting = &mut self.state().cluster.lasting_misbehaviours;
+        match misbehaviour {
+            Some(misbehaviour) => lasting.insert(repo.into(), misbehaviour),
+            None => lasting.remove(repo),
+        };
+    }
+
+    /// Steps the clock that the engine's instances read, warm ones too. ECS and the forges keep the true time.
+    pub fn step_clock(&self, by: jiff::SignedDuration) {
+        self.engine_clock.step(by);
+    }
+
     /// Takes back what is left of [`Self::inject`] and [`Self::misbehave`].
     pub fn heal(&self) {
         let mut state = self.state();
@@ -203,7 +217,7 @@ impl World {
             facts: &facts,
             ledger: &self.record::<Ledger>(forge, key::LEDGER).unwrap_or_default(),
             spent_elsewhere: 0.0,
-            now: self.now(),
+            now: self.engine_clock.now(),
         })
     }
 

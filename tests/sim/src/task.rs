@@ -28,6 +28,10 @@ pub enum Misbehaviour {
     NeverOnline,
     /// Comes online, and dies without a word before it takes a job.
     DiesIdle,
+    /// Comes online, and within a second exits as if it had run a job.
+    ClaimsAJob,
+    /// A GitHub runner that stays up after its registration is deleted, until its idle backstop.
+    IgnoresDeregistration,
     /// Is online, and takes no job.
     Deaf,
     /// The start script hangs, so that only StopTask ends it.
@@ -182,12 +186,18 @@ impl Life {
             Kind::GitHub => (self.limits.idle_backstop(), 200..1000),
             Kind::Gitea => (self.limits.idle() + seconds(5), 1..2000),
         };
+        if self.misbehaviour == Misbehaviour::ClaimsAJob {
+            self.sleep(millis(100..1000)).await?;
+            return Err(Ending::Exit(0));
+        }
+        // Gitea's runner polls on without its registration.
+        let exits_when_gone =
+            self.kind == Kind::GitHub && self.misbehaviour != Misbehaviour::IgnoresDeregistration;
         let deadline = self.world.now() + patience;
         loop {
             match self.fetch(registration) {
                 Ok(Some(job)) => return Ok(job),
-                // Gitea's runner polls on without its registration.
-                Err(Gone) if self.kind == Kind::GitHub => return Err(Ending::Exit(80)),
+                Err(Gone) if exits_when_gone => return Err(Ending::Exit(80)),
                 _ if self.world.now() >= deadline => return Err(Ending::Exit(80)),
                 _ => {}
             }

@@ -36,11 +36,14 @@ type WrapStore = dyn Fn(Arc<dyn Store>) -> Arc<dyn Store> + Send + Sync;
 #[derive(Clone)]
 pub struct World {
     pub(crate) clock: Clock,
+    /// What the engine's instances read. A script may step it away from the true time.
+    pub(crate) engine_clock: Clock,
     state: Arc<Mutex<State>>,
 }
 
 pub(crate) struct State {
     pub clock: Clock,
+    engine_clock: Clock,
     pub config: Arc<Config>,
     pub secrets: Secrets,
     pub conditions: Conditions,
@@ -82,6 +85,7 @@ pub(crate) fn parse(config: &str) -> Arc<Config> {
 impl World {
     fn new(config: Arc<Config>) -> Self {
         let clock = Clock::starting_at(BEGINNING);
+        let engine_clock = Clock::starting_at(BEGINNING);
         let secrets = ForgeSecrets {
             webhook_secrets: vec![WEBHOOK_SECRET.into()],
             token: Some(TOKEN.into()),
@@ -90,6 +94,7 @@ impl World {
         let state = Arc::new_cyclic(|itself| {
             Mutex::new(State {
                 clock,
+                engine_clock,
                 secrets: Secrets::new(config.forges.keys().map(|name| (name.clone(), secrets.clone()))),
                 conditions: Conditions::default(),
                 rules: Vec::new(),
@@ -108,7 +113,7 @@ impl World {
                 itself: itself.clone(),
             })
         });
-        Self { clock, state }
+        Self { clock, engine_clock, state }
     }
 
     pub fn now(&self) -> Time {
@@ -135,6 +140,10 @@ impl FormatTime for World {
 
 impl State {
     pub fn world(&self) -> World {
-        World { clock: self.clock, state: self.itself.upgrade().expect("a state lives in its world") }
+        World {
+            clock: self.clock,
+            engine_clock: self.engine_clock,
+            state: self.itself.upgrade().expect("a state lives in its world"),
+        }
     }
 }

@@ -8,6 +8,7 @@
 mod credential;
 mod gitea;
 mod github;
+mod holds;
 mod model;
 mod repos;
 #[cfg(feature = "servers")]

@@ -87,6 +87,8 @@ pub struct Repo {
     pub(super) last_run_number: u64,
     pub(super) runs: BTreeSet<(Timestamp, RunId)>,
     pub(super) runs_by_status: BTreeMap<RunStatus, BTreeSet<(Timestamp, RunId)>>,
+    /// The live runs of each `concurrency` group. The first holds the group.
+    pub(super) concurrency_groups: BTreeMap<String, Vec<RunId>>,
 }
 
 impl Repo {
@@ -142,6 +144,15 @@ pub struct Run {
     pub(super) listed_as: Option<RunStatus>,
     /// How many of `jobs` are in each state. States with none are absent.
     pub(super) tally: BTreeMap<JobState, usize>,
+    pub(super) max_parallel: Option<usize>,
+    pub(super) concurrency: Option<String>,
+    pub(super) failed_at_startup: bool,
+}
+
+impl Run {
+    pub(super) fn may_hold_jobs(&self) -> bool {
+        self.max_parallel.is_some() || self.concurrency.is_some() || self.failed_at_startup
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -212,6 +223,15 @@ pub struct Job {
     pub runner: Option<(RunnerId, String)>,
     pub(super) position: usize,
     pub(super) shown_waiting_until: Option<Timestamp>,
+    /// Queued, but kept from runners by its run.
+    pub(super) held: bool,
+}
+
+impl Job {
+    /// Whether a matching runner would be given it now. The API shows a job as queued either way.
+    pub fn is_on_offer(&self) -> bool {
+        self.state == JobState::Queued && !self.held && !self.spec.withheld
+    }
 }
 
 #[derive(Debug)]
@@ -267,6 +287,8 @@ pub enum Change {
     /// Held for approval.
     Waiting,
     Queued,
+    /// A queued job was released, or has come within reach of other runners. No webhook tells of it.
+    Offered,
     Started {
         runner: RunnerId,
     },

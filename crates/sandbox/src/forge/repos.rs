@@ -6,10 +6,10 @@ use http::StatusCode;
 use jiff::Timestamp;
 
 use super::model::{Owner, OwnerId, next};
-use super::{Forge, Repo, RepoId, RepoSpec, Scope};
+use super::{Forge, JobId, Repo, RepoId, RepoSpec, Scope};
 
 impl Forge {
-    /// Create a repository, and its owner if that is new.
+    /// Create a repository, and its owner if that is new. It takes over a name that used to redirect.
     pub fn add_repo(&mut self, spec: impl Into<RepoSpec>) -> RepoId {
         let RepoSpec { full_name, private, personal } = spec.into();
         let (login, _) = full_name.split_once('/').expect("a repository is named OWNER/NAME");
@@ -27,6 +27,7 @@ impl Forge {
             last_run_number: 0,
             runs: BTreeSet::new(),
             runs_by_status: BTreeMap::new(),
+            concurrency_groups: BTreeMap::new(),
         };
         for scope in repo.scopes() {
             self.index(scope).repos.insert(id);
@@ -41,6 +42,43 @@ impl Forge {
         let full_name = format!("{}/{name}", self.owners[&self.repos[&id].owner].login);
         self.repo_names.insert(full_name.to_ascii_lowercase(), id);
         self.repo_mut(id).full_name = full_name;
+    }
+
+    /// Move a repository to another owner, which becomes an organisation if it is new. The repository keeps
+    /// its id, its own runners and its jobs, and the old name redirects.
+    pub fn transfer_repo(&mut self, repo: &str, owner: &str) {
+        let id = self.repo_id(repo);
+        let new_owner = self.ensure_owner(owner, false);
+        let jobs = self.jobs_of(id);
+        for &job in &jobs {
+            self.unindex_job(job);
+        }
+        let old_owner = std::mem::replace(&mut self.repo_mut(id).owner, new_owner);
+        self.index(Scope::Owner(old_owner)).repos.remove(&id);
+        self.index(Scope::Owner(new_owner)).repos.insert(id);
+        for &job in &jobs {
+            self.index_job(job);
+        }
+        let name = self.repos[&id].name().to_owned();
+        self.rename_repo(repo, &name);
+        self.offer_again(id);
+    }
+
+    pub fn set_private(&mut self, repo: &str, private: bool) {
+        let id = self.repo_id(repo);
+        self.repo_mut(id).private = private;
+        self.offer_again(id);
+    }
+
+    /// Other runners than before may now take the repository's jobs.
+    fn offer_again(&mut self, repo: RepoId) {
+        for (queued_at, job) in self.scopes[&Scope::Repo(repo)].queue.clone() {
+            self.note_offer(job, queued_at);
+        }
+    }
+
+    fn jobs_of(&self, repo: RepoId) -> Vec<JobId> {
+        self.repos[&repo].runs.iter().flat_map(|(_, run)| &self.runs[run].jobs).copied().collect()
     }
 
     pub fn archive_repo(&mut self, repo: &str) {

@@ -171,6 +171,10 @@ impl Forge {
             Kind::GitHub => ours.eq_ignore_ascii_case(wanted),
             Kind::Gitea => ours == wanted,
         };
+        let in_group = self.kind == Kind::GitHub && matches!(runner.scope, Scope::Owner(_));
+        if in_group && !self.settings.group_admits_public && !self.repos[&job.repo].private {
+            return false;
+        }
         job.spec.labels.iter().all(|wanted| runner.labels.iter().any(|ours| same(ours, wanted)))
     }
 }

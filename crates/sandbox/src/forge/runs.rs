@@ -14,6 +14,7 @@ impl Forge {
         let at = now - spec.age;
         let (id, created_at) = (next(&mut self.ids.run), whole_seconds(at));
         let status = spec.listed_as.unwrap_or(RunStatus::Queued);
+        let obeys_limits = self.kind == Kind::GitHub;
         let repo = self.repo_mut(self.repo_id(repo));
         repo.runs.insert((created_at, id));
         repo.runs_by_status.entry(status).or_default().insert((created_at, id));
@@ -30,6 +31,9 @@ impl Forge {
             number: next(&mut repo.last_run_number),
             listed_as: spec.listed_as,
             tally: BTreeMap::new(),
+            max_parallel: spec.max_parallel.filter(|_| obeys_limits),
+            concurrency: spec.concurrency.filter(|_| obeys_limits),
+            failed_at_startup: false,
         };
         self.runs.insert(id, run);
         for job in spec.jobs {
@@ -48,7 +52,11 @@ impl Forge {
         }
     }
 
+    /// A run that has completed cannot be cancelled, whatever state its jobs are in.
     pub fn cancel(&mut self, run: RunId, now: Timestamp) {
+        if self.run(run).is_some_and(|run| run.status == RunStatus::Completed) {
+            return;
+        }
         for job in self.jobs_in_state(run, |state| state.conclusion().is_none()) {
             let silent = self.kind == Kind::Gitea && self.jobs[&job].state == JobState::Running;
             self.move_job(job, JobState::Done(Conclusion::Cancelled), now);
@@ -66,6 +74,7 @@ impl Forge {
             return false;
         }
         run.attempt += 1;
+        run.failed_at_startup = false;
         let jobs = run.jobs.clone();
         match self.kind {
             Kind::GitHub => {
@@ -135,6 +144,7 @@ impl Forge {
             runner: None,
             position: run.jobs.len(),
             shown_waiting_until: None,
+            held: false,
         };
         run.jobs.push(id);
         *run.tally.entry(state).or_default() += 1;
@@ -143,6 +153,7 @@ impl Forge {
     }
 
     fn begin_attempt(&mut self, run: RunId, now: Timestamp) {
+        self.join_concurrency_group(run);
         self.refresh_run(run, now);
         self.release_ready_jobs(run, now);
         if self.kind == Kind::Gitea {
@@ -189,7 +200,7 @@ impl Forge {
         self.announce(job);
     }
 
-    fn jobs_in_state(&self, run: RunId, wanted: impl Fn(JobState) -> bool) -> Vec<JobId> {
+    pub(super) fn jobs_in_state(&self, run: RunId, wanted: impl Fn(JobState) -> bool) -> Vec<JobId> {
         let jobs = self.runs.get(&run).map_or(&[][..], |run| &run.jobs);
         jobs.iter().copied().filter(|job| wanted(self.jobs[job].state)).collect()
     }

@@ -30,6 +30,8 @@ pub struct Settings {
     pub jobs_touch_run: bool,
     /// GitHub: report busy runners as not busy, and let them be deleted. Their jobs go on.
     pub hide_busy: bool,
+    /// GitHub: whether an organisation's runner group gives its runners the jobs of public repositories.
+    pub group_admits_public: bool,
     /// Gitea: the largest page.
     pub max_page_size: usize,
     /// Gitea before 1.27: a runner that fetches within a second of another's claim loses the race, and
@@ -91,6 +93,7 @@ impl Settings {
             approval_lag: SignedDuration::ZERO,
             jobs_touch_run: false,
             hide_busy: false,
+            group_admits_public: true,
             max_page_size: 50,
             lost_wake_up: false,
         }

@@ -83,6 +83,8 @@ pub struct RunSpec {
     pub(super) jobs: Vec<JobSpec>,
     pub(super) age: SignedDuration,
     pub(super) listed_as: Option<RunStatus>,
+    pub(super) max_parallel: Option<usize>,
+    pub(super) concurrency: Option<String>,
 }
 
 impl RunSpec {
@@ -114,6 +116,17 @@ impl RunSpec {
     /// The run was pushed this long ago.
     pub fn backdated(self, age: SignedDuration) -> Self {
         Self { age, ..self }
+    }
+
+    /// GitHub hands out at most `n` of the jobs at a time, though all show as queued. Gitea ignores it.
+    pub fn max_parallel(self, n: usize) -> Self {
+        Self { max_parallel: Some(n), ..self }
+    }
+
+    /// GitHub hands out none of the jobs, though they show as queued, until the repository's earlier runs of
+    /// this group have ended. Gitea 1.25 ignores it.
+    pub fn concurrency(self, group: &str) -> Self {
+        Self { concurrency: Some(group.to_owned()), ..self }
     }
 
     /// Show this status until the run completes, whatever its jobs are doing.

@@ -2,13 +2,15 @@
 
 use jiff::Timestamp;
 
-use super::{Change, Event, Forge, Job, JobId, JobState, Kind, Run, RunId, RunStatus, RunnerId};
+use super::{Change, Conclusion, Event, Forge, Job, JobId, JobState, Kind, Run, RunId, RunStatus, RunnerId};
 
 impl Forge {
     pub(super) fn move_job(&mut self, id: JobId, state: JobState, now: Timestamp) {
         self.unindex_job(id);
         let kind = self.kind;
+        let may_be_held = self.runs[&self.jobs[&id].run].may_hold_jobs();
         let job = self.job_mut(id);
+        job.held = may_be_held && state == JobState::Queued;
         let previous = std::mem::replace(&mut job.state, state);
         if previous == JobState::Blocked && kind == Kind::GitHub {
             job.created_at = now;
@@ -44,6 +46,9 @@ impl Forge {
         tally.entry(previous).and_modify(|count| *count -= 1);
         tally.retain(|_, count| *count > 0);
         self.refresh_run(run, now);
+        if may_be_held {
+            self.offer_held_jobs(run, now);
+        }
     }
 
     pub(super) fn start_job(&mut self, id: JobId, runner: RunnerId, runner_name: String, now: Timestamp) {
@@ -69,6 +74,7 @@ impl Forge {
         run.status = status;
         // Conclusions are ordered so that the worst one is the run's.
         let worst = run.tally.keys().filter_map(|state| state.conclusion()).max();
+        let worst = if run.failed_at_startup { Some(Conclusion::Failure) } else { worst };
         run.conclusion = worst.filter(|_| status == RunStatus::Completed);
 
         let (repo, key) = (run.repo, (run.created_at, id));
@@ -78,6 +84,7 @@ impl Forge {
         self.finished_runs.remove(&(previous_update, id));
         if status == RunStatus::Completed {
             self.finished_runs.insert((now, id));
+            self.leave_concurrency_group(id, now);
         }
     }
 
@@ -112,20 +119,20 @@ impl Forge {
         self.jobs.get_mut(&id).expect("a live job is never forgotten")
     }
 
-    fn run_mut(&mut self, id: RunId) -> &mut Run {
+    pub(super) fn run_mut(&mut self, id: RunId) -> &mut Run {
         self.runs.get_mut(&id).expect("a live run is never forgotten")
     }
 }
 
 fn place_in_queue(job: &Job) -> Option<(Timestamp, JobId)> {
-    let on_offer = job.state == JobState::Queued && !job.spec.withheld;
-    job.queued_at.filter(|_| on_offer).map(|queued_at| (queued_at, job.id))
+    job.queued_at.filter(|_| job.is_on_offer()).map(|queued_at| (queued_at, job.id))
 }
 
 /// GitHub documents no rule. This one hides queued jobs in waiting and in-progress runs, as GitHub can.
 fn derive_status(run: &Run) -> RunStatus {
     let states = || run.tally.keys();
-    if !run.jobs.is_empty() && states().all(|state| state.conclusion().is_some()) {
+    let all_ended = !run.jobs.is_empty() && states().all(|state| state.conclusion().is_some());
+    if all_ended || run.failed_at_startup {
         RunStatus::Completed
     } else if let Some(status) = run.listed_as {
         status

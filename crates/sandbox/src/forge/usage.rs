@@ -23,6 +23,7 @@ pub enum Call {
     ListRunners,
     GetRunner,
     DeleteRunner,
+    GetRunnerGroup,
     Other,
 }
 

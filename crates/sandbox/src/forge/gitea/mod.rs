@@ -42,6 +42,7 @@ impl Forge {
             ["repos", owner, name, rest @ ..] => {
                 ("repository", self.open_repo(request, owner, name, rest), rest)
             }
+            ["repositories", id] => ("repository", self.open_repo_by_id(id), &[][..]),
             ["orgs", login, rest @ ..] => ("organization", owner_scope(self.find_organisation(login)), rest),
             ["users", login, rest @ ..] => ("user", owner_scope(self.find_owner(login)), rest),
             ["admin", rest @ ..] => ("admin", Ok(Scope::Instance), rest),
@@ -101,6 +102,12 @@ impl Forge {
         repo.broken.map_or(Ok(Scope::Repo(repo.id)), |status| Err(Refusal::plain(status)))
     }
 
+    fn open_repo_by_id(&self, id: &str) -> Result<Scope, Refusal> {
+        let repo =
+            self.repos.get(&parse_id(id)?).filter(|repo| !repo.removed).ok_or_else(Refusal::not_found)?;
+        repo.broken.map_or(Ok(Scope::Repo(repo.id)), |status| Err(Refusal::plain(status)))
+    }
+
     fn api_settings(&self) -> Response<Bytes> {
         wire::ok(&json!({
             "max_response_items": self.settings.max_page_size, "default_paging_num": DEFAULT_PAGE_SIZE,
@@ -139,7 +146,7 @@ fn owner_scope(owner: Option<&super::model::Owner>) -> Result<Scope, Refusal> {
 fn classify(method: &str, path: &[&str]) -> Call {
     match (method, path) {
         ("GET", ["repos", "search"] | ["orgs" | "users", _, "repos"]) => Call::ListRepos,
-        ("GET", ["repos", _, _]) => Call::GetRepo,
+        ("GET", ["repos", _, _] | ["repositories", _]) => Call::GetRepo,
         (
             _,
             ["repos", _, _, "actions", rest @ ..]

@@ -22,9 +22,11 @@ impl Forge {
     pub(super) fn search_repos(&self, request: &Incoming) -> Response<Bytes> {
         let keyword = request.param("q").unwrap_or_default().to_ascii_lowercase();
         let archived = request.param("archived").map(|value| value == "true");
+        let private = request.param("is_private").map(|value| value == "true");
         let found = self
             .repos_in(Scope::Instance)
             .filter(|repo| archived.is_none_or(|archived| repo.archived == archived))
+            .filter(|repo| private.is_none_or(|private| repo.private == private))
             .filter(|repo| keyword.is_empty() || repo.name().to_ascii_lowercase().contains(&keyword));
         self.page_of_repos(request, found.collect(), |data| SearchResults { ok: true, data })
     }

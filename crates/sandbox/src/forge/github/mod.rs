@@ -2,6 +2,7 @@
 
 mod apps;
 mod bulk;
+mod groups;
 mod limits;
 mod repos;
 mod runners;
@@ -89,6 +90,7 @@ fn classify(method: &str, path: &[&str]) -> Call {
         ("GET", ["actions", "runners"]) => Call::ListRunners,
         ("GET", ["actions", "runners", _]) => Call::GetRunner,
         ("DELETE", ["actions", "runners", _]) => Call::DeleteRunner,
+        ("GET", ["actions", "runner-groups", _]) => Call::GetRunnerGroup,
         _ => Call::Other,
     }
 }
@@ -155,8 +157,13 @@ impl Forge {
             }
             (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => self.get_job(request, repo, parse_id(id)?),
 
-            (_, Some(scope), ["actions", "runners", ..]) if !caller.reaches(self.owner_of(scope)) => {
+            (_, Some(scope), ["actions", "runners" | "runner-groups", ..])
+                if !caller.reaches(self.owner_of(scope)) =>
+            {
                 Err(not_accessible())
+            }
+            (Call::GetRunnerGroup, Some(Scope::Owner(org)), [.., id]) => {
+                self.get_runner_group(request, org, parse_id(id)?)
             }
             (Call::Register, Some(scope), _) => self.generate_jit_config(request, scope),
             (Call::ListRunners, Some(scope), _) => Ok(self.list_runners(request, scope)),

@@ -48,7 +48,12 @@ impl Forge {
 
     pub(super) fn list_org_repos(&self, request: &Incoming, caller: Caller, org: OwnerId) -> Response<Bytes> {
         let visible = self.repos_in(Scope::Owner(org)).filter(|repo| !repo.private || caller.reaches(org));
-        self.repo_page(request, Scope::Owner(org), visible, |_, rows| rows)
+        let wanted = visible.filter(|repo| match request.param("type") {
+            Some("public") => !repo.private,
+            Some("private") => repo.private,
+            _ => true,
+        });
+        self.repo_page(request, Scope::Owner(org), wanted, |_, rows| rows)
     }
 
     fn repo_page<'a, T: Serialize>(
@@ -66,6 +71,6 @@ impl Forge {
     }
 }
 
-fn content(repo: &Repo) -> (RepoId, &str, bool) {
-    (repo.id, &repo.full_name, repo.archived)
+fn content(repo: &Repo) -> (RepoId, &str, bool, bool) {
+    (repo.id, &repo.full_name, repo.archived, repo.private)
 }

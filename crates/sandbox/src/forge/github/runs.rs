@@ -111,7 +111,8 @@ impl Forge {
     }
 
     fn run_content(&self, run: &Run) -> impl Hash {
-        (run.id, run.attempt, run.status, run.updated_at.as_second(), &self.repos[&run.repo].full_name)
+        let repo = &self.repos[&run.repo];
+        (run.id, run.attempt, run.status, run.updated_at.as_second(), &repo.full_name, repo.private)
     }
 
     /// Stands for the steps of running jobs, which are taken to move between any two requests.

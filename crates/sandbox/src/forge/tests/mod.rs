@@ -1,5 +1,7 @@
 mod gitea;
 mod github;
+mod holds;
+mod repos;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request};
