@@ -31,7 +31,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         };
         print(&paragraph(
             &format!("forge {}: ", forge.name),
-            &format!("{} for {}; {intake}", forge.url, forge.repos.join(", ")),
+            &format!("{} for {}; {intake}", forge.url, forge.describe_repos()),
         ))?;
         for pool in config.pools_of(forge) {
             print(&paragraph(&format!("  pool {}: ", pool.name), &describe(pool)))?;
@@ -52,6 +52,7 @@ fn describe(pool: &Pool) -> String {
     let limits = pool.limits();
     let traits = [
         Some(format!("runs-on [{}]", pool.labels.join(", "))),
+        pool.describe_repos().map(|repos| format!("repos {repos}")),
         Some(format!("up to {} of {}", count(pool.max_runners() as usize, "runner"), pool.size)),
         pool.max_size.map(|size| format!("by label up to {size}")),
         Some(format!("idle for {}, jobs for {}", span(limits.idle()), span(limits.job()))),

@@ -1,11 +1,18 @@
 //! Which pool serves a job, or why none does.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Forge, Pool, is_generic_label};
 use crate::repo::Repo;
 use crate::size::Size;
 use crate::text::nearest;
+
+/// The most labels that GitHub lets a runner have.
+const MAX_RUNNER_LABELS: usize = 100;
+/// The most text that a job's labels may add to the record of its runner.
+const MAX_EXTRA_LABEL_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Route<'a> {
@@ -18,6 +25,10 @@ pub struct Route<'a> {
 pub enum Refusal {
     #[error("the repository is not listed in `repos`")]
     Unlisted,
+    #[error("the repository is excluded by {exclusion:?} in the forge's `repos`")]
+    Excluded { exclusion: String },
+    #[error("the repository is not allowed in pool {pool}, whose `repos` {}", .exclusion.as_ref().map_or("does not list it".into(), |exclusion| format!("excludes it by {exclusion:?}")))]
+    NotInPool { pool: String, exclusion: Option<String> },
     #[error("the repository is public, and pool {pool} does not set allow_public")]
     Public { pool: String },
     #[error("the job asks for no label particular to a pool")]
@@ -30,6 +41,29 @@ pub enum Refusal {
     SizesOff { pool: String },
     #[error("the job needs {wanted}, but pool {pool} allows at most {limit}")]
     TooLarge { pool: String, wanted: Size, limit: Size },
+    #[error(
+        "the job's labels are too many or too long: a runner has at most {MAX_RUNNER_LABELS}, and at most {MAX_EXTRA_LABEL_BYTES} bytes of them beyond its pool's own"
+    )]
+    TooManyLabels,
+}
+
+impl Refusal {
+    /// Of several pools' refusals, the one that came nearest to serving the job is the most useful to tell.
+    fn distance(&self) -> u8 {
+        match self {
+            Self::TooLarge { .. } => 0,
+            Self::NotInPool { .. } => 2,
+            _ => 1,
+        }
+    }
+}
+
+/// Refuses a repository that the forge's `repos` leaves out.
+pub fn check_listed(forge: &Forge, repo: &Repo) -> Result<(), Refusal> {
+    if forge.lists(repo) {
+        return Ok(());
+    }
+    Err(forge.exclusion_of(repo).map_or(Refusal::Unlisted, |exclusion| Refusal::Excluded { exclusion }))
 }
 
 /// Of the pools that could serve the job, the smallest does.
@@ -40,25 +74,36 @@ pub fn route<'a>(
     public: bool,
     labels: &[String],
 ) -> Result<Route<'a>, Refusal> {
-    if !forge.lists(repo) {
-        return Err(Refusal::Unlisted);
-    }
+    check_listed(forge, repo)?;
     config
         .pools_of(forge)
         .filter(|pool| answers_to(pool, labels))
-        .map(|pool| {
-            if public && !pool.allow_public {
-                return Err(Refusal::Public { pool: pool.name.clone() });
-            }
-            Ok(Route { pool, size: size_for(pool, labels)? })
-        })
+        .map(|pool| route_to(pool, repo, public, labels))
         .min_by_key(|routed| {
-            routed
-                .as_ref()
-                .map(|route| (route.size, route.pool.labels.len()))
-                .map_err(|refusal| !matches!(refusal, Refusal::TooLarge { .. }))
+            routed.as_ref().map(|route| (route.size, route.pool.labels.len())).map_err(Refusal::distance)
         })
         .unwrap_or_else(|| Err(mismatch(config, forge, labels)))
+}
+
+fn route_to<'a>(pool: &'a Pool, repo: &Repo, public: bool, labels: &[String]) -> Result<Route<'a>, Refusal> {
+    if !pool.lists(repo) {
+        return Err(Refusal::NotInPool { pool: pool.name.clone(), exclusion: pool.exclusion_of(repo) });
+    }
+    if !pool.admits(repo, public) {
+        return Err(Refusal::Public { pool: pool.name.clone() });
+    }
+    if !labels_fit(pool, labels) {
+        return Err(Refusal::TooManyLabels);
+    }
+    Ok(Route { pool, size: size_for(pool, labels)? })
+}
+
+/// A runner carries its pool's labels and every other spelling that its job uses, since Gitea minds the case.
+fn labels_fit(pool: &Pool, labels: &[String]) -> bool {
+    let own = pool.runner_labels();
+    let extra: BTreeSet<_> = labels.iter().filter(|label| !own.contains(label)).collect();
+    own.len() + extra.len() <= MAX_RUNNER_LABELS
+        && extra.iter().map(|label| label.len()).sum::<usize>() <= MAX_EXTRA_LABEL_BYTES
 }
 
 fn is_size_label(label: &str) -> bool {

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 pub const INCLUDED_DISK_GIB: u32 = 20;
 pub const MAX_DISK_GIB: u32 = 200;
 
+/// A size label is stored with its runner as the workflow spelt it, so it has to be short.
+const MAX_SIZE_LABEL_BYTES: usize = 24;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Size {
     /// 1,024 units to a vCPU.
@@ -52,6 +55,9 @@ impl Size {
     /// This size raised to what a label such as `cpu-4`, `memory-16gb` or `disk-100gb` asks for.
     /// `None` if it is not a size label.
     pub fn raised_by(self, label: &str) -> Option<Self> {
+        if label.len() > MAX_SIZE_LABEL_BYTES || !label.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return None;
+        }
         let label = label.to_ascii_lowercase();
         let (resource, amount) = label.split_once('-')?;
         Some(match resource {

@@ -87,6 +87,24 @@ pub fn refused(refusal: &Refusal, input: Input<'_>) -> Verdict {
         Refusal::Unlisted => {
             ("unlisted_repository", format!("Add it to `repos` under [forges.{forge}] and deploy."))
         }
+        Refusal::Excluded { exclusion } => (
+            "excluded_repository",
+            format!("To serve it, remove {exclusion:?} from `repos` under [forges.{forge}] and deploy."),
+        ),
+        Refusal::NotInPool { pool, exclusion } => {
+            let change = match exclusion {
+                Some(exclusion) => format!("remove {exclusion:?} from"),
+                None => "add the repository to".into(),
+            };
+            (
+                "not_allowed_in_pool",
+                format!("Set `runs-on` to another pool's labels, or {change} `repos` under [pools.{pool}] and deploy."),
+            )
+        }
+        Refusal::TooManyLabels => (
+            "too_many_labels",
+            "Keep the pool's labels and at most one size label each for cpu, memory and disk in `runs-on`, and push.".into(),
+        ),
         Refusal::Public { pool } => (
             "public_repository",
             format!(

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::error::{Problem, require};
+use super::repos::Pattern;
 use super::{Config, Forge, ForgeKind, Pool, ScopeLevel, Stack, is_generic_label};
 
 fn made_of(text: &str, longest: usize, extra: &str) -> bool {
@@ -165,13 +166,8 @@ fn scope(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
     match pool.scope {
         ScopeLevel::Repository => {}
         ScopeLevel::Organization => {
-            let whole = |owner: &&str| forge.repos.contains(&format!("{owner}/*"));
-            if let Some(owner) = forge.owner_patterns().find(|owner| !whole(owner)) {
-                let message = format!(
-                    "an organisation's runners serve all its repositories, but forge {} lists only some; list \"{owner}/*\" or remove this key",
-                    forge.name
-                );
-                return Err(Problem::at("scope", message));
+            for pattern in pool.served() {
+                serves_whole_scope(pool, forge, &Pattern::all_of(pattern.owner()))?;
             }
         }
         ScopeLevel::Instance => {
@@ -180,22 +176,46 @@ fn scope(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
                 "scope",
                 "only Gitea has instance scope; use \"organization\"",
             )?;
-            require(
-                forge.repos.iter().any(|pattern| pattern == "*/*"),
-                "scope",
-                "an instance's runners serve every repository; list \"*/*\" in `repos` or remove this key",
-            )?;
+            serves_whole_scope(pool, forge, &Pattern::all_of("*"))?;
         }
     }
     let narrow = pool.scope == ScopeLevel::Repository;
     let needs_narrow = "needs repository scope: in a wider one the forge chooses whose job a runner takes";
-    require(narrow || !pool.fair_share, "fair_share", needs_narrow)?;
+    require(narrow || pool.written_fair_share != Some(true), "fair_share", needs_narrow)?;
     require(narrow || pool.max_runners_per_repo.is_none(), "max_runners_per_repo", needs_narrow)?;
     require(
         pool.runner_group_id.is_none() || (forge.kind == ForgeKind::Github && !narrow),
         "runner_group_id",
         "runner groups exist only on GitHub, with scope = \"organization\"",
     )
+}
+
+/// The forge gives a runner any job within its scope, so neither list may leave out a repository in `reach`.
+fn serves_whole_scope(pool: &Pool, forge: &Forge, reach: &Pattern) -> Result<(), Problem> {
+    let cause = match pool.scope {
+        ScopeLevel::Instance => "an instance's runners serve every repository",
+        _ => "an organisation's runners serve all its repositories",
+    };
+    // No runner registers with an organisation that is excluded whole.
+    let is_harmless = |exclusion: &Pattern| {
+        pool.scope == ScopeLevel::Organization && exclusion.covers(&Pattern::all_of(exclusion.owner()))
+    };
+    for (whose, list) in [(format!("forge {}", forge.name), &forge.list), ("this pool".into(), &pool.list)] {
+        require(
+            list.includes_all(reach),
+            "scope",
+            format!(
+                "{cause}, but {whose} lists only some; list \"{reach}\" in its `repos` or remove this key"
+            ),
+        )?;
+        let mut exclusions = list.excluded.iter().filter(|exclusion| !is_harmless(exclusion));
+        if let Some(exclusion) = exclusions.find(|exclusion| exclusion.intersect(reach).is_some()) {
+            let message =
+                format!("{cause}, but {whose} excludes \"{exclusion}\"; remove that exclusion or this key");
+            return Err(Problem::at("scope", message));
+        }
+    }
+    Ok(())
 }
 
 fn task(pool: &Pool) -> Result<(), Problem> {
@@ -287,6 +307,11 @@ impl Config {
             for pool in self.pools_of(forge) {
                 if pool.scope != ScopeLevel::Repository && !pool.allow_public {
                     warnings.push(format!("pool {} launches nothing for public repositories, but the forge may still give their jobs to its runners; use repository scope if any repository in reach is public", pool.name));
+                }
+                if (pool.task_role.is_some() || !pool.secrets.is_empty())
+                    && let Some(wildcard) = pool.served().iter().find(|pattern| pattern.as_repo().is_none())
+                {
+                    warnings.push(format!("pool {} has a task_role or secrets, which the jobs of every repository that matches the wildcard \"{wildcard}\" can use; name the repositories in the pool's `repos`", pool.name));
                 }
                 if pool.docker && pool.image.is_none() {
                     warnings.push(format!("pool {} starts a Docker daemon, which the default image is not equipped for; set `image` to one that is (docs/docker.md)", pool.name));

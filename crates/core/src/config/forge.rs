@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use url::Url;
-use wildmatch::WildMatch;
 
 use super::error::{Problem, require};
+use super::repos::{Pattern, RepoList};
 use super::{check, values};
 use crate::repo::Repo;
 use crate::time::seconds;
@@ -45,7 +45,8 @@ pub struct Forge {
     /// The address of the web interface, with no slash at the end.
     #[serde(default)]
     pub url: String,
-    /// Patterns in lower case, where `*` stands for any run of characters.
+    /// The including patterns in lower case, where `*` stands for any run of characters. They say where to
+    /// look for repositories; `lists` says which of those are served.
     #[serde(deserialize_with = "values::list")]
     pub repos: Vec<String>,
     /// False for a forge that cannot reach AWS, which is then scanned several times a minute.
@@ -59,7 +60,7 @@ pub struct Forge {
     #[serde(skip)]
     pub api_url: String,
     #[serde(skip)]
-    patterns: Vec<WildMatch>,
+    pub(super) list: RepoList,
 }
 
 fn yes() -> bool {
@@ -68,20 +69,27 @@ fn yes() -> bool {
 
 impl Forge {
     pub fn lists(&self, repo: &Repo) -> bool {
-        self.patterns.iter().any(|pattern| pattern.matches(repo.as_str()))
+        self.list.contains(repo)
     }
 
-    /// Whether any pattern can match a repository of `owner`.
+    /// The `!` entry of `repos` that takes `repo` off the list.
+    pub fn exclusion_of(&self, repo: &Repo) -> Option<String> {
+        self.list.exclusion_of(repo).filter(|_| self.list.includes(repo)).map(|pattern| format!("!{pattern}"))
+    }
+
+    /// Whether the list can contain a repository of `owner`.
     pub fn lists_owner(&self, owner: &str) -> bool {
-        self.owner_patterns().any(|pattern| WildMatch::new(pattern).matches(&owner.to_ascii_lowercase()))
+        self.list.contains_any(&Pattern::all_of(&owner.to_ascii_lowercase()))
     }
 
-    /// Whether a pattern of one covers a pattern of the other, on the same server.
+    /// The whole of `repos`, exclusions too, for people to read.
+    pub fn describe_repos(&self) -> String {
+        self.list.to_string()
+    }
+
+    /// Whether both list some repository of the same server.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
-        let covers = |one: &Self, other: &Self| {
-            other.repos.iter().any(|repos| one.patterns.iter().any(|pattern| pattern.matches(repos)))
-        };
-        self.url == other.url && (covers(self, other) || covers(other, self))
+        self.url == other.url && !self.list.shared_with(&other.list).is_empty()
     }
 
     /// The part of each pattern before its slash.
@@ -105,31 +113,13 @@ impl Forge {
     pub(super) fn resolve(&mut self, name: &str) -> Result<(), Problem> {
         self.name = check::name(name)?;
         self.resolve_urls()?;
+        self.list = RepoList::parse(&self.repos)?;
+        self.repos = self.list.in_effect().map(Pattern::to_string).collect();
         require(
             !self.repos.is_empty(),
             "repos",
-            "list at least one repository, such as \"acme/widgets\" or \"acme/*\"",
+            "list at least one repository that no `!` entry excludes, such as \"acme/widgets\" or \"acme/*\"",
         )?;
-        for pattern in &mut self.repos {
-            *pattern = pattern.trim_end_matches('/').to_ascii_lowercase();
-            if pattern == "*" {
-                *pattern = "*/*".into();
-            }
-            // Not repeated, since an address to clone from may hold a token.
-            require(
-                !pattern.contains([':', '@']),
-                "repos",
-                "give names such as \"acme/widgets\", not addresses",
-            )?;
-            require(
-                Repo::new(&pattern.replace('*', "x")).is_ok() && !pattern.ends_with(".git"),
-                "repos",
-                format!(
-                    "{pattern:?} is not a repository or pattern; write it like \"acme/widgets\" or \"acme/*\""
-                ),
-            )?;
-        }
-        self.patterns = self.repos.iter().map(|pattern| WildMatch::new(pattern)).collect();
         require(
             (seconds(2)..=seconds(60)).contains(&self.scan_interval()),
             "scan_interval",

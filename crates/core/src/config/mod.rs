@@ -4,6 +4,7 @@ mod check;
 mod error;
 mod forge;
 mod pool;
+mod repos;
 mod schedule;
 pub(crate) mod values;
 

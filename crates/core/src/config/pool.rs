@@ -7,6 +7,7 @@ use serde::Deserialize;
 use wildmatch::WildMatch;
 
 use super::error::{Problem, require};
+use super::repos::{Pattern, RepoList};
 use super::{Forge, ForgeKind, Schedule, check, values};
 use crate::repo::{Repo, Scope};
 use crate::runner::Limits;
@@ -62,6 +63,8 @@ pub struct Pool {
     pub forge: String,
     #[serde(deserialize_with = "values::list")]
     pub labels: Vec<String>,
+    #[serde(deserialize_with = "values::some_list")]
+    repos: Option<Vec<String>>,
     #[serde(deserialize_with = "values::word")]
     pub scope: ScopeLevel,
     #[serde(deserialize_with = "values::flag")]
@@ -72,8 +75,8 @@ pub struct Pool {
     max_runners: Option<u32>,
     #[serde(deserialize_with = "values::some_number")]
     pub max_runners_per_repo: Option<u32>,
-    #[serde(deserialize_with = "values::flag")]
-    pub fair_share: bool,
+    #[serde(rename = "fair_share", deserialize_with = "values::some_flag")]
+    pub(super) written_fair_share: Option<bool>,
 
     #[serde(deserialize_with = "values::cpu")]
     cpu: Option<u32>,
@@ -127,6 +130,16 @@ pub struct Pool {
     /// Where warm runners register. `None` without them.
     #[serde(skip)]
     pub warm_scope: Option<Scope>,
+    /// Whether repositories take turns when the pool is full. Otherwise the oldest job goes first.
+    #[serde(skip)]
+    pub fair_share: bool,
+    /// The pool's own `repos`. It includes everything unless it has an including pattern.
+    #[serde(skip)]
+    pub(super) list: RepoList,
+    #[serde(skip)]
+    forge_list: RepoList,
+    #[serde(skip)]
+    runner_labels: Vec<String>,
 }
 
 /// Labels that say nothing about which runners are meant.
@@ -164,17 +177,50 @@ impl Pool {
         }
     }
 
+    /// Whether both the forge's `repos` and the pool's allow `repo`.
+    pub fn lists(&self, repo: &Repo) -> bool {
+        self.forge_list.contains(repo) && self.list.contains(repo)
+    }
+
+    /// Whether a job of `repo` may run in this pool.
+    pub fn admits(&self, repo: &Repo, public: bool) -> bool {
+        self.lists(repo) && (self.allow_public || !public)
+    }
+
+    /// The `!` entry of the pool's own `repos` that matches `repo`.
+    pub fn exclusion_of(&self, repo: &Repo) -> Option<String> {
+        self.list.exclusion_of(repo).map(|pattern| format!("!{pattern}"))
+    }
+
+    /// The pool's own `repos` for people to read, if it has the key.
+    pub fn describe_repos(&self) -> Option<String> {
+        self.repos.as_ref().map(|written| written.join(", ").to_ascii_lowercase())
+    }
+
+    /// Patterns for the repositories that the pool serves, some of which an exclusion may take away.
+    pub(super) fn served(&self) -> Vec<Pattern> {
+        self.list.shared_with(&self.forge_list)
+    }
+
+    /// Every label that the pool offers: its own, then those that are true of all its runners anyway.
+    pub fn runner_labels(&self) -> Vec<String> {
+        self.runner_labels.clone()
+    }
+
     /// Whether the pool lists `label`, or it is true of all its runners anyway.
     pub fn offers(&self, label: &str) -> bool {
         self.labels.iter().any(|own| own.eq_ignore_ascii_case(label)) || self.implies(label)
     }
 
     pub(super) fn implies(&self, label: &str) -> bool {
-        let implied: &[&str] = match self.architecture {
+        self.implied_labels().iter().any(|own| own.eq_ignore_ascii_case(label))
+    }
+
+    fn implied_labels(&self) -> &'static [&'static str] {
+        match self.architecture {
             Architecture::X86_64 => &["self-hosted", "linux", "x64", "x86_64", "amd64"],
             Architecture::Arm64 => &["self-hosted", "linux", "arm64", "aarch64"],
-        };
-        implied.iter().any(|own| own.eq_ignore_ascii_case(label))
+        }
     }
 
     /// The smallest size of at least `wanted` that this pool's capacity offers.
@@ -192,10 +238,45 @@ impl Pool {
         let forge = forge
             .ok_or_else(|| Problem::at("forge", format!("name one of the forges in this file: {known}")))?;
         self.forge.clone_from(&forge.name);
+        self.fair_share = self.written_fair_share.unwrap_or(true);
+        self.resolve_repos(forge)?;
         self.resolve_sizes()?;
         self.check_timeouts()?;
         check::pool(self, forge)?;
+        self.resolve_runner_labels(forge.kind);
         self.resolve_warm_scope(forge)
+    }
+
+    fn resolve_repos(&mut self, forge: &Forge) -> Result<(), Problem> {
+        require(
+            self.repos.as_ref().is_none_or(|written| !written.is_empty()),
+            "repos",
+            "list at least one repository, or remove this key to serve all of the forge's",
+        )?;
+        self.list = RepoList::parse(self.repos.as_deref().unwrap_or_default())?;
+        self.forge_list = forge.list.clone();
+        let never_included = self.list.included.iter().find(|pattern| !forge.list.contains_any(pattern));
+        // A misspelt exclusion would let in the repository that it was meant to keep out.
+        let never_excluded = self.list.excluded.iter().find(|pattern| !forge.list.includes_any(pattern));
+        if let Some(pattern) = never_included.or(never_excluded) {
+            let message = format!(
+                "\"{pattern}\" matches nothing that forge {} lists ({}); correct it, or list it there too",
+                forge.name, forge.list
+            );
+            return Err(Problem::at("repos", message));
+        }
+        if self.list.included.is_empty() {
+            self.list.included.push(Pattern::all_of("*"));
+        }
+        require(!self.served().is_empty(), "repos", "its `!` entries exclude every repository; remove one")
+    }
+
+    fn resolve_runner_labels(&mut self, kind: ForgeKind) {
+        for label in self.labels.iter().map(String::as_str).chain(self.implied_labels().iter().copied()) {
+            if !self.runner_labels.iter().any(|own| kind.same_label(own, label)) {
+                self.runner_labels.push(label.into());
+            }
+        }
     }
 
     fn resolve_sizes(&mut self) -> Result<(), Problem> {
@@ -271,13 +352,14 @@ impl Pool {
                 "has no effect without warm_runners",
             );
         }
-        let only = |pattern: &str| forge.repos.iter().all(|other| other == pattern);
-        let first = &forge.repos[0];
+        let served = self.served();
+        let first = &served[0];
         self.warm_scope = match self.scope {
-            ScopeLevel::Repository => Repo::new(first).ok().filter(|_| only(first)).map(Scope::Repo),
-            ScopeLevel::Organization => first
-                .strip_suffix("/*")
-                .filter(|org| only(first) && !org.contains('*'))
+            ScopeLevel::Repository => {
+                first.as_repo().filter(|_| served.iter().all(|other| other == first)).map(Scope::Repo)
+            }
+            ScopeLevel::Organization => Some(first.owner())
+                .filter(|org| !org.contains('*') && served.iter().all(|other| other.owner() == *org))
                 .map(|org| Scope::Org(org.into())),
             ScopeLevel::Instance => Some(Scope::Instance),
         };
@@ -290,9 +372,8 @@ impl Pool {
             self.warm_scope.is_some(),
             "warm_runners",
             format!(
-                "a warm runner registers before any job says where, so it needs one scope that covers all of forge {}: \
-                 list a single repository, or set scope = \"organization\" with repos = [\"ORG/*\"]{or_instance}",
-                forge.name
+                "a warm runner registers before any job says where, so it needs one scope that covers all that the pool serves: \
+                 give the pool's `repos` a single repository, or set scope = \"organization\" with repos = [\"ORG/*\"]{or_instance}"
             ),
         )
     }

@@ -201,3 +201,78 @@ fn repositories_that_strangers_can_add_or_that_are_listed_twice_get_a_warning() 
     assert!(warnings(second("acme/widgets")).contains("gets two runners"));
     assert!(!warnings(second("octo/widgets")).contains("gets two runners"));
 }
+
+/// A Gitea forge with `repos`, and one pool with `keys`.
+fn on_gitea(repos: &str, keys: &str) -> Result<Config, ConfigError> {
+    let forge = format!("[forges.gitea]\nkind = 'gitea'\nurl = 'https://git.example.com'\nrepos = {repos}");
+    Config::parse("muster.toml", &format!("{forge}\n[pools.linux]\nlabels = 'fargate'\n{keys}"))
+}
+
+#[test]
+fn a_list_that_cannot_match_is_refused() {
+    for (repos, keys, key, hint) in [
+        ("['!acme/sandbox']", "", "forges.gitea.repos", "at least one"),
+        ("['acme/a', '!acme/*']", "", "forges.gitea.repos", "at least one"),
+        ("['acme/*', '!']", "", "forges.gitea.repos", "not a repository"),
+        ("['acme/*', '!!acme/a']", "", "forges.gitea.repos", "not a repository"),
+        ("'acme/*'", "repos = []", "pools.linux.repos", "remove this key"),
+        ("'acme/*'", "repos = 'octo/*'", "pools.linux.repos", "matches nothing"),
+        ("'acme/*'", "repos = '!acne/sandbox'", "pools.linux.repos", "matches nothing"),
+        ("'acme/api-*'", "repos = 'acme/web-*'", "pools.linux.repos", "matches nothing"),
+        ("['acme/*', '!acme/old-*']", "repos = '*/old-api'", "pools.linux.repos", "matches nothing"),
+        ("'acme/*'", "repos = '!acme/*'", "pools.linux.repos", "every repository"),
+    ] {
+        let error = on_gitea(repos, keys).unwrap_err();
+        assert!(error.key == key && error.message.contains(hint), "{repos} {keys}: {error}");
+    }
+    assert!(on_gitea("'acme/api-*'", "repos = '*/*-prod'").is_ok(), "acme/api-prod matches both");
+}
+
+#[test]
+fn a_wider_scope_is_refused_where_either_list_leaves_out_part_of_it() {
+    for (repos, keys, is_valid) in [
+        ("['acme/*', '!acme/sandbox']", "scope = 'org'", false),
+        ("['acme/*', '!*/sandbox']", "scope = 'org'", false),
+        ("'acme/*'", "scope = 'org'\nrepos = 'acme/api-*'", false),
+        ("'acme/*'", "scope = 'org'\nrepos = '!acme/sandbox'", false),
+        ("['*/*', '!octo/*']", "scope = 'instance'", false),
+        ("'*/*'", "scope = 'instance'\nrepos = 'acme/*'", false),
+        ("['*/*', '!octo/*']", "scope = 'org'", true),
+        ("['acme/*', 'octo/a', 'other/*', '!other/a']", "scope = 'org'\nrepos = 'acme/*'", true),
+    ] {
+        let key = on_gitea(repos, keys).err().map(|error| error.key);
+        assert_eq!(key.as_deref(), (!is_valid).then_some("pools.linux.scope"), "{repos} {keys}");
+    }
+}
+
+#[test]
+fn warm_runners_register_where_the_pools_own_list_says() {
+    let scope = |keys| on_gitea("'*/*'", keys).unwrap().pools["linux"].warm_scope.clone().unwrap();
+    assert_eq!(scope("warm_runners = 1\nrepos = 'acme/widgets'").to_string(), "acme/widgets");
+    assert_eq!(scope("warm_runners = 1\nrepos = 'acme/*'\nscope = 'org'"), Scope::Org("acme".into()));
+}
+
+#[test]
+fn a_role_or_secrets_within_reach_of_a_wildcard_get_a_warning() {
+    let role = "task_role = 'arn:aws:iam::123456789012:role/deploy'";
+    let secrets = "secrets.KEY = 'arn:aws:ssm:us-east-1:123456789012:parameter/key'";
+    for keys in [role, secrets] {
+        let warnings = |more| on_gitea("'acme/*'", &format!("{keys}\n{more}")).unwrap().warnings();
+        assert!(warnings("")[0].contains("wildcard \"acme/*\""));
+        assert_eq!(warnings("repos = 'acme/deploy'"), [""; 0]);
+    }
+}
+
+#[test]
+fn repositories_take_turns_unless_the_pool_says_otherwise() {
+    assert!(pool("").fair_share && pool("scope = 'org'").fair_share);
+    assert!(!pool("fair_share = false").fair_share);
+    assert_eq!(error(&format!("{HEAD}scope = 'org'\nfair_share = true")).key, "pools.linux.fair_share");
+}
+
+#[test]
+fn a_runner_has_every_label_that_its_pool_offers() {
+    assert_eq!(pool("").runner_labels(), ["fargate", "self-hosted", "linux", "x64", "x86_64", "amd64"]);
+    let config = github_with("[pools.arm]\nlabels = ['Linux', 'arm-ci', 'ARM-CI']\narchitecture = 'arm64'");
+    assert_eq!(config.pools["arm"].runner_labels(), ["Linux", "arm-ci", "self-hosted", "arm64", "aarch64"]);
+}

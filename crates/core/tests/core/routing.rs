@@ -1,3 +1,4 @@
+use muster_core::config::Config;
 use muster_core::repo::Repo;
 use muster_core::route::{Refusal, route};
 use muster_core::size::Size;
@@ -83,6 +84,73 @@ fn size_labels_round_up_within_the_pools_limits() {
         assert!(matches!(size(over), Err(Refusal::TooLarge { .. })), "{over:?}");
     }
     assert!(matches!(size(&["open", "cpu-4"]), Err(Refusal::SizesOff { .. })));
+}
+
+/// A forge with `repos`, and `pools` after it.
+fn listing(repos: &str, pools: &str) -> Config {
+    Config::parse("muster.toml", &format!("[forges.github]\nkind = 'github'\nrepos = {repos}\n{pools}"))
+        .unwrap()
+}
+
+fn pool_for(config: &Config, repo: &str, labels: &[String]) -> Result<String, Refusal> {
+    route(config, &config.forges["github"], &Repo::new(repo).unwrap(), false, labels)
+        .map(|route| route.pool.name.clone())
+}
+
+#[test]
+fn an_exclusion_wins_wherever_it_stands_and_is_told_from_an_unlisted_repository() {
+    for repos in ["['acme/*', 'acme/sandbox', '!Acme/Sand*']", "['! acme/sand*/', 'acme/sandbox', 'acme/*']"]
+    {
+        let config = listing(repos, "[pools.linux]\nlabels = 'fargate'");
+        let routed = |repo| pool_for(&config, repo, &strings(&["fargate"]));
+        assert_eq!(routed("acme/widgets").unwrap(), "linux");
+        assert_eq!(routed("acme/Sandbox"), Err(Refusal::Excluded { exclusion: "!acme/sand*".into() }));
+        assert_eq!(routed("octo/sandbox"), Err(Refusal::Unlisted));
+        assert_eq!(config.forges["github"].repos, ["acme/*"]);
+    }
+}
+
+#[test]
+fn a_pools_list_narrows_its_forges() {
+    let config = listing(
+        "['acme/*', '!acme/api-old']",
+        "[pools.deploy]\nlabels = ['deploy', 'ecs']\nrepos = '*/api-*'\ncpu = 1\n\
+         [pools.linux]\nlabels = ['fargate', 'ecs']\nrepos = '!acme/sandbox'",
+    );
+    let routed = |repo, label| pool_for(&config, repo, &strings(&[label]));
+    let not_in = |pool: &str, exclusion: Option<&str>| {
+        Err(Refusal::NotInPool { pool: pool.into(), exclusion: exclusion.map(String::from) })
+    };
+    assert_eq!(routed("acme/api-v2", "deploy").unwrap(), "deploy");
+    assert_eq!(routed("acme/widgets", "deploy"), not_in("deploy", None));
+    assert_eq!(routed("acme/widgets", "ecs").unwrap(), "linux", "the smaller pool is not open to it");
+    assert_eq!(routed("acme/sandbox", "fargate"), not_in("linux", Some("!acme/sandbox")));
+
+    let admits = |repo, public| config.pools["deploy"].admits(&Repo::new(repo).unwrap(), public);
+    assert!(admits("acme/api-v2", false) && !admits("acme/api-v2", true));
+    assert!(!admits("octo/api-v2", false) && !admits("acme/api-old", false), "it never widens the forge's");
+}
+
+#[test]
+fn a_size_label_is_short_plain_text() {
+    let padded = format!("cpu-{}4", "0".repeat(30));
+    for label in ["cpu-4\u{3000}", "cpu- 4", "memory-16 gb", "cpu-4\n", &padded] {
+        assert!(matches!(pool(&["fargate", label]), Err(Refusal::UnknownLabel { .. })), "{label:?}");
+    }
+}
+
+#[test]
+fn a_job_may_not_swell_its_runner_with_labels() {
+    let config = github_with(POOLS);
+    let with = |count: usize, width: usize| {
+        let sizes = (1..=count).map(|number| format!("cpu-0.{number:0width$}"));
+        pool_for(&config, "acme/widgets", &sizes.chain(["fargate".into()]).collect::<Vec<_>>())
+    };
+    assert!(with(64, 10).is_ok(), "64 labels of 16 bytes");
+    assert_eq!(with(65, 10), Err(Refusal::TooManyLabels));
+    assert!(with(94, 2).is_ok(), "the pool offers 6 labels");
+    assert_eq!(with(95, 2), Err(Refusal::TooManyLabels));
+    assert!(pool(&["FARGATE"; 100]).is_ok(), "a repeated label counts once");
 }
 
 proptest! {

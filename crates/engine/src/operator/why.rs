@@ -8,7 +8,7 @@ use muster_core::link::Link;
 use muster_core::notes::ScanReport;
 use muster_core::plan::{Wait, plan};
 use muster_core::repo::Repo;
-use muster_core::route::{Refusal, route};
+use muster_core::route::{check_listed, route};
 use muster_core::runner::{Purpose, Runner};
 use muster_core::time::{Time, hours, minutes};
 use muster_core::verdict::{Case, Verdict, judge, refused};
@@ -56,8 +56,8 @@ pub struct JobRow {
 impl Dispatcher {
     pub(super) async fn why(&self, link: &Link, deployment: &Deployment) -> Result<Why, Unanswered> {
         let repo = link.repo.clone();
-        if !self.forge().lists(&repo) {
-            let verdict = refused(&Refusal::Unlisted, self.picture().await?.input());
+        if let Err(refusal) = check_listed(self.forge(), &repo) {
+            let verdict = refused(&refusal, self.picture().await?.input());
             return Ok(Why {
                 verdict,
                 repo,
