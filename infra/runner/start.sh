@@ -263,6 +263,8 @@ rm credential
 [ "$(id -u)" = 0 ] || sudo='sudo -n'
 [ -w "${HOME-}" ] || export HOME="$dir"
 
+# A task definition's variables outrank those of a task's own file, so the file uses another name.
+MUSTER_IDLE_TIMEOUT=${MUSTER_SHORT_IDLE_TIMEOUT:-${MUSTER_IDLE_TIMEOUT-}}
 for seconds in "${MUSTER_CONNECT_TIMEOUT-}" "${MUSTER_IDLE_TIMEOUT-}" "${MUSTER_JOB_TIMEOUT-}"; do
   case $seconds in '' | *[!0-9]* | 0?*)
     finish $CANNOT_START "could not start: MUSTER_CONNECT_TIMEOUT, MUSTER_IDLE_TIMEOUT and MUSTER_JOB_TIMEOUT must be whole seconds" ;;

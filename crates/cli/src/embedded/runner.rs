@@ -20,7 +20,9 @@ pub mod exit {
 /// The task's variables set the idle timeout, and its SIGTERM cancels the job.
 pub async fn run(container: &Container, options: RunnerOptions) -> i32 {
     let Ok(credential) = credential(container) else { return exit::CANNOT_START };
-    let idle_seconds = container.environment.get("MUSTER_IDLE_TIMEOUT").and_then(|text| text.parse().ok());
+    let idle_seconds = ["MUSTER_SHORT_IDLE_TIMEOUT", "MUSTER_IDLE_TIMEOUT"]
+        .into_iter()
+        .find_map(|name| container.environment.get(name)?.parse().ok());
     let (signal, stop) = watch::channel(false);
     let options = RunnerOptions {
         idle_timeout: idle_seconds.map(Duration::from_secs),

@@ -45,6 +45,7 @@ fn bad_settings_cannot_start() {
         ("MUSTER_RUNNER_KIND", "gitlab"),
         ("MUSTER_JOB_TIMEOUT", "5m"),
         ("MUSTER_IDLE_TIMEOUT", ""),
+        ("MUSTER_SHORT_IDLE_TIMEOUT", "soon"),
         ("TMPDIR", "/proc"),
     ] {
         play(&[Gitea], |setup| drop(setup.env(name, value).start("online; job").ends(81, name)));
@@ -119,6 +120,19 @@ fn an_idle_github_runner_retires() {
         task.pass(IDLE_TIMEOUT);
         task.pass(1);
         assert!(task.ends(80, "no job came in 200 s").contains("got INT"));
+    });
+}
+
+#[test]
+fn a_short_idle_timeout_replaces_the_pools() {
+    play(BOTH, |setup| {
+        let freeze = if setup.kind == GitHub { 1 } else { 4 };
+        let mut task = setup.env("MUSTER_SHORT_IDLE_TIMEOUT", "30").start(IDLES);
+        for seconds in [30, freeze, 1] {
+            task.pass(seconds);
+        }
+        task.ends(80, "no job came in 30 s");
+        assert_eq!(task.timers(IDLE_TIMEOUT), 0);
     });
 }
 
