@@ -12,7 +12,7 @@ use muster_core::repo::Scope;
 use muster_core::time::{Time, hours, minutes, seconds};
 use serde::de::DeserializeOwned;
 
-use super::Rations;
+use super::ScanBudget;
 use super::app::{Installations, app_jwt};
 use super::runners::RegistrationTokens;
 use crate::bucket::Bucket;
@@ -55,7 +55,7 @@ pub(super) struct Call<'a> {
     pub caller: As<'a>,
     pub body: Option<&'a serde_json::Value>,
     pub etag: Option<&'a str>,
-    pub rations: Option<&'a Rations>,
+    pub budget: Option<&'a ScanBudget>,
 }
 
 /// A 2xx or 304.
@@ -122,7 +122,7 @@ impl Api {
         caller: As<'_>,
         body: Option<&serde_json::Value>,
     ) -> Result<Reply> {
-        self.call(Call { method: &method, url: &self.url(path), caller, body, etag: None, rations: None })
+        self.call(Call { method: &method, url: &self.url(path), caller, body, etag: None, budget: None })
             .await
     }
 
@@ -244,15 +244,15 @@ impl Api {
                 "the stored token has characters that no token has; run `muster connect`",
             )
         })?;
-        let timeout = call.rations.map_or(self.timeout, |rations| {
-            self.timeout.min(rations.until.since(self.clock.now()) + seconds(2))
+        let timeout = call.budget.map_or(self.timeout, |budget| {
+            self.timeout.min(budget.until.since(self.clock.now()) + seconds(2))
         });
         let response = match tokio::time::timeout(timeout, self.transport.send(request)).await {
             Ok(sent) => sent.map_err(|why| failed(Failure::Unknown, &why))?,
             Err(_) => return Err(failed(Failure::Unknown, &format!("no answer in {timeout:.0?}"))),
         };
         if let Some(name) = account {
-            self.meter(name, &response, call.rations.is_some());
+            self.meter(name, &response, call.budget.is_some());
         }
         Ok(Reply { method: call.method.clone(), url: call.url.into(), response })
     }
@@ -297,8 +297,8 @@ impl Api {
             ));
         }
         let points = if call.method == Method::GET { 1 } else { WRITE_POINTS };
-        match call.rations {
-            Some(rations) if !account.lets_scan(rations.queued_jobs, now) || !rations.take(points, now) => {
+        match call.budget {
+            Some(budget) if !account.lets_scan(budget.queued_jobs, now) || !budget.take(points, now) => {
                 Err((Failure::Yielded, "not sent: left for a later scan"))
             }
             _ => Ok(()),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::pager::Page;
 use super::wire::WireJob;
-use super::{Api, As, Gap, Listing, Rations, Reply, Run};
+use super::{Api, As, Gap, Listing, Reply, Run, ScanBudget};
 use crate::error::Result;
 
 /// A run of any of these can hold a queued job. The first two nearly always do the holding.
@@ -36,10 +36,10 @@ impl NewestRuns {
 
 impl Api {
     /// `None` if the forge answers 404.
-    pub async fn job(&self, repo: &Repo, id: u64, rations: Option<&Rations>) -> Result<Option<Sighting>> {
+    pub async fn job(&self, repo: &Repo, id: u64, budget: Option<&ScanBudget>) -> Result<Option<Sighting>> {
         let scope = Scope::Repo(repo.clone());
         let url = self.url(&format!("/repos/{repo}/actions/jobs/{id}"));
-        match self.fetch(&url, As::Owner(&scope), rations, Reply::json::<WireJob>).await {
+        match self.fetch(&url, As::Owner(&scope), budget, Reply::json::<WireJob>).await {
             Ok(fetched) => Ok(Some(fetched.content.sighting(repo))),
             Err(error) if error.has_status(&[404, 410]) => Ok(None),
             Err(error) => Err(error),
@@ -50,42 +50,42 @@ impl Api {
         &self,
         repo: &Repo,
         run_id: u64,
-        rations: Option<&Rations>,
+        budget: Option<&ScanBudget>,
     ) -> Listing<Sighting> {
         let (path, scope) = (format!("/repos/{repo}/actions/runs/{run_id}/jobs"), Scope::Repo(repo.clone()));
-        let mut listing: Listing<WireJob> = self.list(&path, As::Owner(&scope), rations).await;
+        let mut listing: Listing<WireJob> = self.list(&path, As::Owner(&scope), budget).await;
         // A cancellation between two pages leaves the count alone, and the earlier page out of date.
         let cancelled = listing.items.iter().any(|job| job.conclusion.as_deref() == Some("cancelled"));
         if listing.pages > 1 && cancelled && listing.items.iter().any(|job| job.status == "queued") {
-            listing = self.list(&path, As::Owner(&scope), rations).await;
+            listing = self.list(&path, As::Owner(&scope), budget).await;
         }
         listing.filter_map(|job| Some(job.sighting(repo)))
     }
 
     /// Gitea only. With all live statuses in one list, a job that starts does not shift the pages.
-    pub async fn live_jobs(&self, scope: &Scope, rations: Option<&Rations>) -> Listing<Sighting> {
+    pub async fn live_jobs(&self, scope: &Scope, budget: Option<&ScanBudget>) -> Listing<Sighting> {
         let path = format!("{}/actions/jobs?status=queued&status=in_progress&status=waiting", scope.path());
-        self.list(&path, As::Owner(scope), rations).await.filter_map(|job: WireJob| match scope {
+        self.list(&path, As::Owner(scope), budget).await.filter_map(|job: WireJob| match scope {
             Scope::Repo(repo) => Some(job.sighting(repo)),
             _ => Some(job.sighting(&job.repo_in_url()?)),
         })
     }
 
     /// GitHub only. The newest runs, unfiltered: filters go through a search index, which can be stale.
-    pub async fn newest_runs(&self, repo: &Repo, rations: Option<&Rations>) -> Result<NewestRuns> {
+    pub async fn newest_runs(&self, repo: &Repo, budget: Option<&ScanBudget>) -> Result<NewestRuns> {
         let url = self.url(&format!("/repos/{repo}/actions/runs?exclude_pull_requests=true&per_page=30"));
-        Ok(self.fetch(&url, As::Owner(&Scope::Repo(repo.clone())), rations, NewestRuns::of).await?.content)
+        Ok(self.fetch(&url, As::Owner(&Scope::Repo(repo.clone())), budget, NewestRuns::of).await?.content)
     }
 
     /// GitHub only. Past the cap on results, it goes on from the oldest run that it has seen.
-    pub async fn runs(&self, repo: &Repo, status: &str, rations: Option<&Rations>) -> Listing<Run> {
+    pub async fn runs(&self, repo: &Repo, status: &str, budget: Option<&ScanBudget>) -> Listing<Run> {
         let scope = Scope::Repo(repo.clone());
         let path = format!("/repos/{repo}/actions/runs?status={status}&exclude_pull_requests=true");
-        let mut listing: Listing<Run> = self.list(&path, As::Owner(&scope), rations).await;
+        let mut listing: Listing<Run> = self.list(&path, As::Owner(&scope), budget).await;
         while matches!(listing.gap, Some(Gap::Capped)) {
             let oldest = listing.items.iter().map(|run| run.created_at.as_str()).min().unwrap_or_default();
             let created: String = form_urlencoded::byte_serialize(format!("<={oldest}").as_bytes()).collect();
-            let older = self.list(&format!("{path}&created={created}"), As::Owner(&scope), rations).await;
+            let older = self.list(&format!("{path}&created={created}"), As::Owner(&scope), budget).await;
             let known = listing.items.len();
             listing.items.extend(older.items);
             listing.items.sort_by_key(|run| run.id);

@@ -1,18 +1,18 @@
 //! GitHub's and Gitea's APIs. They share their paths and most shapes, so one client serves both.
 
 mod app;
+mod budget;
 mod client;
 mod jobs;
 mod pager;
-mod rations;
 mod repos;
 mod runners;
 pub(crate) mod wire;
 
 pub use self::app::app_jwt;
+pub use self::budget::{EtagCache, ScanBudget};
 pub use self::client::{Api, As, Reply};
 pub use self::jobs::{LIVE_RUN_STATUSES, NewestRuns};
 pub use self::pager::{Gap, Listed, Listing};
-pub use self::rations::{PageCache, Rations};
 pub use self::runners::{Registration, Removal};
 pub use self::wire::{Registered, Repository, Run};

@@ -8,10 +8,10 @@ use muster_core::config::ForgeKind;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::budget::CachedPage;
 use super::client::{Call, retrying};
-use super::rations::CachedPage;
 use super::wire::nullable;
-use super::{Api, As, Rations, Reply};
+use super::{Api, As, Reply, ScanBudget};
 use crate::error::{CallError, Failure, Result};
 
 /// Stops a server whose pages never end.
@@ -148,16 +148,16 @@ impl Api {
         &self,
         url: &str,
         caller: As<'_>,
-        rations: Option<&Rations>,
+        budget: Option<&ScanBudget>,
         read: fn(&Reply) -> Result<T>,
     ) -> Result<Fetched<T>> {
         retrying(|| async {
             let now = self.clock.now();
-            let cached = rations.and_then(|rations| rations.recall(url, now));
+            let cached = budget.and_then(|budget| budget.recall(url, now));
             let cached = cached.and_then(|page| Some((serde_json::from_str(page.content.get()).ok()?, page)));
             let etag = cached.as_ref().map(|(_, page)| page.etag.as_str());
             let reply =
-                self.call(Call { method: &Method::GET, url, caller, body: None, etag, rations }).await?;
+                self.call(Call { method: &Method::GET, url, caller, body: None, etag, budget }).await?;
             let request_id = reply.request_id().map(String::from);
             if let Some((content, page)) =
                 cached.filter(|_| reply.response.status() == StatusCode::NOT_MODIFIED)
@@ -165,10 +165,10 @@ impl Api {
                 return Ok(Fetched { content, next: page.next, request_id });
             }
             let (content, next) = (read(&reply)?, reply.header("link").and_then(next_link).map(String::from));
-            if let (Some(rations), Some(etag)) = (rations, reply.header("etag"))
+            if let (Some(budget), Some(etag)) = (budget, reply.header("etag"))
                 && let Ok(raw) = serde_json::value::to_raw_value(&content)
             {
-                rations.remember(
+                budget.remember(
                     url,
                     CachedPage { etag: etag.into(), content: raw, next: next.clone(), used_at: now },
                 );
@@ -179,7 +179,12 @@ impl Api {
     }
 
     /// Every page of `path`, which may have a query.
-    pub async fn list<T: Listed>(&self, path: &str, caller: As<'_>, rations: Option<&Rations>) -> Listing<T> {
+    pub async fn list<T: Listed>(
+        &self,
+        path: &str,
+        caller: As<'_>,
+        budget: Option<&ScanBudget>,
+    ) -> Listing<T> {
         let mut size = match self.forge.kind {
             ForgeKind::Github => LARGE_PAGES,
             // The server lowers this to its own limit without saying so.
@@ -191,7 +196,7 @@ impl Api {
         for _ in 0..TRIES_OF_A_LISTING {
             let first = format!("{}{}{size}", self.url(path), if path.contains('?') { '&' } else { '?' });
             let mut this_try = BTreeMap::new();
-            listing.gap = self.read_pages(&first, caller, rations, &mut this_try, &mut listing).await.err();
+            listing.gap = self.read_pages(&first, caller, budget, &mut this_try, &mut listing).await.err();
             if listing.gap.is_none() {
                 // Rows of an earlier try may have left the list since.
                 items.clear();
@@ -214,7 +219,7 @@ impl Api {
         &self,
         first: &str,
         caller: As<'_>,
-        rations: Option<&Rations>,
+        budget: Option<&ScanBudget>,
         items: &mut BTreeMap<T::Id, T>,
         listing: &mut Listing<T>,
     ) -> Result<(), Gap> {
@@ -223,7 +228,7 @@ impl Api {
         let mut steady = true;
         for page in 1..=MOST_PAGES {
             let fetched = self
-                .fetch(&url, caller, rations, Page::<T>::of)
+                .fetch(&url, caller, budget, Page::<T>::of)
                 .await
                 .map_err(|error| Gap::Failed { page, error })?;
             let (total, known) = (fetched.content.total_count, items.len());

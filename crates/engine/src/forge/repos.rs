@@ -6,17 +6,17 @@ use muster_core::config::ForgeKind;
 use muster_core::repo::{Repo, Scope};
 
 use super::wire::Installation;
-use super::{Api, As, Gap, Listing, Rations, Reply, Repository};
+use super::{Api, As, Gap, Listing, Reply, Repository, ScanBudget};
 use crate::error::Result;
 
 impl Api {
-    pub async fn repository(&self, repo: &Repo, rations: Option<&Rations>) -> Result<Repository> {
+    pub async fn repository(&self, repo: &Repo, budget: Option<&ScanBudget>) -> Result<Repository> {
         let scope = Scope::Repo(repo.clone());
-        Ok(self.fetch(&self.url(&scope.path()), As::Owner(&scope), rations, Reply::json).await?.content)
+        Ok(self.fetch(&self.url(&scope.path()), As::Owner(&scope), budget, Reply::json).await?.content)
     }
 
     /// The listed repositories that are not archived, and whatever kept the search from being complete.
-    pub async fn discover(&self, rations: Option<&Rations>) -> (BTreeSet<Repo>, Vec<Gap>) {
+    pub async fn discover(&self, budget: Option<&ScanBudget>) -> (BTreeSet<Repo>, Vec<Gap>) {
         let wildcards = self.forge.repos.iter().filter(|pattern| pattern.contains('*'));
         let owners: BTreeSet<&str> =
             wildcards.filter_map(|pattern| Some(pattern.split_once('/')?.0)).collect();
@@ -25,7 +25,7 @@ impl Api {
             _ if owners.is_empty() => {}
             Err(error) => gaps.push(error.into()),
             Ok(true) => {
-                let installations = self.list::<Installation>("/app/installations", As::App, rations).await;
+                let installations = self.list::<Installation>("/app/installations", As::App, budget).await;
                 gaps.extend(installations.gap);
                 for installation in installations.items {
                     let owner = installation.account.login.to_ascii_lowercase();
@@ -35,7 +35,7 @@ impl Api {
                     {
                         self.installations.learn(&owner, installation.id).await;
                         listings.push(
-                            self.list("/installation/repositories", As::Owner(&Scope::Org(owner)), rations)
+                            self.list("/installation/repositories", As::Owner(&Scope::Org(owner)), budget)
                                 .await,
                         );
                     }
@@ -43,7 +43,7 @@ impl Api {
             }
             Ok(false) => {
                 for owner in owners {
-                    listings.push(self.repositories_of(owner, rations).await);
+                    listings.push(self.repositories_of(owner, budget).await);
                 }
             }
         }
@@ -63,10 +63,10 @@ impl Api {
     }
 
     /// From the narrowest list that the token may read: the owner may be a user, or a pattern.
-    async fn repositories_of(&self, owner: &str, rations: Option<&Rations>) -> Listing<Repository> {
+    async fn repositories_of(&self, owner: &str, budget: Option<&ScanBudget>) -> Listing<Repository> {
         let caller = As::Owner(&Scope::Instance);
         if !owner.contains('*') {
-            let listing = self.list(&format!("/orgs/{owner}/repos"), caller, rations).await;
+            let listing = self.list(&format!("/orgs/{owner}/repos"), caller, budget).await;
             if !listing.gap.as_ref().is_some_and(|gap| gap.has_status(&[403, 404])) {
                 return listing;
             }
@@ -75,6 +75,6 @@ impl Api {
             ForgeKind::Github => "/user/repos",
             ForgeKind::Gitea => "/repos/search",
         };
-        self.list(all_visible, caller, rations).await
+        self.list(all_visible, caller, budget).await
     }
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::client::{Call, retrying};
-use super::{Api, As, Gap, Listing, Rations, Registered};
+use super::{Api, As, Gap, Listing, Registered, ScanBudget};
 use crate::error::{CallError, Failure, Result};
 use crate::lock;
 use crate::secrets::Secret;
@@ -91,7 +91,7 @@ impl Api {
                 caller: As::Bearer(&token),
                 body: Some(&request),
                 etag: None,
-                rations: None,
+                budget: None,
             })
             .await?;
         let identity = reply.json::<Registered>()?.runner;
@@ -132,8 +132,8 @@ impl Api {
         Ok(token)
     }
 
-    pub async fn runners(&self, scope: &Scope, rations: Option<&Rations>) -> Listing<Registered> {
-        self.list(&format!("{}/actions/runners", scope.path()), As::Owner(scope), rations).await
+    pub async fn runners(&self, scope: &Scope, budget: Option<&ScanBudget>) -> Listing<Registered> {
+        self.list(&format!("{}/actions/runners", scope.path()), As::Owner(scope), budget).await
     }
 
     /// The ids of the runners with this name. Gitea has no filter for that, and ignores it.
@@ -153,7 +153,7 @@ impl Api {
         scope: &Scope,
         id: u64,
         name: &str,
-        rations: Option<&Rations>,
+        budget: Option<&ScanBudget>,
     ) -> Result<Removal> {
         let url = self.url(&format!("{}/actions/runners/{id}", scope.path()));
         let call = Call {
@@ -162,7 +162,7 @@ impl Api {
             caller: As::Owner(scope),
             body: None,
             etag: None,
-            rations,
+            budget,
         };
         let Err(error) = retrying(|| self.call(call)).await else { return Ok(Removal::Gone) };
         if error.has_status(&[422]) {

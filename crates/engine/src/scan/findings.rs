@@ -148,7 +148,7 @@ impl Scan<'_> {
         if let Some(public) = lock(&self.findings).public.get(repo) {
             return public.clone();
         }
-        // Outside the rations: a job has been found, and this is the first step of its launch.
+        // Outside the budget: a job has been found, and this is the first step of its launch.
         let public = self.dispatcher.api.repository(repo, None).await.map(|found| found.is_public());
         lock(&self.findings).public.insert(repo.clone(), public.clone());
         public
@@ -181,6 +181,6 @@ impl Scan<'_> {
     }
 
     async fn reread(&self, job: &Job) -> Result<()> {
-        self.dispatcher.reread_job(job, Some(&self.rations)).await.map(|_| self.nudge.send())
+        self.dispatcher.reread_job(job, Some(&self.budget)).await.map(|_| self.nudge.send())
     }
 }

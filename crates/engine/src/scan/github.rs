@@ -86,8 +86,8 @@ impl Scan<'_> {
         memory: &mut RepoMemory,
         live: &mut BTreeSet<u64>,
     ) -> Result<(), Gap> {
-        let (api, rations) = (&self.dispatcher.api, Some(&self.rations));
-        let newest = api.newest_runs(repo, rations).await?;
+        let (api, budget) = (&self.dispatcher.api, Some(&self.budget));
+        let newest = api.newest_runs(repo, budget).await?;
         memory.glanced_at = self.now();
         if newest.ids().all(|id| id > memory.newest_run) {
             // More may have happened than one page shows.
@@ -105,7 +105,7 @@ impl Scan<'_> {
         // If that page holds every run there is, filters can add nothing.
         let mut found = Ok(());
         for status in statuses.iter().filter(|_| newest.has_older) {
-            let listing = api.runs(repo, status, rations).await;
+            let listing = api.runs(repo, status, budget).await;
             log_listing(&format!("{status} runs"), repo, None, &listing, None);
             for run in listing.items.iter().filter(|run| newest.ids().all(|id| id != run.id)) {
                 memory.note_run(run, live);
@@ -126,7 +126,7 @@ impl Scan<'_> {
 
     async fn list_run(&self, repo: &Repo, id: u64, run: &mut RunMemory) -> Result<(), Gap> {
         let asked_at = self.now();
-        let listing = self.dispatcher.api.jobs_of_run(repo, id, Some(&self.rations)).await;
+        let listing = self.dispatcher.api.jobs_of_run(repo, id, Some(&self.budget)).await;
         let deleted = listing.gap.as_ref().is_some_and(|gap| gap.has_status(&[404]));
         let open: Vec<_> =
             listing.items.iter().filter(|job| job.state != JobState::Done).map(|job| job.id).collect();

@@ -13,7 +13,7 @@ use super::rotation::{Depth, Outcome};
 use crate::bucket::cache_prefix;
 use crate::dispatcher::Dispatcher;
 use crate::error::{Failure, Result};
-use crate::forge::PageCache;
+use crate::forge::EtagCache;
 use crate::lock;
 
 /// How long after its last job a repository is looked at on every pass.
@@ -34,7 +34,7 @@ pub(crate) struct Memory {
     pub(super) wide_scopes_swept_at: Time,
     /// Repositories that the rotation gets through in a pass, smoothed.
     pub(super) pace: f64,
-    pub(super) pages: PageCache,
+    pub(super) pages: EtagCache,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

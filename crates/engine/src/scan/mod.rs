@@ -29,7 +29,7 @@ use self::rotation::{Depth, Outcome};
 use crate::dispatcher::Dispatcher;
 use crate::drive::Nudge;
 use crate::error::Result;
-use crate::forge::{Gap, Rations};
+use crate::forge::{Gap, ScanBudget};
 use crate::lock;
 
 /// Leaves the next minute's scan a clear start.
@@ -39,7 +39,7 @@ const REPOS_AT_ONCE: usize = 8;
 /// One scan of one forge.
 struct Scan<'a> {
     dispatcher: &'a Dispatcher,
-    rations: Rations,
+    budget: ScanBudget,
     nudge: &'a Nudge,
     /// The table's live jobs when the scan began.
     tracked: BTreeMap<Repo, Vec<Job>>,
@@ -69,9 +69,9 @@ impl Dispatcher {
         }
 
         let now = self.now();
-        memory.pages = scan.rations.take_pages(now);
+        memory.pages = scan.budget.take_pages(now);
         memory.generation = claimed.generation + 1;
-        let calls = scan.rations.calls();
+        let calls = scan.budget.calls();
         let report = lock(&scan.findings).report(&claimed, &mut memory, self.forge(), calls, started_at);
         tracing::info!(
             repos = report.repos,
@@ -145,13 +145,13 @@ impl Dispatcher {
         if let Some(points) = points {
             self.share_scan_points(None, points, until).await?;
         }
-        let rations = Rations::new(
+        let budget = ScanBudget::new(
             points.unwrap_or(u32::MAX),
             until,
             waits.len() as u32,
             std::mem::take(&mut memory.pages),
         );
-        Ok((Scan { dispatcher: self, rations, nudge, tracked, watched, findings: Mutex::default() }, until))
+        Ok((Scan { dispatcher: self, budget, nudge, tracked, watched, findings: Mutex::default() }, until))
     }
 
     async fn share_scan_points(&self, instead_of: Option<Time>, points: u32, at: Time) -> Result<()> {
@@ -177,7 +177,7 @@ impl Scan<'_> {
     async fn discover(&self, memory: &mut Memory) {
         let forge = self.dispatcher.forge();
         if memory.is_discovery_due(self.now()) {
-            let (found, gaps) = self.dispatcher.api.discover(Some(&self.rations)).await;
+            let (found, gaps) = self.dispatcher.api.discover(Some(&self.budget)).await;
             if gaps.is_empty() {
                 memory.repos.retain(|repo, _| found.contains(repo));
                 memory.discovered_at = self.now();
@@ -201,7 +201,7 @@ impl Scan<'_> {
         let visits = itinerary.into_iter().map(|(repo, depth)| {
             let mut remembered = memory.repos.get(&repo).cloned().unwrap_or_default();
             async move {
-                if self.rations.are_spent(self.now()) {
+                if self.budget.are_spent(self.now()) {
                     return None;
                 }
                 let started_at = self.now();

@@ -78,12 +78,12 @@ impl Scan<'_> {
     }
 
     async fn remove_leftovers(&self, scope: &Scope) -> Result<(), Gap> {
-        let (api, rations) = (&self.dispatcher.api, Some(&self.rations));
+        let (api, budget) = (&self.dispatcher.api, Some(&self.budget));
         let asked_at = self.now();
-        let listing = api.runners(scope, rations).await;
+        let listing = api.runners(scope, budget).await;
         log_listing("runners", scope, None, &listing, None);
         for runner in self.dispatcher.leftovers(listing.items, asked_at).await? {
-            api.deregister(scope, runner.id, &runner.name, rations).await?;
+            api.deregister(scope, runner.id, &runner.name, budget).await?;
             tracing::info!(runner = runner.name, %scope, "removed a leftover registration");
         }
         // Runners come and go while a list is read; what slipped through is there next time.

@@ -13,7 +13,7 @@ use crate::lock;
 /// Pages by URL, each cut down to what Muster reads.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct PageCache(BTreeMap<String, CachedPage>);
+pub struct EtagCache(BTreeMap<String, CachedPage>);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct CachedPage {
@@ -24,17 +24,17 @@ pub(super) struct CachedPage {
     pub used_at: Time,
 }
 
-pub struct Rations {
+pub struct ScanBudget {
     most_calls: u32,
     calls: AtomicU32,
     pub(super) until: Time,
     /// Each will need a registration, which scanning must leave room for.
     pub(super) queued_jobs: u32,
-    pages: Mutex<PageCache>,
+    pages: Mutex<EtagCache>,
 }
 
-impl Rations {
-    pub fn new(most_calls: u32, until: Time, queued_jobs: u32, pages: PageCache) -> Self {
+impl ScanBudget {
+    pub fn new(most_calls: u32, until: Time, queued_jobs: u32, pages: EtagCache) -> Self {
         Self { most_calls, calls: AtomicU32::new(0), until, queued_jobs, pages: Mutex::new(pages) }
     }
 
@@ -47,7 +47,7 @@ impl Rations {
     }
 
     /// The cache, without pages that have gone unused for longer than a rotation takes.
-    pub fn take_pages(&self, now: Time) -> PageCache {
+    pub fn take_pages(&self, now: Time) -> EtagCache {
         let mut pages = std::mem::take(&mut *lock(&self.pages));
         pages.0.retain(|_, page| page.used_at + minutes(40) > now);
         pages
