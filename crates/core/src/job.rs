@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::ForgeKind;
-use crate::repo::Repo;
+use crate::repo::{Repo, RepoInfo};
 use crate::time::{Time, seconds};
 
 /// How long GitHub's API may trail its webhooks.
@@ -13,6 +13,9 @@ pub const API_LAG: Duration = seconds(30);
 
 /// The conclusion of a job that the forge no longer knows, or no longer shows to this token.
 pub const VANISHED: &str = "vanished";
+
+/// The conclusion of a job that the forge still calls queued although its run is over.
+pub const LEFT_BEHIND: &str = "left_behind";
 
 /// In the order that a job normally passes through them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -55,6 +58,8 @@ pub struct Sighting {
     pub runner: Option<String>,
     pub conclusion: Option<String>,
     pub started_at: Option<Time>,
+    #[serde(default)]
+    pub created_at: Option<Time>,
 }
 
 /// A webhook that contradicted the record, which only the API can settle.
@@ -69,6 +74,9 @@ pub struct Job {
     pub id: u64,
     pub run_id: u64,
     pub repo: Repo,
+    /// The forge's id for the repository. Records of format 1 have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repo_id: Option<u64>,
     pub public: bool,
     pub name: String,
     pub labels: Vec<String>,
@@ -86,7 +94,10 @@ pub struct Job {
     pub queued_at: Option<Time>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Time>,
-    /// When a webhook last moved it.
+    /// By the forge's clock. It tells this job from a later one that was given the same id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_at: Option<Time>,
+    /// When a webhook last moved it, or confirmed what a scan had found.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heard_at: Option<Time>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -94,12 +105,13 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(seen: Sighting, public: bool, found_by: Source, now: Time) -> Self {
+    pub fn new(seen: Sighting, repo: &RepoInfo, found_by: Source, now: Time) -> Self {
         Self {
             id: seen.id,
             run_id: seen.run_id,
-            repo: seen.repo,
-            public,
+            repo: repo.name.clone(),
+            repo_id: repo.id,
+            public: repo.public,
             name: seen.name,
             labels: seen.labels,
             state: seen.state,
@@ -110,9 +122,25 @@ impl Job {
             conclusion: seen.conclusion,
             queued_at: (seen.state == JobState::Queued).then_some(now),
             started_at: seen.started_at.or((seen.state == JobState::Running).then_some(now)),
+            created_at: seen.created_at,
             heard_at: (found_by == Source::Webhook).then_some(now),
             doubt: None,
         }
+    }
+
+    pub fn repo_info(&self) -> RepoInfo {
+        RepoInfo { id: self.repo_id, name: self.repo.clone(), public: self.public }
+    }
+
+    /// Whether `news` is about a different job with the same id, as after the forge was restored from a backup.
+    pub fn is_replaced_by(&self, news: &Self) -> bool {
+        let differ =
+            |own: Option<u64>, other: Option<u64>| own.zip(other).is_some_and(|(own, other)| own != other);
+        // GitHub does not promise that `created_at` stays the same while a job is live.
+        let recreated = self.state == JobState::Done
+            && news.state != JobState::Done
+            && news.created_at > self.created_at.or(Some(self.since + API_LAG));
+        self.run_id != news.run_id || differ(self.repo_id, news.repo_id) || recreated
     }
 
     /// Whether a webhook that says `next` is believed without asking the API. Stores enforce this.
@@ -129,6 +157,8 @@ impl Job {
             conclusion: news.conclusion.clone().or_else(|| self.conclusion.clone()),
             queued_at: news.queued_at.or(self.queued_at),
             started_at: news.started_at.or(self.started_at),
+            repo_id: news.repo_id.or(self.repo_id),
+            created_at: news.created_at.or(self.created_at),
             heard_at: news.heard_at.or(self.heard_at),
             ..news.clone()
         }
@@ -138,19 +168,23 @@ impl Job {
     pub fn is_put_in_doubt_by(&self, news: &Self, forge: ForgeKind) -> bool {
         let differs = news.state != self.state || (news.runner.is_some() && news.runner != self.runner);
         // Only Gitea runs a job again under the same id.
-        differs && (forge == ForgeKind::Gitea || self.state < JobState::Running || self.vanished())
+        differs && (forge == ForgeKind::Gitea || self.state < JobState::Running || self.is_presumed_over())
     }
 
-    pub fn vanished(&self) -> bool {
-        self.state == JobState::Done && self.conclusion.as_deref() == Some(VANISHED)
+    /// Whether Muster closed the record without the forge calling the job finished. Such a job can come back.
+    pub fn is_presumed_over(&self) -> bool {
+        self.state == JobState::Done && matches!(self.conclusion.as_deref(), Some(VANISHED | LEFT_BEHIND))
     }
 
     /// The record after the API said `answer`.
     pub fn corrected(&self, answer: &Self, forge: ForgeKind, now: Time) -> Self {
+        if self.is_replaced_by(answer) {
+            return answer.clone();
+        }
         let trailing = forge == ForgeKind::Github
             && answer.state < self.state
             && match self.state {
-                JobState::Done => !self.vanished(),
+                JobState::Done => !self.is_presumed_over(),
                 JobState::Queued if self.doubt.is_some() => false,
                 _ => now < self.since + API_LAG,
             };
@@ -186,6 +220,7 @@ impl Job {
             runner: runner.filter(|_| state >= JobState::Running),
             conclusion,
             started_at,
+            created_at: self.created_at,
         }
     }
 
@@ -193,6 +228,11 @@ impl Job {
     pub fn as_vanished(&self) -> Sighting {
         let conclusion = self.conclusion.clone().or_else(|| Some(VANISHED.into()));
         Sighting { state: JobState::Done, conclusion, ..self.as_sighting() }
+    }
+
+    /// What to make of this job still being queued in a run that is over.
+    pub fn as_left_behind(&self) -> Sighting {
+        Sighting { state: JobState::Done, conclusion: Some(LEFT_BEHIND.into()), ..self.as_sighting() }
     }
 
     pub fn is_live(&self) -> bool {

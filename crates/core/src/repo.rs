@@ -55,6 +55,25 @@ impl fmt::Display for Repo {
     }
 }
 
+/// What a forge said of a repository at one moment. The name and visibility can change, and the id cannot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RepoInfo {
+    /// Records of format 1 have none.
+    pub id: Option<u64>,
+    pub name: Repo,
+    pub public: bool,
+}
+
+impl RepoInfo {
+    /// Names decide only where an id is missing.
+    pub fn is_same_repo(&self, other: &Self) -> bool {
+        match (self.id, other.id) {
+            (Some(own), Some(other)) => own == other,
+            _ => self.name == other.name,
+        }
+    }
+}
+
 /// Where a runner is registered, and so whose jobs it can be given.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

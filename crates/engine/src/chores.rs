@@ -89,7 +89,7 @@ impl Dispatcher {
                     note(&sighting);
                     let known = self.known_job(sighting.id).await;
                     if known.is_some() || self.explains_a_runner(&sighting).await {
-                        self.record_answer(known, sighting, run.queued[0].public, asked_at).await?;
+                        self.record_answer(known, sighting, &run.queued[0].repo_info(), asked_at).await?;
                     }
                 }
                 if let Some(gap) = listing.gap.filter(|gap| !gap.has_status(&[404])) {

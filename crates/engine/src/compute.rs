@@ -37,9 +37,10 @@ pub fn started_by(deployment: &str) -> String {
     format!("muster-{}", fingerprint(deployment, 8))
 }
 
-/// The `group` of a runner's task. Unlike tags, it comes back in events.
+/// The `group` of a runner's task. Unlike tags, it comes back in events. It has no colon, because RunTask checks
+/// the text before one.
 pub fn group(forge: &str, runner: &Runner) -> String {
-    format!("muster:{forge}:{}:{}", runner.pool, runner.name)
+    format!("muster/{forge}/{}/{}", runner.pool, runner.name)
 }
 
 /// The fields of an ECS task that matter, as an event's `detail` has them.
@@ -51,6 +52,8 @@ pub struct Task {
     pub last_status: String,
     pub created_at: Option<jiff::Timestamp>,
     pub started_at: Option<jiff::Timestamp>,
+    /// When it began to stop. ECS takes up to a minute from then to call it stopped.
+    pub stopping_at: Option<jiff::Timestamp>,
     pub stopped_at: Option<jiff::Timestamp>,
     pub stop_code: Option<String>,
     pub stopped_reason: Option<String>,
@@ -73,7 +76,8 @@ pub struct Owner<'a> {
 
 impl Task {
     pub fn owner(&self) -> Option<Owner<'_>> {
-        match self.group.split(':').collect::<Vec<_>>()[..] {
+        // Tasks that Muster 0.1.0 launched have colons.
+        match self.group.split(['/', ':']).collect::<Vec<_>>()[..] {
             ["muster", forge, pool, runner] => Some(Owner { forge, pool, runner }),
             _ => None,
         }

@@ -6,7 +6,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use http::HeaderMap;
 use muster_core::config::ForgeKind;
 use muster_core::job::{JobState, Sighting};
-use muster_core::repo::Repo;
+use muster_core::repo::{Repo, RepoInfo};
 use muster_core::text::{bounded, fingerprint};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -30,7 +30,7 @@ pub struct Delivery<'a> {
 pub enum Event {
     Job {
         sighting: Sighting,
-        public: bool,
+        repo: RepoInfo,
     },
     /// A push to a branch, or a new tag. `id` is the same for every delivery of it.
     Push {
@@ -118,8 +118,8 @@ impl JobEvent {
         {
             self.workflow_job.status = self.action;
         }
-        let repo = Repo::new(&self.repository.full_name).map_err(|error| error.to_string())?;
-        Ok(Event::Job { sighting: self.workflow_job.sighting(&repo), public: self.repository.is_public() })
+        let repo = self.repository.info().map_err(|error| error.to_string())?;
+        Ok(Event::Job { sighting: self.workflow_job.sighting(&repo.name), repo })
     }
 }
 

@@ -4,6 +4,7 @@ use http::StatusCode;
 use muster_core::facts::Stored;
 use muster_core::job::{Job, JobState, Sighting, Source};
 use muster_core::notes::Push;
+use muster_core::repo::RepoInfo;
 use muster_core::route::route;
 use muster_core::text::bounded;
 use muster_core::time::Time;
@@ -124,9 +125,9 @@ impl Engine {
             ));
         }
         match delivery.event() {
-            Ok(Event::Job { sighting, public }) => {
+            Ok(Event::Job { sighting, repo }) => {
                 let job = Some(sighting.id);
-                Ok(Answer { job, ..dispatcher.take_job(sighting, public).await? })
+                Ok(Answer { job, ..dispatcher.take_job(sighting, &repo).await? })
             }
             Ok(Event::Push { id, repo, public, git_ref }) => {
                 dispatcher.take_push(Push { id, repo, public, git_ref, at: dispatcher.now() }).await
@@ -158,8 +159,8 @@ impl Engine {
 }
 
 impl Dispatcher {
-    async fn take_job(&self, sighting: Sighting, public: bool) -> Result<Answer> {
-        let routed = route(&self.config, self.forge(), &sighting.repo, public, &sighting.labels);
+    async fn take_job(&self, sighting: Sighting, repo: &RepoInfo) -> Result<Answer> {
+        let routed = route(&self.config, self.forge(), &repo.name, repo.public, &sighting.labels);
         // The forge can give our runner a job that we would not have launched for, and then it is busy all the same.
         let on_our_runner = sighting.runner.as_ref().is_some_and(|name| self.namer.owns(name));
         let pool = match routed {
@@ -168,7 +169,7 @@ impl Dispatcher {
             Err(refusal) => return Ok(Answer::new(Decision::Ignored, refusal.to_string())),
         };
 
-        let news = Job::new(sighting, public, Source::Webhook, self.now());
+        let news = Job::new(sighting, repo, Source::Webhook, self.now());
         let state = news.state.as_str();
         Ok(match (self.table.store.advance_job(self.name(), &news, self.now()).await?, news.state) {
             (Advance::Applied { .. }, JobState::Queued) => {

@@ -3,6 +3,7 @@
 use muster_core::allowance::Allowance;
 use muster_core::facts::{Stored, key};
 use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
+use muster_core::repo::RepoInfo;
 use muster_core::runner::Runner;
 use muster_core::time::Time;
 
@@ -23,11 +24,11 @@ impl Dispatcher {
         &self,
         known: Option<Stored<Job>>,
         answer: Sighting,
-        public: bool,
+        repo: &RepoInfo,
         asked_at: Time,
     ) -> Result<Option<Job>> {
         let (kind, now) = (self.forge().kind, self.now());
-        let answer = Job::new(answer, public, Source::Scan, now);
+        let answer = Job::new(answer, repo, Source::Scan, now);
         let corrected = |record: Option<&Stored<Job>>| match record {
             Some(record) => (record.written_at <= asked_at).then(|| record.corrected(&answer, kind, now)),
             None => Some(answer.clone()),
@@ -40,7 +41,7 @@ impl Dispatcher {
         let asked_at = self.now();
         let answer = self.api.job(&job.repo, job.id, budget).await?;
         let recorded = answer.clone().unwrap_or_else(|| job.as_vanished());
-        self.record_answer(self.known_job(job.id).await, recorded, job.public, asked_at).await?;
+        self.record_answer(self.known_job(job.id).await, recorded, &job.repo_info(), asked_at).await?;
         Ok(answer)
     }
 

@@ -3,7 +3,7 @@
 use muster_core::config::Config;
 use muster_core::facts::{Item, Record, Stored};
 use muster_core::job::{Job, JobState, Sighting, Source};
-use muster_core::repo::Repo;
+use muster_core::repo::{Repo, RepoInfo};
 use muster_core::runner::{Namer, Progress, Purpose, Runner};
 use muster_core::time::{Time, hours};
 use serde_json::{Value, json};
@@ -48,8 +48,10 @@ pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at:
         runner: started.then(|| runner.name.clone()),
         conclusion: None,
         started_at: started.then_some(at),
+        created_at: Some(at),
     };
-    (Job { queued_at: Some(at), ..Job::new(sighting, false, Source::Webhook, at) }, runner)
+    let repo = RepoInfo { id: None, name: sighting.repo.clone(), public: false };
+    (Job { queued_at: Some(at), ..Job::new(sighting, &repo, Source::Webhook, at) }, runner)
 }
 
 pub fn stored(record: impl Into<Record>, written_at: Time) -> Item {

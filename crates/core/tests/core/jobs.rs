@@ -1,7 +1,7 @@
 use muster_core::config::ForgeKind::{Gitea, Github};
 use muster_core::job::JobState::{Done, Queued, Running, Waiting};
 use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
-use muster_core::repo::Repo;
+use muster_core::repo::{Repo, RepoInfo};
 use muster_core::time::Time;
 
 use crate::strings;
@@ -18,8 +18,10 @@ pub fn job(id: u64, repo: &str, labels: &[&str], state: JobState, at: Time) -> J
         runner: None,
         conclusion: None,
         started_at: None,
+        created_at: None,
     };
-    Job::new(sighting, false, Source::Webhook, at)
+    let repo = RepoInfo { id: None, name: sighting.repo.clone(), public: false };
+    Job::new(sighting, &repo, Source::Webhook, at)
 }
 
 fn at(state: JobState, second: i64) -> Job {
@@ -63,9 +65,12 @@ fn one_early_read_does_not_settle_an_approval() {
 #[test]
 fn a_job_that_answered_404_for_a_while_comes_back() {
     let record = at(Queued, 0);
-    let gone =
-        record.corrected(&Job::new(record.as_vanished(), false, Source::Scan, Time(1)), Github, Time(1));
-    assert!(gone.vanished() && !gone.is_live());
+    let gone = record.corrected(
+        &Job::new(record.as_vanished(), &record.repo_info(), Source::Scan, Time(1)),
+        Github,
+        Time(1),
+    );
+    assert!(gone.is_presumed_over() && !gone.is_live());
     let back = gone.corrected(&at(Queued, 2), Github, Time(2000));
     assert_eq!((back.state, back.conclusion), (Queued, None));
 }

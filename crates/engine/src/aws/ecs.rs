@@ -198,6 +198,7 @@ fn task(task: aws_sdk_ecs::types::Task) -> Task {
         last_status: task.last_status.unwrap_or_default(),
         created_at: time(task.created_at),
         started_at: time(task.started_at),
+        stopping_at: time(task.stopping_at),
         stopped_at: time(task.stopped_at),
         stop_code: task.stop_code.map(|code| code.as_str().into()),
         stopped_reason: task.stopped_reason,

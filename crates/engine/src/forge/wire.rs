@@ -1,7 +1,7 @@
 //! The forges' JSON, cut down to the fields that Muster reads. Unknown fields and values are no error.
 
 use muster_core::job::{JobState, Sighting};
-use muster_core::repo::Repo;
+use muster_core::repo::{InvalidRepo, Repo, RepoInfo};
 use muster_core::text::bounded;
 use muster_core::time::Time;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -34,6 +34,8 @@ pub struct WireJob {
     pub conclusion: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_at: Option<String>,
     /// Read only for the repository's name, and never called.
     #[serde(default, skip_serializing)]
     pub url: Option<String>,
@@ -83,6 +85,7 @@ impl WireJob {
                 .filter(|_| state == JobState::Done)
                 .map(|text| bounded(text, 40)),
             started_at,
+            created_at: self.created_at.as_deref().and_then(parse_time),
         }
     }
 }
@@ -104,6 +107,8 @@ pub struct Run {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Repository {
+    #[serde(default)]
+    pub id: Option<u64>,
     pub full_name: String,
     /// Unless the forge says so, a repository is not taken for private.
     #[serde(default, deserialize_with = "nullable")]
@@ -116,6 +121,10 @@ pub struct Repository {
 }
 
 impl Repository {
+    pub fn info(&self) -> Result<RepoInfo, InvalidRepo> {
+        Ok(RepoInfo { id: self.id, name: Repo::new(&self.full_name)?, public: self.is_public() })
+    }
+
     pub fn is_public(&self) -> bool {
         !self.private && !self.internal
     }

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use muster_core::config::Forge;
 use muster_core::job::{Job, JobState, Sighting};
 use muster_core::notes::ScanReport;
-use muster_core::repo::{Repo, Scope};
+use muster_core::repo::{Repo, RepoInfo, Scope};
 use muster_core::route::route;
 use muster_core::text::bounded;
 use muster_core::time::{Time, hours};
@@ -157,7 +157,8 @@ impl Scan<'_> {
     async fn record(&self, sighting: Sighting, public: bool, asked_at: Time) -> Result<()> {
         let known = self.dispatcher.known_job(sighting.id).await;
         let expected = known.as_ref().is_some_and(|job| job.state == JobState::Queued || job.doubt.is_some());
-        if let Some(job) = self.dispatcher.record_answer(known, sighting, public, asked_at).await? {
+        let repo = RepoInfo { id: None, name: sighting.repo.clone(), public };
+        if let Some(job) = self.dispatcher.record_answer(known, sighting, &repo, asked_at).await? {
             self.nudge.send();
             if job.state == JobState::Queued && !expected {
                 tracing::info!(job = job.id, repository = %job.repo, run_id = job.run_id, "found a job that no webhook announced");

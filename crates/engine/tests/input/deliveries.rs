@@ -2,6 +2,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use http::HeaderMap;
 use muster_core::config::ForgeKind::{self, Gitea, Github};
 use muster_core::job::JobState;
+use muster_core::repo::RepoInfo;
 use muster_engine::delivery::{Delivery, Event};
 use muster_engine::secrets::{Secret, Secrets};
 use proptest::prelude::*;
@@ -157,7 +158,7 @@ proptest! {
         let mut body = payload("in_progress", "in_progress");
         *body.pointer_mut(field).unwrap() = value;
         match event(&body.to_string()) {
-            Ok(Event::Job { sighting, public }) => {
+            Ok(Event::Job { sighting, repo: RepoInfo { public, .. } }) => {
                 prop_assert_eq!(public, body["repository"]["private"] != true);
                 prop_assert!(sighting.name.chars().count() <= 101 && sighting.labels.iter().all(|label| label.chars().count() <= 257));
                 prop_assert_eq!(sighting.repo.as_str(), "acme/widgets");

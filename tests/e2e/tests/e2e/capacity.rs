@@ -26,7 +26,7 @@ async fn run_task_names_the_pool_the_network_and_the_credentials_object_and_noth
             "taskDefinition": resources.task_definitions[POOL],
             "clientToken": name,
             "startedBy": started_by(&resources.deployment.id),
-            "group": format!("muster:{FORGE}:{POOL}:{name}"),
+            "group": format!("muster/{FORGE}/{POOL}/{name}"),
             "capacityProviderStrategy": [{ "capacityProvider": "FARGATE", "weight": 1, "base": 0 }],
             "networkConfiguration": { "awsvpcConfiguration": {
                 "subnets": resources.subnets,

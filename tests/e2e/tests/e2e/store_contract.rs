@@ -8,7 +8,7 @@ use muster_core::facts::{Item, Place, Record, Stored, key};
 use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
 use muster_core::ledger::{Attempts, Ledger, SpotHealth, Strikes};
 use muster_core::notes::{Push, ScanClaim, ScanReport, Switches};
-use muster_core::repo::{Repo, Scope};
+use muster_core::repo::{Repo, RepoInfo, Scope};
 use muster_core::runner::{Cause, End, Limits, Progress, Purpose, Runner};
 use muster_core::size::Size;
 use muster_core::spend::Spend;
@@ -100,8 +100,9 @@ fn job(id: u64, state: JobState, found_by: Source, at: Time) -> Job {
         runner: (state == JobState::Running).then(|| "a-runner".into()),
         conclusion: (state == JobState::Done).then(|| "success".into()),
         started_at: None,
+        created_at: Some(NOW),
     };
-    Job::new(sighting, false, found_by, at)
+    Job::new(sighting, &RepoInfo { id: Some(70), name: repo(), public: false }, found_by, at)
 }
 
 fn item(version: u64, written_at: Time, value: impl Into<Record>) -> Item {
