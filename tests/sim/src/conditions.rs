@@ -11,6 +11,8 @@ use muster_core::time::{minutes, seconds};
 pub struct Conditions {
     /// From RunTask until the runner is online.
     pub boot_time: Range<Duration>,
+    /// From a container's exit until ECS reports its task as stopped.
+    pub stop_time: Range<Duration>,
     /// Drawn so that short jobs are the commonest.
     pub job_time: Range<Duration>,
     /// After which somebody approves a waiting job. `None` leaves that to the script.
@@ -19,10 +21,8 @@ pub struct Conditions {
     pub schedule: bool,
     /// Keeps webhooks for [`World::take_held`](crate::World::take_held).
     pub hold_webhooks: bool,
-    /// How long a healthy world may neglect a job, or keep a useless task or credential.
+    /// How long a job may wait with room in its pool, or a useless task or credential be kept, without an excuse.
     pub patience: Duration,
-    /// Adds the longest rotation that a scan has reported to the patience.
-    pub wait_for_rotation: bool,
 
     pub webhooks_dropped: f64,
     pub webhooks_doubled: f64,
@@ -41,6 +41,8 @@ pub struct Conditions {
     pub items_per_page: usize,
     /// How long ECS may deny a new task.
     pub tasks_invisible_for: Duration,
+    /// Fargate allows 20, and 5 in some regions.
+    pub run_tasks_per_second: usize,
     pub vcpu_quota: Option<u32>,
     pub spot_interrupted: f64,
     pub outages: BTreeSet<Outage>,
@@ -68,12 +70,12 @@ impl Default for Conditions {
     fn default() -> Self {
         Self {
             boot_time: seconds(30)..seconds(60),
+            stop_time: seconds(22)..seconds(47),
             job_time: minutes(2)..minutes(2),
             approval_time: None,
             schedule: true,
             hold_webhooks: false,
-            patience: minutes(15),
-            wait_for_rotation: false,
+            patience: minutes(10),
             webhooks_dropped: 0.0,
             webhooks_doubled: 0.0,
             webhooks_reordered: 0.0,
@@ -86,6 +88,7 @@ impl Default for Conditions {
             replies_lost: 0.0,
             items_per_page: 1000,
             tasks_invisible_for: seconds(1),
+            run_tasks_per_second: 20,
             vcpu_quota: None,
             spot_interrupted: 0.0,
             outages: BTreeSet::new(),

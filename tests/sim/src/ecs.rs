@@ -18,12 +18,21 @@ use crate::referee::Promise;
 use crate::task::Misbehaviour;
 use crate::world::State;
 
-const RUN_TASKS_PER_SECOND: usize = 20;
+/// Fargate bills from the image pull, which comes at least this long after RunTask.
+const UNBILLED: Duration = seconds(2);
 const ARN_PREFIX: &str = "arn:aws:ecs:us-east-1:123456789012:task/muster/";
 /// Another stack's task, which every listing shows.
 const FOREIGN_TASK: &str = "arn:aws:ecs:us-east-1:123456789012:task/muster/foreign";
 
 pub(crate) type TaskId = usize;
+
+/// A runner as its forge has it.
+#[derive(Clone, Debug)]
+pub(crate) struct Registration {
+    pub id: RunnerId,
+    pub scope: Scope,
+    pub labels: Vec<String>,
+}
 
 /// A task as it really is.
 #[derive(Clone, Debug)]
@@ -40,6 +49,14 @@ pub struct SimTask {
     /// The reason that StopTask gave.
     pub stop_reason: Option<String>,
     pub(crate) site: usize,
+    /// What the forge had under the runner's name at the launch.
+    pub(crate) registered_as: Option<Registration>,
+    /// The runner's reservation, in the true time.
+    pub(crate) reserved_at: Time,
+    /// Whether the reconciler has handled the event of its start.
+    pub(crate) start_heard: bool,
+    /// It misbehaves, or the table has lost it, so that Muster has reason not to count on it.
+    pub(crate) is_doubtful: bool,
     pub(crate) bell: Arc<Notify>,
     visible_at: Time,
 }
@@ -47,6 +64,19 @@ pub struct SimTask {
 impl SimTask {
     pub fn is_stopped(&self) -> bool {
         self.ecs.stopped_at.is_some()
+    }
+
+    /// From the image pull until ECS reports it stopped. `None` until then.
+    pub fn billed_time(&self) -> Option<Duration> {
+        Some(Time::from(self.ecs.stopped_at?).since(self.billed_from()))
+    }
+
+    pub(crate) fn billed_from(&self) -> Time {
+        self.launched_at + UNBILLED
+    }
+
+    pub(crate) fn scope(&self) -> Option<Scope> {
+        self.registered_as.as_ref().map(|registration| registration.scope)
     }
 
     pub fn exit_code(&self) -> Option<i32> {
@@ -89,9 +119,9 @@ impl Cluster {
         }
     }
 
-    fn is_throttled(&mut self, now: Time) -> bool {
+    fn is_throttled(&mut self, per_second: usize, now: Time) -> bool {
         self.recent_calls.retain(|at| *at + seconds(1) > now);
-        let throttled = self.recent_calls.len() >= RUN_TASKS_PER_SECOND;
+        let throttled = self.recent_calls.len() >= per_second;
         self.recent_calls.extend((!throttled).then_some(now));
         throttled
     }
@@ -112,6 +142,12 @@ fn id_of(arn: &str) -> Option<TaskId> {
     arn.strip_prefix(ARN_PREFIX)?.parse().ok()
 }
 
+/// The `group` that another stack gives a task for a forge of the same name.
+fn foreign_group(forge: &str) -> String {
+    let name = Namer::new("another stack", forge).name(1, Time(0));
+    format!("muster/{forge}/linux/{name}")
+}
+
 fn declined(reason: &str) -> Launch {
     Launch::Declined(shortage(reason).unwrap_or(Cause::Transient), reason.into())
 }
@@ -127,7 +163,7 @@ fn not_started(mishap: Mishap) -> Launch {
 
 impl State {
     fn run_task(&mut self, forge: &str, runner: &Runner) -> Launch {
-        if self.cluster.is_throttled(self.clock.now()) {
+        if self.cluster.is_throttled(self.conditions.run_tasks_per_second, self.clock.now()) {
             return not_started(Mishap::Refuse("ThrottlingException: Rate exceeded"));
         }
         let answer = match self.cluster.answers.get(&runner.name) {
@@ -152,6 +188,7 @@ impl State {
     fn start_task(&mut self, forge: &str, runner: &Runner) -> TaskId {
         self.cluster.last_id += 1;
         let (id, now) = (self.cluster.last_id, self.clock.now());
+        let site = self.site_named(forge);
         let task = SimTask {
             runner: runner.clone(),
             ecs: Task {
@@ -166,13 +203,17 @@ impl State {
             job: None,
             job_started_at: None,
             stop_reason: None,
-            site: self.site_named(forge),
+            site,
+            registered_as: self.sites[site].registration_of(&runner.name),
+            reserved_at: now - self.engine_clock.now().since(runner.reserved_at),
+            start_heard: false,
+            is_doubtful: false,
             bell: Arc::default(),
             visible_at: now + between(&(Duration::ZERO..self.conditions.tasks_invisible_for)),
         };
         self.cluster.tasks.insert(id, task);
         self.cluster.live.insert(id);
-        self.judge_launch(runner);
+        self.judge_launch(id);
         let misbehaviour = self.lasting_misbehaviour(id).or_else(|| self.cluster.next_misbehaviour());
         tokio::spawn(crate::task::live(self.world(), id, misbehaviour));
         id
@@ -181,19 +222,16 @@ impl State {
     fn lasting_misbehaviour(&self, id: TaskId) -> Option<Misbehaviour> {
         let task = &self.cluster.tasks[&id];
         let forge = &self.sites[task.site].forge;
-        let registration = forge.runners().find(|runner| runner.name == task.runner.name)?;
-        let Scope::Repo(repo) = registration.scope else { return None };
+        let Scope::Repo(repo) = task.scope()? else { return None };
         self.cluster.lasting_misbehaviours.get(&forge.repo(repo).full_name).copied()
     }
 
     fn describe_task(&self, arn: &str) -> Option<Task> {
         let now = self.clock.now();
         if arn == FOREIGN_TASK {
-            let forge = &self.sites[0].name;
-            let name = Namer::new("another stack", forge).name(1, Time(0));
             return Some(Task {
                 task_arn: arn.into(),
-                group: format!("muster:{forge}:linux:{name}"),
+                group: foreign_group(&self.sites[0].name),
                 last_status: "PENDING".into(),
                 created_at: Some(Time(0).timestamp()),
                 ..Task::default()
@@ -223,7 +261,11 @@ impl State {
             let (world, event) = (self.world(), self.cluster.tasks[&id].ecs.clone());
             tokio::spawn(async move {
                 tokio::time::sleep(delay).await;
-                world.task_event(&event).await;
+                if world.handle_task_event(&event).await
+                    && let Some(task) = world.state().cluster.tasks.get_mut(&id)
+                {
+                    task.start_heard = true;
+                }
             });
         }
     }
@@ -233,9 +275,14 @@ impl State {
 impl Compute for Link {
     async fn run(&self, forge: &str, runner: &Runner) -> Launch {
         let describe = || format!("ecs:RunTask {}", runner.pool);
-        self.call(Service::Ecs, describe, |state| state.run_task(forge, runner))
-            .await
-            .unwrap_or_else(not_started)
+        let called = self.call(Service::Ecs, describe, |state| state.run_task(forge, runner)).await;
+        let launch = called.unwrap_or_else(not_started);
+        if let Launch::Declined(cause, _) | Launch::Refused(cause, _) = &launch {
+            let mut state = self.world.state();
+            let site = state.site_named(forge);
+            state.judge_refused_launch(site, runner, *cause == Cause::Throttled);
+        }
+        launch
     }
 
     async fn describe(&self, arns: &[String]) -> Result<Vec<Task>> {

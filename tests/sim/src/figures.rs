@@ -11,6 +11,7 @@ use muster_engine::metrics::Metrics;
 use muster_sandbox::forge::{Change, Delivery, Event, JobId, Kind, RepoId};
 
 use crate::ecs::SimTask;
+use crate::forges::Site;
 use crate::world::State;
 
 /// A repository is active if a webhook about one of our jobs came from it this recently.
@@ -41,10 +42,14 @@ impl Samples {
 pub struct Figures {
     /// From queueing to start, for each job that Muster owed a runner.
     pub waits: Samples,
+    /// Those of the repositories that never have a lasting fault.
+    pub healthy_waits: Samples,
     /// These are the waits under an ideal dispatcher, which launches at the instant of queueing.
     pub boots: Samples,
     pub longest_neglect: Duration,
     pub tasks: u64,
+    /// What Fargate bills for the tasks that have stopped.
+    pub billed_time: Duration,
     pub launches_to_the_cap: u64,
     /// The tasks that ran no job, by how they ended.
     pub unused_tasks: BTreeMap<String, u64>,
@@ -53,6 +58,8 @@ pub struct Figures {
     pub deaths: u64,
     pub timeouts: u64,
     pub function_time: Duration,
+    /// Writes that DynamoDB refused because their partition had used its units for that second.
+    pub throttled_writes: u64,
 
     /// From the queueing of a GitHub job whose webhook was dropped until the table has it or it starts.
     pub found_in_active_repos: Samples,
@@ -74,6 +81,7 @@ impl Figures {
     }
 
     pub(crate) fn note_stopped(&mut self, task: &SimTask) {
+        self.billed_time += task.billed_time().unwrap_or_default();
         if task.job.is_none() {
             let code = task.exit_code().map(|code| format!("exit {code}"));
             *self.unused_tasks.entry(code.unwrap_or_else(|| "never started".into())).or_default() += 1;
@@ -96,8 +104,7 @@ impl State {
         let forge = &self.sites[site].forge;
         let Some(job) = forge.job(delivery.job).filter(|_| forge.kind() == Kind::GitHub) else { return };
         let (now, repo, owed) = (self.clock.now(), (site, job.repo), self.is_owed_a_runner(site, job.id));
-        let on_our_runner =
-            job.runner.as_ref().is_some_and(|(_, name)| name.starts_with(&self.sites[site].our_prefix));
+        let on_our_runner = job.runner.as_ref().is_some_and(|(_, name)| self.sites[site].is_ours(name));
         if arrives && (owed || on_our_runner) {
             self.stopwatch.last_heard_from.insert(repo, now);
         } else if !arrives && owed && self.conditions.is_healthy() {
@@ -119,6 +126,10 @@ impl State {
     pub fn note_left_queue(&mut self, site: usize, event: &Event, wait: Duration) {
         if matches!(event.change, Change::Started { .. }) {
             self.figures.waits.add(wait);
+            let Site { forge, troubled, .. } = &self.sites[site];
+            if forge.job(event.job).is_some_and(|job| !troubled.contains(&job.repo)) {
+                self.figures.healthy_waits.add(wait);
+            }
             self.note_found(site, event.job);
         }
         self.stopwatch.unannounced.remove(&(site, event.job));

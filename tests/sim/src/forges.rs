@@ -1,6 +1,6 @@
 //! The sandbox's forges, wired in: their API as the engine's transport, their webhooks, and their hosted runners.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -16,11 +16,13 @@ use muster_core::config::{self, ForgeKind};
 use muster_core::runner::Namer;
 use muster_core::time::{Time, seconds};
 use muster_engine::transport::Transport;
-use muster_sandbox::forge::{App, Change, Conclusion, Delivery, Forge, JobId, Kind, RunId, RunnerId};
+use muster_sandbox::forge::{
+    App, Call, Change, Conclusion, Delivery, Forge, JobId, Kind, RepoId, RunId, RunnerId, Scope,
+};
 use tokio::time::sleep;
 
 use crate::conditions::{Outage, arrivals, log_scale};
-use crate::ecs::TaskId;
+use crate::ecs::{Registration, TaskId};
 use crate::link::{Link, Mishap, Service};
 use crate::referee::Promise;
 use crate::world::{DEPLOYMENT, State, World};
@@ -43,7 +45,15 @@ pub(crate) struct Site {
     pub job_times: BTreeMap<JobId, Duration>,
     pub held: Vec<Delivery>,
     /// How the names of this deployment's runners begin.
-    pub our_prefix: String,
+    our_prefix: String,
+    /// Whether Muster calls it as an App, and not with a personal token.
+    pub uses_app: bool,
+    /// The repositories whose lists of runs and jobs are never answered.
+    pub hanging_lists: BTreeSet<RepoId>,
+    /// The repositories in which nobody approves a waiting job.
+    pub unattended: BTreeSet<RepoId>,
+    /// The repositories whose waits are left out of the healthy ones'.
+    pub troubled: BTreeSet<RepoId>,
     url: String,
 }
 
@@ -63,14 +73,29 @@ impl Site {
             job_times: BTreeMap::new(),
             held: Vec::new(),
             our_prefix: Namer::new(DEPLOYMENT, &config.name).name(0, Time(0)).replace("-0-0", "-"),
+            uses_app: false,
+            hanging_lists: BTreeSet::new(),
+            unattended: BTreeSet::new(),
+            troubled: BTreeSet::new(),
             url: format!("{url}/"),
         }
+    }
+
+    /// Our runners' names end in a time and a serial number, and nothing more.
+    pub fn is_ours(&self, runner: &str) -> bool {
+        runner.strip_prefix(&self.our_prefix).is_some_and(|rest| rest.split('-').count() == 2)
+    }
+
+    pub fn registration_of(&self, name: &str) -> Option<Registration> {
+        let runner = self.forge.runners().find(|runner| runner.name == name)?;
+        Some(Registration { id: runner.id, scope: runner.scope, labels: runner.labels.clone() })
     }
 
     /// Returns the App's side of it.
     pub fn install_app(&mut self, owner: &str) -> muster_engine::secrets::App {
         self.forge.settings.app = Some(App::from_der(APP_ID, APP_KEY.public_key().as_ref()));
         self.forge.install_app(owner);
+        self.uses_app = true;
         let der = APP_KEY.as_der().expect("a generated key can be exported");
         let key = base64::engine::general_purpose::STANDARD.encode(der.as_ref());
         let pem = format!("-----BEGIN PRIVATE KEY-----\n{key}\n-----END PRIVATE KEY-----");
@@ -110,9 +135,12 @@ impl State {
 
     /// Passes on what has happened on a forge to the referee, the runners and the webhook function.
     pub fn pump(&mut self, site: usize) {
+        for repo in self.sites[site].forge.take_changed_repos() {
+            self.note_repo_change(site, repo, self.clock.now());
+        }
         for event in self.sites[site].forge.take_events() {
             self.note_job_event(site, &event);
-            let Site { forge, connected, .. } = &self.sites[site];
+            let Site { forge, connected, unattended, .. } = &self.sites[site];
             let Some(job) = forge.job(event.job) else { continue };
             tracing::info!(job = job.id, run = job.run, runner = ?job.runner, change = ?event.change, "on the forge");
             let ring = |task: &TaskId| self.cluster.tasks[task].bell.notify_one();
@@ -131,7 +159,9 @@ impl State {
                     job.runner.iter().filter_map(|(id, _)| connected.get(id)).for_each(ring)
                 }
                 Change::Waiting => {
-                    if let Some(times) = &self.conditions.approval_time {
+                    if let Some(times) = &self.conditions.approval_time
+                        && !unattended.contains(&job.repo)
+                    {
                         tokio::spawn(self.world().approve(site, job.run, log_scale(times, fastrand::f64())));
                     }
                 }
@@ -161,11 +191,24 @@ impl State {
         }
     }
 
-    fn serve(&mut self, request: &Request<Bytes>) -> Result<Response<Bytes>, String> {
+    fn site_of(&self, request: &Request<Bytes>) -> Option<usize> {
         let url = request.uri().to_string();
-        let site = self.sites.iter().position(|site| url.starts_with(&site.url)).ok_or("no such host")?;
-        let doomed =
-            (request.method() == Method::DELETE).then(|| url.rsplit('/').next()?.parse().ok()).flatten();
+        self.sites.iter().position(|site| url.starts_with(&site.url))
+    }
+
+    fn hangs(&self, site: usize, request: &Request<Bytes>) -> bool {
+        let Site { forge, hanging_lists, .. } = &self.sites[site];
+        !hanging_lists.is_empty()
+            && matches!(forge.classify(request), (Call::ListRuns | Call::ListJobs, Some(Scope::Repo(repo))) if hanging_lists.contains(&repo))
+    }
+
+    /// `None` if the forge never answers.
+    fn serve(&mut self, site: usize, request: &Request<Bytes>) -> Option<Response<Bytes>> {
+        if self.hangs(site, request) {
+            return None;
+        }
+        let last_segment = || request.uri().path().rsplit('/').next()?.parse().ok();
+        let doomed = (request.method() == Method::DELETE).then(last_segment).flatten();
         let doomed = doomed.and_then(|id| self.sites[site].forge.runner(id));
         let doomed = doomed.map(|runner| (runner.id, runner.name.clone()));
 
@@ -175,11 +218,11 @@ impl State {
         }
         self.note_call(request.method(), &response);
         self.pump(site);
-        Ok(response)
+        Some(response)
     }
 
     fn note_deregistered(&mut self, site: usize, id: RunnerId, name: &str) {
-        if !name.starts_with(&self.sites[site].our_prefix) {
+        if !self.sites[site].is_ours(name) {
             self.breach(Promise::Trespassed, format!("runner {name} was deregistered"));
         }
         if let Some(&task) = self.sites[site].connected.get(&id) {
@@ -195,15 +238,21 @@ impl State {
 impl Transport for Link {
     async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
         let describe = || format!("{} {}", request.method(), request.uri());
-        match self.call(Service::Forge, describe, |state| state.serve(&request)).await {
-            Ok(answer) => answer,
-            Err(Mishap::Reply(response)) => Ok(response),
+        let site = self.world.state().site_of(&request).ok_or("no such host")?;
+        let response = match self.call(Service::Forge, describe, |state| state.serve(site, &request)).await {
+            Ok(Some(response)) | Err(Mishap::Reply(response)) => response,
+            Ok(None) => {
+                sleep(Service::Forge.timeout()).await;
+                return Err("no answer".into());
+            }
             Err(Mishap::Fail) => {
                 let mut response = Response::new(Bytes::from_static(b"Service Unavailable"));
                 *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
-                Ok(response)
+                response
             }
-            Err(_) => Err("connection reset".into()),
-        }
+            Err(_) => return Err("connection reset".into()),
+        };
+        self.world.state().judge_answer(site, &request, response.status());
+        Ok(response)
     }
 }

@@ -150,9 +150,14 @@ impl World {
         reply: Option<oneshot::Sender<Answer>>,
     ) {
         self.invoke(Trigger::Webhook, |engine, until| async move {
-            let delivery =
+            let request =
                 muster_engine::delivery::Delivery { headers: &delivery.headers, body: &delivery.body };
-            let mut answer = engine.receive(&format!("/webhook/{forge}"), delivery).await;
+            let mut answer = engine.receive(&format!("/webhook/{forge}"), request).await;
+            if answer.status.is_success() {
+                let mut state = self.state();
+                let site = state.site_named(forge);
+                state.note_acknowledged(site, &delivery);
+            }
             let follow_up = answer.follow_up.take();
             reply.map(|reply| reply.send(answer));
             if let Some(follow_up) = follow_up {
@@ -164,13 +169,19 @@ impl World {
 
     /// Invokes the reconciler with a task event. Lambda tries a failed one twice more.
     pub async fn task_event(&self, task: &Task) {
+        self.handle_task_event(task).await;
+    }
+
+    /// Returns whether one of the tries succeeded.
+    pub(crate) async fn handle_task_event(&self, task: &Task) -> bool {
         let handler = |engine: Arc<Engine>, until| async move { engine.task_changed(task, until).await };
         for pause in [Duration::ZERO, minutes(1), minutes(2)] {
             sleep(pause).await;
             if let Some(Ok(())) = self.invoke(Trigger::TaskEvent, handler).await {
-                return;
+                return true;
             }
         }
+        false
     }
 
     /// Invokes the reconciler as the schedule does, and waits for it to end.

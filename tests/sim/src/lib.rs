@@ -11,6 +11,7 @@ mod figures;
 mod forges;
 mod functions;
 mod link;
+mod neighbours;
 mod preset;
 mod referee;
 mod report;
@@ -19,6 +20,7 @@ mod store;
 mod task;
 mod workload;
 mod world;
+mod write_capacity;
 
 pub use self::conditions::{Conditions, Outage};
 pub use self::ecs::SimTask;

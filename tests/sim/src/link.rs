@@ -72,7 +72,7 @@ impl Service {
     }
 
     /// As the adapters set it. The engine times a forge itself, and gives up sooner than this.
-    fn timeout(self) -> Duration {
+    pub fn timeout(self) -> Duration {
         seconds(match self {
             Self::Forge => 60,
             Self::DynamoDb => 4,

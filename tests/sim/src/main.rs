@@ -21,15 +21,25 @@ struct Arguments {
     hours: Option<u64>,
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
     repos: u16,
+    /// In `neighbours`, leave out the bad repositories; the others push what they would have
+    #[arg(long)]
+    without_bad_repos: bool,
     /// Write the engine's log, and each job's changes, to standard error
     #[arg(long)]
     log: bool,
 }
 
 fn main() -> ExitCode {
-    let Arguments { preset, seed, days, hours, repos, log } = Arguments::parse();
-    let report =
-        Trial { preset, seed, repos: repos.into(), hours: hours.unwrap_or(u64::from(days) * 24), log }.run();
+    let Arguments { preset, seed, days, hours, repos, without_bad_repos, log } = Arguments::parse();
+    let report = Trial {
+        preset,
+        seed,
+        repos: repos.into(),
+        hours: hours.unwrap_or(u64::from(days) * 24),
+        without_bad_repos,
+        log,
+    }
+    .run();
     print!("{report}");
     if report.breaches.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

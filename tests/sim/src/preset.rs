@@ -8,12 +8,11 @@ use jiff::SignedDuration;
 use muster_core::time::{hours, minutes};
 use muster_sandbox::forge::{FilteredLists, Limits};
 
-use crate::workload::{Habits, OWNER, Workload};
+use crate::neighbours::{EXCLUDED_PREFIX, SECOND_OWNER};
+use crate::workload::{BadRepos, Habits, OWNER, Workload};
 use crate::{Conditions, Outage, Report, World, simulate};
 
 const CALLS_PER_HOUR: u32 = 12_500;
-/// With more, the scan may slow down.
-const REPOS_IN_STRIDE: usize = 300;
 const OUTAGE: Duration = minutes(30);
 const OUTAGES: [Outage; 7] = [
     Outage::Forges,
@@ -37,6 +36,8 @@ pub enum Preset {
     Github,
     /// The storm with warm runners, pre-warming, sizes, Spot, fair shares and a spend limit
     Options,
+    /// The storm without outages, with lasting faults in a tenth of the repositories, and a redeployment
+    Neighbours,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,14 +47,19 @@ pub struct Trial {
     pub repos: usize,
     /// Of pushing. The world then gets time to settle.
     pub hours: u64,
+    /// In [`Preset::Neighbours`], leaves out the bad repositories. The others push what they would have.
+    pub without_bad_repos: bool,
     pub log: bool,
 }
 
 impl Preset {
     /// Waits are measured in pools with room, since a full pool delays an ideal dispatcher too.
     fn config(self) -> String {
-        let roomy = matches!(self, Self::Calm | Self::Faults);
-        let [common, large, gitea] = if roomy { [1000; 3] } else { [200, 20, 60] };
+        let [common, large, gitea] = match self {
+            Self::Calm | Self::Faults => [1000; 3],
+            Self::Storm | Self::Github | Self::Options => [200, 20, 60],
+            Self::Neighbours => return neighbours_config(false),
+        };
         let overlap = if self == Self::Calm { "" } else { r#""fargate", "# };
         let (spend, github_options, gitea_options) = match self {
             Self::Options => (
@@ -88,25 +94,73 @@ impl Preset {
     }
 }
 
+/// The pools fill with the largest matrices. The redeployment renames a pool and shuts the busiest of the bad
+/// repositories out of it, raises one cap, and lowers another with its idle limit.
+fn neighbours_config(redeployed: bool) -> String {
+    let common_cap = if redeployed { 320 } else { 300 };
+    let gitea_limits =
+        if redeployed { "max_runners = 110, idle_timeout = '4m'" } else { "max_runners = 120" };
+    let large_name = if redeployed { "big" } else { "large" };
+    let large_repos = if redeployed { format!("repos = ['!{OWNER}/repo-3']") } else { String::new() };
+    let repos = format!("'{OWNER}/*', '!{OWNER}/{EXCLUDED_PREFIX}-*'");
+    format!(
+        "[forges]
+        github = {{ kind = 'github', repos = [{repos}, '{SECOND_OWNER}/*'] }}
+        gitea = {{ kind = 'gitea', url = 'https://git.example.com', repos = [{repos}] }}
+        [pools]
+        common = {{ forge = 'github', labels = ['fargate'], max_runners = {common_cap} }}
+        gitea = {{ forge = 'gitea', labels = ['fargate'], {gitea_limits} }}
+        gitea-large = {{ forge = 'gitea', labels = ['fargate', 'large'], cpu = 8, max_runners = 40 }}
+        [pools.{large_name}]
+        forge = 'github'
+        labels = ['fargate', 'large']
+        cpu = 8
+        max_runners = 60
+        {large_repos}"
+    )
+}
+
 impl Trial {
     pub fn run(self) -> Report {
         simulate(self.seed, &self.preset.config(), async |world| {
             let _log = self.log.then(|| world.show_log());
             self.prepare(world);
-            let mut workload = Workload::new(world, self.preset.habits(self.repos), self.seed);
-            let (beginning, outages) = (world.now(), tokio::spawn(self.cause_outages(world.clone())));
+            let mut workload =
+                Workload::with_bad_repos(world, self.preset.habits(self.repos), self.seed, self.bad_repos());
+            let beginning = world.now();
+            let mut faults = workload.cause_lasting_faults(beginning + hours(self.hours), self.seed);
+            faults.spawn(self.cause_outages(world.clone()));
+            faults.spawn(self.redeploy(world.clone()));
             for hour in 1..=self.hours {
                 workload.work_until(beginning + hours(hour)).await;
                 world.forget_the_past();
             }
-            outages.await.expect("outages do not panic");
+            faults.join_all().await;
             workload.go_home();
             Report::of(self, world.settle().await, world)
         })
     }
 
+    fn bad_repos(self) -> BadRepos {
+        match self.preset {
+            Preset::Neighbours if self.without_bad_repos => BadRepos::Absent,
+            Preset::Neighbours => BadRepos::Faulty,
+            _ => BadRepos::Healthy,
+        }
+    }
+
+    async fn redeploy(self, world: World) {
+        if self.preset == Preset::Neighbours {
+            world.pass(hours(self.hours) / 2).await;
+            world.deploy(&neighbours_config(true));
+        }
+    }
+
     fn prepare(self, world: &World) {
         world.use_app("github", OWNER);
+        if self.preset == Preset::Neighbours {
+            world.use_app("github", SECOND_OWNER);
+        }
         world.forge("github", |github, _| github.settings.limits = Some(Limits::per_hour(CALLS_PER_HOUR)));
         for forge in ["github", "gitea"] {
             world.add_foreign_runners(forge, &format!("{OWNER}/shared"));
@@ -120,10 +174,10 @@ impl Trial {
                 github.settings.filtered_lists = FilteredLists::Stale(SignedDuration::from_secs(10));
             });
         }
-        world.set(|conditions| conditions.wait_for_rotation = self.repos > REPOS_IN_STRIDE);
     }
 
-    /// One in each half of a day, or of a shorter run. The kinds take turns.
+    /// One in each half of a day, or of a shorter run. The kinds take turns. In a short run they are cut to a
+    /// third of the time, since an outage excuses much of what the referee judges.
     async fn cause_outages(self, world: World) {
         let alongside: &[Outage] = match self.preset {
             Preset::Storm => &[],
@@ -133,12 +187,13 @@ impl Trial {
         let (mut rng, period) = (Rng::with_seed(!self.seed), hours(self.hours.min(24)) / 2);
         let kinds = OUTAGES.iter().cycle().skip(self.seed as usize % OUTAGES.len());
         for kind in kinds.take(hours(self.hours).div_duration_f64(period) as usize) {
-            let calm = period.saturating_sub(OUTAGE);
+            let length = OUTAGE.min(period / 3);
+            let calm = period - length;
             let before = calm.mul_f64(rng.f64());
             world.set(|conditions| conditions.outages.clear());
             world.pass(before).await;
             world.set(|conditions| conditions.outages = [*kind].into());
-            world.pass(OUTAGE).await;
+            world.pass(length).await;
             world.set(|conditions| conditions.outages = alongside.iter().copied().collect());
             world.pass(calm - before).await;
         }

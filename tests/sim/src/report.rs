@@ -48,10 +48,9 @@ fn spread(samples: &Samples) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        use Promise::{Killed, Leaked, OverTheCap, Overspent, Stranded, Trespassed};
         let (Trial { preset, seed, repos, hours, .. }, figures) = (self.trial, &self.figures);
         writeln!(f, "{preset:?}, seed {seed}, {repos} repositories, {hours} hours")?;
-        for promise in [Stranded, Killed, OverTheCap, Leaked, Trespassed, Overspent] {
+        for promise in Promise::ALL {
             row(
                 f,
                 &format!("{promise:?}"),
@@ -62,9 +61,11 @@ impl fmt::Display for Report {
         row(f, "Runners per job", format!("{:.4}", figures.runners_per_job()))?;
         row(f, "Tasks that ran no job", format!("{:?}", figures.unused_tasks))?;
         row(f, "Launches that filled a pool", figures.launches_to_the_cap)?;
+        row(f, "Billed task time", format!("{:.1} hours", figures.billed_time.as_secs_f64() / 3600.0))?;
         row(f, "Wait", spread(&figures.waits))?;
+        row(f, "Wait in healthy repositories", spread(&figures.healthy_waits))?;
         row(f, "Wait under an ideal dispatcher", spread(&figures.boots))?;
-        row(f, "Longest wait in health and with room", format!("{:?}", figures.longest_neglect))?;
+        row(f, "Longest wait with room and no excuse", format!("{:?}", figures.longest_neglect))?;
         let Figures { invocations, deaths, timeouts, function_time, .. } = figures;
         row(
             f,
@@ -80,6 +81,7 @@ impl fmt::Display for Report {
             "Refused by a rate limit",
             format!("{} reads, {} writes", figures.refused_reads, figures.refused_writes),
         )?;
+        row(f, "Throttled by DynamoDB", format!("{} writes", figures.throttled_writes))?;
         row(f, "The scan's memory", format!("{} KB", figures.scan_memory_bytes / 1000))?;
         self.write_calls(f)?;
         self.breaches.iter().take(BREACHES_SHOWN).try_for_each(|breach| writeln!(f, "{breach}"))

@@ -1,5 +1,6 @@
 //! What a script can do to the world, and see of it. A closure given to one of these must not use the world.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,9 +16,11 @@ use muster_core::time::{Time, hours, seconds};
 use muster_engine::metrics::Metrics;
 use muster_engine::store::Store;
 use muster_engine::{Answer, Parts};
-use muster_sandbox::forge::{Delivery, Forge, JobId, RunId, RunSpec, WEBHOOK_SECRET};
+use muster_sandbox::forge::{Delivery, Forge, JobId, RepoId, RunId, RunSpec, WEBHOOK_SECRET};
 
+use crate::forges::Site;
 use crate::link::{Link, Rule};
+use crate::referee::Rules;
 use crate::{Conditions, DEPLOYMENT, Figures, Misbehaviour, Mishap, SimTask, World};
 
 impl World {
@@ -71,6 +74,34 @@ impl World {
         };
     }
 
+    /// The repository's lists of runs and jobs get no answer, until it is called with `false`.
+    pub fn hang_lists(&self, forge: &str, repo: &str, hang: bool) {
+        self.set_membership(forge, repo, hang, |site| &mut site.hanging_lists);
+    }
+
+    /// Nobody approves the repository's jobs that begin to wait, until it is called with `false`.
+    pub fn ignore_approvals(&self, forge: &str, repo: &str, ignore: bool) {
+        self.set_membership(forge, repo, ignore, |site| &mut site.unattended);
+    }
+
+    fn set_membership(
+        &self,
+        forge: &str,
+        repo: &str,
+        is_member: bool,
+        set: fn(&mut Site) -> &mut BTreeSet<RepoId>,
+    ) {
+        let mut state = self.state();
+        let site = state.site_named(forge);
+        let site = &mut state.sites[site];
+        let repo = site.forge.repo_id(repo);
+        if is_member {
+            set(site).insert(repo);
+        } else {
+            set(site).remove(&repo);
+        }
+    }
+
     /// Steps the clock that the engine's instances read, warm ones too. ECS and the forges keep the true time.
     pub fn step_clock(&self, by: jiff::SignedDuration) {
         self.engine_clock.step(by);
@@ -81,6 +112,23 @@ impl World {
         let mut state = self.state();
         state.rules.clear();
         state.cluster.misbehaviours.clear();
+    }
+
+    /// Ends every fault that a script can set and cancels every live run, so that the world can come to rest.
+    pub fn wind_down(&self) {
+        self.heal();
+        let mut state = self.state();
+        state.conditions = Conditions { patience: state.conditions.patience, ..Conditions::default() };
+        state.cluster.lasting_misbehaviours.clear();
+        state.sites.iter_mut().for_each(|site| site.hanging_lists.clear());
+        drop(state);
+        for name in self.config().forges.keys() {
+            self.forge(name, |forge, now| {
+                let live = forge.jobs().filter(|job| job.state.conclusion().is_none());
+                let runs: BTreeSet<_> = live.map(|job| job.run).collect();
+                runs.into_iter().for_each(|run| forge.cancel(run, now));
+            });
+        }
     }
 
     /// Looks at a forge or acts on it. Webhooks are sent, and runners notice.
@@ -104,10 +152,15 @@ impl World {
 
     /// Sends the `push` webhook that pre-warming listens to.
     pub fn announce_push(&self, forge: &str, repo: &str, branch: &str) {
+        let git_ref = format!("refs/heads/{branch}");
+        let mut state = self.state();
+        let site = state.site_named(forge);
+        let forge = &state.sites[site].forge;
+        let repo = forge.repo(forge.repo_id(repo));
         let body = serde_json::json!({
-            "ref": format!("refs/heads/{branch}"),
+            "ref": git_ref,
             "after": format!("{:040x}", fastrand::u64(1..)),
-            "repository": { "full_name": repo, "private": true },
+            "repository": { "id": repo.id, "full_name": repo.full_name, "private": repo.private },
         })
         .to_string();
         let signature =
@@ -116,8 +169,8 @@ impl World {
         let mut headers = HeaderMap::new();
         headers.insert("x-github-event", HeaderValue::from_static("push"));
         headers.insert("x-hub-signature-256", signature.expect("hex digits make a header"));
-        let mut state = self.state();
-        let site = state.site_named(forge);
+        let repo = repo.id;
+        state.note_push(site, repo, git_ref);
         state.send_webhook(site, Delivery { job: 0, action: "push", headers, body: body.into() });
     }
 
@@ -152,6 +205,8 @@ impl World {
     pub fn deploy(&self, config: &str) {
         let mut state = self.state();
         state.config = crate::world::parse(config);
+        let rules = Rules::new(&state.config, config);
+        state.adopt_rules(rules);
         state.functions.retire_instances();
     }
 
@@ -203,6 +258,10 @@ impl World {
     pub fn lose_records(&self, forge: &str) {
         let mut state = self.state();
         *state.partition(forge) = Default::default();
+        let site = state.site_named(forge);
+        for task in state.cluster.tasks.values_mut().filter(|task| task.site == site) {
+            task.is_doubtful = true;
+        }
         state.functions.retire_instances();
     }
 

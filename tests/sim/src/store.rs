@@ -2,20 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Bound, RangeInclusive};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use muster_core::facts::{Item, Place, Record, Stored, key};
 use muster_core::job::{Job, JobState};
-use muster_core::time::Time;
+use muster_core::time::{Time, seconds};
 use muster_engine::error::Result;
 use muster_engine::store::{Advance, Lease, Put, Store};
 
 use crate::conditions::millis;
 use crate::link::{Link, Mishap, Service};
 use crate::world::State;
+use crate::write_capacity::{Rejection, WriteCapacity, size_of};
 
 /// As the adapter configures the SDK.
-const ATTEMPTS: u32 = 4;
+const ATTEMPTS: u32 = 8;
+const MAX_BACKOFF: Duration = seconds(1);
+
+const THROTTLED: &str = "ThrottlingException: Throughput exceeds the current capacity of your table or index";
+const TOO_LARGE: &str = "ValidationException: Item size has exceeded the maximum allowed size";
+const LEASE_BYTES: usize = 100;
 
 /// A place in the index, and the key of the item there.
 type Entry = (Place, String);
@@ -28,6 +35,7 @@ pub(crate) struct Partition {
     /// Its holder, and until when.
     lease: Option<(u64, Time)>,
     marks: u64,
+    capacity: WriteCapacity,
 }
 
 pub(crate) type Table = BTreeMap<String, Partition>;
@@ -125,16 +133,52 @@ impl State {
 }
 
 impl Link {
-    async fn dynamodb<T>(&self, action: &str, subject: &str, effect: impl Fn(&mut State) -> T) -> Result<T> {
+    async fn read<T>(&self, action: &str, subject: &str, effect: impl Fn(&mut State) -> T) -> Result<T> {
+        self.dynamodb(action, subject, |state| Ok(effect(state))).await
+    }
+
+    /// Writes an item of this many bytes, if its partition has the capacity.
+    async fn write<T>(
+        &self,
+        action: &str,
+        subject: &str,
+        forge: &str,
+        bytes: usize,
+        effect: impl Fn(&mut State) -> T,
+    ) -> Result<T> {
+        self.dynamodb(action, subject, |state| {
+            let now = state.clock.now();
+            let spent = state.partition(forge).capacity.spend(bytes, now);
+            state.figures.throttled_writes += u64::from(spent == Err(Rejection::Throttled));
+            spent.map(|()| effect(state))
+        })
+        .await
+    }
+
+    async fn dynamodb<T>(
+        &self,
+        action: &str,
+        subject: &str,
+        effect: impl Fn(&mut State) -> Result<T, Rejection>,
+    ) -> Result<T> {
+        let deadline = self.world.now() + Service::DynamoDb.timeout();
         let mut attempt = 1;
         loop {
-            match self.call(Service::DynamoDb, || format!("{action} {subject}"), &effect).await {
-                Err(Mishap::LoseReply | Mishap::Fail) if attempt < ATTEMPTS => {
-                    tokio::time::sleep(millis(1..50 << attempt)).await;
-                    attempt += 1;
-                }
-                outcome => return outcome.map_err(|mishap| mishap.into_error(action, subject)),
+            let called = self.call(Service::DynamoDb, || format!("{action} {subject}"), &effect).await;
+            let is_transient =
+                matches!(called, Ok(Err(Rejection::Throttled)) | Err(Mishap::LoseReply | Mishap::Fail));
+            let mishap = match called {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(Rejection::Throttled)) => Mishap::Refuse(THROTTLED),
+                Ok(Err(Rejection::TooLarge)) => Mishap::Refuse(TOO_LARGE),
+                Err(mishap) => mishap,
+            };
+            let pause = millis(1..50 << attempt).min(MAX_BACKOFF);
+            if !is_transient || attempt == ATTEMPTS || self.world.now() + pause >= deadline {
+                return Err(mishap.into_error(action, subject));
             }
+            tokio::time::sleep(pause).await;
+            attempt += 1;
         }
     }
 }
@@ -143,12 +187,13 @@ impl Link {
 impl Store for Link {
     async fn advance_job(&self, forge: &str, news: &Job, now: Time) -> Result<Advance> {
         let advance = |state: &mut State| state.partition(forge).advance(news, now);
-        self.dynamodb("dynamodb:UpdateItem", &key::job(news.id), advance).await
+        let bytes = size_of(&news.clone().into());
+        self.write("dynamodb:UpdateItem", &key::job(news.id), forge, bytes, advance).await
     }
 
     async fn put(&self, forge: &str, item: Item) -> Result<Put<Item>> {
         let writer = fastrand::u64(1..);
-        self.dynamodb("dynamodb:PutItem", &item.key(), |state| {
+        self.write("dynamodb:PutItem", &item.key(), forge, size_of(&item), |state| {
             let put = state.partition(forge).put(&item, writer);
             if matches!(put, Put::Written(_)) {
                 state.note_written(forge, &item);
@@ -159,7 +204,7 @@ impl Store for Link {
     }
 
     async fn get(&self, forge: &str, key: &str) -> Result<Option<Item>> {
-        self.dynamodb("dynamodb:GetItem", key, |state| state.partition(forge).get(key).cloned()).await
+        self.read("dynamodb:GetItem", key, |state| state.partition(forge).get(key).cloned()).await
     }
 
     async fn range(&self, forge: &str, places: RangeInclusive<Place>) -> Result<Vec<Item>> {
@@ -172,7 +217,7 @@ impl Store for Link {
                 let page: Vec<_> = rest.take(size).cloned().collect();
                 (page.len() < size, page)
             };
-            let (is_last, page) = self.dynamodb("dynamodb:Query", forge, read_page).await?;
+            let (is_last, page) = self.read("dynamodb:Query", forge, read_page).await?;
             items.extend(page);
             if is_last {
                 return Ok(items);
@@ -182,11 +227,11 @@ impl Store for Link {
 
     async fn acquire(&self, forge: &str, holder: u64, now: Time, until: Time) -> Result<Option<Lease>> {
         let acquire = |state: &mut State| state.partition(forge).acquire(holder, now, until);
-        self.dynamodb("dynamodb:UpdateItem", "lease acquire", acquire).await
+        self.write("dynamodb:UpdateItem", "lease acquire", forge, LEASE_BYTES, acquire).await
     }
 
     async fn release(&self, forge: &str, lease: Lease) -> Result<bool> {
         let release = |state: &mut State| state.partition(forge).release(lease);
-        self.dynamodb("dynamodb:UpdateItem", "lease release", release).await
+        self.write("dynamodb:UpdateItem", "lease release", forge, LEASE_BYTES, release).await
     }
 }

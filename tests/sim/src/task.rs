@@ -40,6 +40,15 @@ pub enum Misbehaviour {
     InterruptedAfter(Duration),
 }
 
+impl Misbehaviour {
+    pub(crate) fn can_take_a_job(self) -> bool {
+        matches!(
+            self,
+            Self::None | Self::BootsIn(_) | Self::IgnoresDeregistration | Self::InterruptedAfter(_)
+        )
+    }
+}
+
 const BOOT_FAILURES: [Misbehaviour; 4] = [
     Misbehaviour::PullFails,
     Misbehaviour::NoAddresses,
@@ -58,6 +67,12 @@ enum Ending {
     Interrupted,
 }
 
+/// What the task's own environment file holds.
+struct Environment {
+    credential: Option<Credential>,
+    short_idle_timeout: Option<Duration>,
+}
+
 struct Life {
     world: World,
     id: TaskId,
@@ -71,6 +86,7 @@ struct Life {
 
 pub(crate) async fn live(world: World, id: TaskId, scripted: Option<Misbehaviour>) {
     let life = Life::new(world, id, scripted);
+    life.world.state().cluster.task(id).is_doubtful = !life.misbehaviour.can_take_a_job();
     let (Ok(ending) | Err(ending)) = life.run().await;
     life.end(ending).await;
 }
@@ -107,9 +123,9 @@ impl Life {
 
     /// An error is an end that came from outside or too early.
     async fn run(&self) -> Result<Ending, Ending> {
-        let credential = self.boot().await?;
-        let registration = self.connect(credential).await?;
-        let job = self.wait_for_job(registration).await?;
+        let environment = self.boot().await?;
+        let registration = self.connect(environment.credential).await?;
+        let job = self.wait_for_job(registration, environment.short_idle_timeout).await?;
         self.work(registration, job).await
     }
 
@@ -135,7 +151,7 @@ impl Life {
         Ok(())
     }
 
-    async fn boot(&self) -> Result<Option<Credential>, Ending> {
+    async fn boot(&self) -> Result<Environment, Ending> {
         let boot_time = match self.misbehaviour {
             Misbehaviour::BootsIn(time) => time,
             _ => between(&self.world.state().conditions.boot_time),
@@ -153,11 +169,11 @@ impl Life {
         let file = state.bucket.get(&key).filter(|_| !state.conditions.is_down(Outage::S3));
         let file =
             file.ok_or(Ending::FailedToStart("ResourceInitializationError: failed to download env files"))?;
-        let credential = read_credential(file, self.kind);
+        let environment = Environment::read(file, self.kind);
         let task = &mut state.cluster.task(self.id).ecs;
         (task.last_status, task.started_at) = ("RUNNING".into(), Some(self.world.now().timestamp()));
         state.send_task_event(self.id);
-        Ok(credential)
+        Ok(environment)
     }
 
     async fn connect(&self, credential: Option<Credential>) -> Result<RunnerId, Ending> {
@@ -180,11 +196,15 @@ impl Life {
         if self.misbehaviour == Misbehaviour::DiesIdle { Err(Ending::Exit(137)) } else { Ok(registration) }
     }
 
-    async fn wait_for_job(&self, registration: RunnerId) -> Result<JobId, Ending> {
+    async fn wait_for_job(
+        &self,
+        registration: RunnerId,
+        short_idle_timeout: Option<Duration>,
+    ) -> Result<JobId, Ending> {
         // GitHub's runner holds a request open; Gitea's asks every two seconds.
         let (patience, reaction) = match self.kind {
-            Kind::GitHub => (self.limits.idle_backstop(), 200..1000),
-            Kind::Gitea => (self.limits.idle() + seconds(5), 1..2000),
+            Kind::GitHub => (short_idle_timeout.unwrap_or(self.limits.idle_backstop()), 200..1000),
+            Kind::Gitea => (short_idle_timeout.unwrap_or(self.limits.idle()) + seconds(5), 1..2000),
         };
         if self.misbehaviour == Misbehaviour::ClaimsAJob {
             self.sleep(millis(100..1000)).await?;
@@ -246,7 +266,8 @@ impl Life {
             });
         }
         self.note_stopping(ending);
-        tokio::time::sleep(millis(8_000..25_000)).await;
+        let stop_time = between(&self.world.state().conditions.stop_time);
+        tokio::time::sleep(stop_time).await;
 
         let mut state = self.world.state();
         let task = &mut state.cluster.task(self.id).ecs;
@@ -268,6 +289,7 @@ impl Life {
             Ending::Stopped => ("UserInitiated", task.stop_reason.as_deref().unwrap_or_default(), signalled),
             Ending::Interrupted => ("SpotInterruption", "Your Spot Task was interrupted.", signalled),
         };
+        task.ecs.stopping_at = Some(self.world.now().timestamp());
         task.ecs.last_status = "DEPROVISIONING".into();
         task.ecs.stop_code = Some(stop_code.into());
         task.ecs.stopped_reason = Some(reason.into());
@@ -284,8 +306,20 @@ impl crate::world::State {
     }
 }
 
-fn read_credential(env_file: &[u8], kind: Kind) -> Option<Credential> {
-    let encoded = std::str::from_utf8(env_file).ok()?.trim_end().strip_prefix("MUSTER_CREDENTIAL=")?;
+impl Environment {
+    fn read(file: &[u8], kind: Kind) -> Self {
+        let text = String::from_utf8_lossy(file);
+        let variable = |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+        Self {
+            credential: variable("MUSTER_CREDENTIAL").and_then(|encoded| read_credential(encoded, kind)),
+            short_idle_timeout: variable("MUSTER_SHORT_IDLE_TIMEOUT")
+                .and_then(|count| count.parse().ok())
+                .map(seconds),
+        }
+    }
+}
+
+fn read_credential(encoded: &str, kind: Kind) -> Option<Credential> {
     match kind {
         Kind::GitHub => Credential::from_jit_config(encoded).ok(),
         Kind::Gitea => {

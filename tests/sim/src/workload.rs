@@ -1,6 +1,8 @@
 //! What people do all day: push, approve, cancel and run again.
 
 use std::f64::consts::TAU;
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -10,9 +12,11 @@ use muster_sandbox::forge::{Forge, JobSpec, JobState, RunId, RunSpec};
 use tokio::task::JoinSet;
 
 use crate::conditions::log_scale;
+use crate::neighbours::{self, BadRepo};
 use crate::{HOSTED, World};
 
 pub const OWNER: &str = "acme";
+const JOB_TIME: Range<Duration> = seconds(20)..minutes(30);
 const JOBS_A_DAY: f64 = 20_000.0;
 /// More than a first page holds, as in any repository that is in use.
 const RUNS_OF_HISTORY: usize = 35;
@@ -30,10 +34,22 @@ pub struct Habits {
     pub extras: bool,
 }
 
+/// What becomes of the tenth of the repositories that [`neighbours`] calls bad.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum BadRepos {
+    /// They are like the rest.
+    Healthy,
+    Faulty,
+    /// They do not exist, and what they would push is dropped.
+    Absent,
+}
+
 struct Home {
     forge: &'static str,
     name: String,
-    old_run: RunId,
+    /// `None` if the repository is absent.
+    old_run: Option<RunId>,
+    bad: Option<Arc<BadRepo>>,
     /// Its share of the runs and that of all before it.
     weight_so_far: f64,
 }
@@ -52,16 +68,24 @@ pub struct Workload {
 impl Workload {
     /// Makes the repositories. The one at rank `n` is `n` times quieter than the busiest.
     pub fn new(world: &World, habits: Habits, seed: u64) -> Self {
+        Self::with_bad_repos(world, habits, seed, BadRepos::Healthy)
+    }
+
+    pub(crate) fn with_bad_repos(world: &World, habits: Habits, seed: u64, bad_repos: BadRepos) -> Self {
         world.set(|conditions| {
-            conditions.job_time = seconds(20)..minutes(30);
+            conditions.job_time = JOB_TIME;
             conditions.approval_time = Some(seconds(1)..hours(3));
         });
         let mut weight_so_far = 0.0;
         let homes = (1..=habits.repos).map(|rank| {
             let forge = if habits.gitea && rank % 5 == 0 { "gitea" } else { "github" };
-            let name = format!("{OWNER}/repo-{rank}");
+            let lot = if neighbours::is_bad(rank) { bad_repos } else { BadRepos::Healthy };
+            let owner = if lot == BadRepos::Healthy { OWNER } else { neighbours::owner_of(rank) };
+            let name = format!("{owner}/repo-{rank}");
+            let old_run = (lot != BadRepos::Absent).then(|| make_history(world, forge, &name, rank));
+            let bad = (lot == BadRepos::Faulty).then(|| BadRepo::new(world, forge, &name, rank, seed));
             weight_so_far += 1.0 / rank as f64;
-            Home { forge, old_run: make_history(world, forge, &name, rank), name, weight_so_far }
+            Home { forge, name, old_run, bad, weight_so_far }
         });
         let (homes, rng) = (homes.collect(), Rng::with_seed(seed));
         let mut workload = Self {
@@ -83,6 +107,15 @@ impl Workload {
     /// Pushes `factor` times as often.
     pub fn times(self, factor: f64) -> Self {
         Self { mean_gap: self.mean_gap.div_f64(factor), ..self }
+    }
+
+    /// Lets the bad repositories have their faults until `end`.
+    pub(crate) fn cause_lasting_faults(&self, end: Time, seed: u64) -> JoinSet<()> {
+        self.homes
+            .iter()
+            .filter_map(|home| home.bad.clone())
+            .map(|repo| repo.suffer_until(end, seed))
+            .collect()
     }
 
     /// Keeps pushing until `end`.
@@ -113,12 +146,23 @@ impl Workload {
         let pick = self.rng.f64() * self.homes.last().map_or(0.0, |home| home.weight_so_far);
         let home = self.homes.partition_point(|home| home.weight_so_far < pick);
         let jobs = self.draw_jobs();
-        let Home { forge, ref name, old_run, .. } = self.homes[home];
-        let (world, habits, rng) = (&self.world, self.habits, &mut self.rng);
-        if habits.extras {
+        // All else about the run is drawn from a fork, so that a run which is dropped changes no other.
+        let mut rng = self.rng.fork();
+        let Home { forge, ref name, old_run, ref bad, .. } = self.homes[home];
+        let Some(old_run) = old_run else { return };
+        let world = &self.world;
+        if self.habits.extras {
             world.announce_push(forge, name, if rng.f64() < 0.3 { "main" } else { "topic" });
         }
-        let (run, _) = world.push(forge, name, RunSpec::new(jobs));
+        let run = match bad {
+            Some(repo) => repo.push(jobs),
+            None => world.push(forge, name, RunSpec::new(jobs)).0,
+        };
+        for job in
+            world.forge(forge, |forge, _| forge.run(run).map(|run| run.jobs.clone()).unwrap_or_default())
+        {
+            world.set_job_time(forge, job, log_scale(&JOB_TIME, rng.f64().midpoint(rng.f64())));
+        }
 
         let mut sometimes = |share: f64, delays, action: fn(&mut _, RunId, _), run| {
             if rng.f64() < share {
@@ -132,7 +176,7 @@ impl Workload {
         let rerun = |forge: &mut Forge, run, now| _ = forge.rerun(run, now);
         sometimes(0.03, minutes(5)..hours(2), rerun, run);
         sometimes(0.003, seconds(1)..hours(2), rerun, old_run);
-        if habits.second_thoughts {
+        if self.habits.second_thoughts {
             sometimes(0.03, seconds(2)..minutes(10), Forge::cancel, run);
         }
     }

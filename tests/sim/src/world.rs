@@ -21,7 +21,7 @@ use crate::figures::{Figures, Stopwatch};
 use crate::forges::Site;
 use crate::functions::Functions;
 use crate::link::Rule;
-use crate::referee::Referee;
+use crate::referee::{Referee, Rules};
 use crate::store::{Partition, Table};
 
 /// The simulated stack's [`Deployment::id`](muster_engine::Deployment::id).
@@ -43,7 +43,7 @@ pub struct World {
 
 pub(crate) struct State {
     pub clock: Clock,
-    engine_clock: Clock,
+    pub engine_clock: Clock,
     pub config: Arc<Config>,
     pub secrets: Secrets,
     pub conditions: Conditions,
@@ -69,6 +69,8 @@ pub fn simulate<T>(seed: u64, config: &str, script: impl AsyncFnOnce(&World) -> 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.expect("a runtime without I/O can be built").block_on(async {
         let world = World::new(parse(config));
+        let rules = Rules::new(&world.config(), config);
+        world.state().adopt_rules(rules);
         tokio::spawn(world.clone().keep_schedule());
         tokio::spawn(world.clone().keep_watch());
         let result = script(&world).await;

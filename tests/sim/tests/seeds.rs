@@ -4,7 +4,7 @@ use muster_core::time::{minutes, seconds};
 use muster_sim::{Preset, Report, Trial};
 
 fn trial(preset: Preset, seed: u64, repos: usize) -> Report {
-    let report = Trial { preset, seed, repos, hours: 1, log: false }.run();
+    let report = Trial { preset, seed, repos, hours: 1, without_bad_repos: false, log: false }.run();
     assert!(report.breaches.is_empty() && report.figures.waits.count() > 500, "{report}");
     report
 }
@@ -37,6 +37,17 @@ fn the_promises_hold_through_every_kind_of_outage() {
 #[test]
 fn the_promises_hold_with_every_option_on() {
     trial(Preset::Options, 1, 15);
+}
+
+#[test]
+fn the_promises_hold_beside_repositories_with_lasting_faults() {
+    let report = trial(Preset::Neighbours, 1, 200);
+    let alone = Trial { without_bad_repos: true, ..report.trial }.run();
+    let (beside, alone) = (&report.figures.healthy_waits, &alone.figures.waits);
+
+    assert!(beside.count() < report.figures.waits.count(), "{report}");
+    assert!(beside.count().abs_diff(alone.count()) < alone.count() / 50, "{report}");
+    assert!(beside.within(0.9) <= alone.within(0.9) + seconds(15), "{report}");
 }
 
 #[test]

@@ -82,6 +82,7 @@ pub struct Forge {
     usage: BTreeMap<i64, Usage>,
     outbox: Vec<Delivery>,
     events: Vec<Event>,
+    changed_repos: BTreeSet<RepoId>,
 }
 
 impl Forge {
@@ -106,6 +107,7 @@ impl Forge {
             usage: BTreeMap::new(),
             outbox: Vec::new(),
             events: Vec::new(),
+            changed_repos: BTreeSet::new(),
         }
     }
 
@@ -137,6 +139,15 @@ impl Forge {
         match self.kind {
             Kind::GitHub => self.answer_as_github(&request),
             Kind::Gitea => self.answer_as_gitea(&request),
+        }
+    }
+
+    /// What kind of call a request is, and the repository or organisation that it is about, without answering it.
+    pub fn classify(&self, request: &Request<Bytes>) -> (Call, Option<Scope>) {
+        let request = wire::Incoming::new(request, self.settings.base_path(), Timestamp::UNIX_EPOCH);
+        match self.kind {
+            Kind::GitHub => self.classify_as_github(&request),
+            Kind::Gitea => self.classify_as_gitea(&request),
         }
     }
 

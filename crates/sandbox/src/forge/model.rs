@@ -45,7 +45,7 @@ pub(super) fn next(last: &mut u64) -> u64 {
 }
 
 /// Where a runner is registered, and so whose jobs it may take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {
     Repo(RepoId),
     Owner(OwnerId),
@@ -73,6 +73,8 @@ pub(super) struct Owner {
     pub login: String,
     pub personal: bool,
     pub installation: Option<u64>,
+    /// Whether the App's installation here has the permissions for runners.
+    pub app_manages_runners: bool,
 }
 
 #[derive(Debug)]
@@ -82,6 +84,8 @@ pub struct Repo {
     pub private: bool,
     pub archived: bool,
     pub removed: bool,
+    /// A policy forbids new runners at this repository's own scope.
+    pub refuses_runners: bool,
     pub(super) owner: OwnerId,
     pub(super) broken: Option<StatusCode>,
     pub(super) last_run_number: u64,
@@ -92,6 +96,11 @@ pub struct Repo {
 }
 
 impl Repo {
+    /// Whether every call about it fails.
+    pub fn is_broken(&self) -> bool {
+        self.broken.is_some()
+    }
+
     pub(super) fn name(&self) -> &str {
         self.full_name.split_once('/').map_or("", |(_, name)| name)
     }

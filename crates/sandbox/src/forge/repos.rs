@@ -22,6 +22,7 @@ impl Forge {
             private,
             archived: false,
             removed: false,
+            refuses_runners: false,
             owner,
             broken: None,
             last_run_number: 0,
@@ -33,6 +34,7 @@ impl Forge {
             self.index(scope).repos.insert(id);
         }
         self.repos.insert(id, repo);
+        self.changed_repos.insert(id);
         id
     }
 
@@ -42,6 +44,7 @@ impl Forge {
         let full_name = format!("{}/{name}", self.owners[&self.repos[&id].owner].login);
         self.repo_names.insert(full_name.to_ascii_lowercase(), id);
         self.repo_mut(id).full_name = full_name;
+        self.changed_repos.insert(id);
     }
 
     /// Move a repository to another owner, which becomes an organisation if it is new. The repository keeps
@@ -67,6 +70,7 @@ impl Forge {
     pub fn set_private(&mut self, repo: &str, private: bool) {
         let id = self.repo_id(repo);
         self.repo_mut(id).private = private;
+        self.changed_repos.insert(id);
         self.offer_again(id);
     }
 
@@ -89,6 +93,7 @@ impl Forge {
     pub fn remove_repo(&mut self, repo: &str, now: Timestamp) {
         let id = self.repo_id(repo);
         self.repo_mut(id).removed = true;
+        self.changed_repos.insert(id);
         self.repo_names.retain(|_, named| *named != id);
         for (_, run) in self.repos[&id].runs.clone() {
             self.cancel(run, now);
@@ -109,6 +114,20 @@ impl Forge {
         self.repo_mut(self.repo_id(repo)).broken = status;
     }
 
+    /// Refuse, or allow again, new runners at the repository's own scope, as an organisation's policy can.
+    pub fn refuse_runners(&mut self, repo: &str, refuse: bool) {
+        self.repo_mut(self.repo_id(repo)).refuses_runners = refuse;
+    }
+
+    /// The repositories that were added, renamed, moved, removed or changed in visibility since the last call.
+    pub fn take_changed_repos(&mut self) -> BTreeSet<RepoId> {
+        std::mem::take(&mut self.changed_repos)
+    }
+
+    pub fn repos(&self) -> impl Iterator<Item = &Repo> {
+        self.repos_in(Scope::Instance)
+    }
+
     pub fn repo(&self, id: RepoId) -> &Repo {
         &self.repos[&id]
     }
@@ -122,7 +141,8 @@ impl Forge {
         }
     }
 
-    pub(super) fn repo_id(&self, full_name: &str) -> RepoId {
+    /// The id of the repository that has or had this name.
+    pub fn repo_id(&self, full_name: &str) -> RepoId {
         let id = self.repo_names.get(&full_name.to_ascii_lowercase());
         *id.unwrap_or_else(|| panic!("no repository is named {full_name}; call add_repo first"))
     }
@@ -157,7 +177,10 @@ impl Forge {
         }
         let id = next(&mut self.ids.owner);
         self.owner_names.insert(login.to_ascii_lowercase(), id);
-        self.owners.insert(id, Owner { id, login: login.to_owned(), personal, installation: None });
+        self.owners.insert(
+            id,
+            Owner { id, login: login.to_owned(), personal, installation: None, app_manages_runners: true },
+        );
         self.index(Scope::Owner(id));
         id
     }

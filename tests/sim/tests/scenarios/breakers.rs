@@ -81,6 +81,7 @@ fn a_pool_that_aws_refuses_is_held_back_alone_until_it_is_fixed() {
         );
         scene.inject("ecs:RunTask linux", 13, Mishap::Refuse("RequestLimitExceeded"));
         let (throttled, refused) = (scene.queue(), scene.queue_in(REPO, &["broken"]));
+        scene.excuse(scene.name, refused);
 
         scene.starts_within(seconds(25) + ONE_BOOT, &[throttled]).await;
         scene.pass(minutes(10)).await;

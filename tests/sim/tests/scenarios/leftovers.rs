@@ -3,7 +3,8 @@
 use muster_core::runner::Namer;
 use muster_core::time::{minutes, seconds};
 use muster_engine::bucket::credential_key;
-use muster_sim::{DEPLOYMENT, Misbehaviour, Mishap};
+use muster_engine::compute::group;
+use muster_sim::{DEPLOYMENT, Misbehaviour, Mishap, SimTask};
 
 use crate::scene::{ONE_BOOT, REPO, Scene, assert_says, on_both, reply};
 
@@ -101,9 +102,9 @@ fn an_event_about_another_stacks_task_changes_nothing() {
         scene.finish(&[job]).await;
         scene.stop_schedule();
         scene.pass(minutes(2)).await;
-        let mut task = scene.task_of(job).ecs;
-        let name = Namer::new("another stack", scene.name).name(1, scene.now());
-        task.group = format!("muster:{}:linux:{name}", scene.name);
+        let SimTask { ecs: mut task, mut runner, .. } = scene.task_of(job);
+        runner.name = Namer::new("another stack", scene.name).name(1, scene.now());
+        task.group = group(scene.name, &runner);
 
         scene.record_calls();
         scene.task_event(&task).await;

@@ -39,6 +39,7 @@ pub fn config(forge: &str, more: &str) -> String {
 }
 
 /// [`REPO`] exists, and has runners of other people's, which the referee sees that nobody touches.
+/// When the script ends, the world is brought to rest and the referee must have seen no breach.
 pub fn with_config(name: &'static str, config: &str, script: impl AsyncFnOnce(&Scene)) {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().expect("SEED is a number"));
     println!("on {name}, with seed {seed}");
@@ -46,6 +47,8 @@ pub fn with_config(name: &'static str, config: &str, script: impl AsyncFnOnce(&S
         world.record_calls();
         world.add_foreign_runners(name, REPO);
         script(&Scene { world: world.clone(), name }).await;
+        world.wind_down();
+        assert_eq!(world.settle().await, [], "the referee's verdict");
     });
 }
 

@@ -31,6 +31,26 @@ impl Forge {
         }
     }
 
+    pub(super) fn classify_as_gitea(&self, request: &Incoming) -> (Call, Option<Scope>) {
+        let path = match request.segments[..] {
+            ["api", "actions", _, "Register"] => {
+                let message: serde_json::Value =
+                    serde_json::from_slice(request.http.body()).unwrap_or_default();
+                let scope = message["token"].as_str().and_then(|token| self.registration_tokens.get(token));
+                return (Call::Register, scope.copied());
+            }
+            ["api", "v1", ref path @ ..] => path,
+            _ => return (Call::Other, None),
+        };
+        let scope = match path {
+            ["repos", owner, name, ..] => self.find_repo(owner, name).map(|(repo, _)| Scope::Repo(repo.id)),
+            ["repositories", id] => id.parse().ok().filter(|id| self.repos.contains_key(id)).map(Scope::Repo),
+            ["orgs" | "users", login, ..] => self.find_owner(login).map(|owner| Scope::Owner(owner.id)),
+            _ => None,
+        };
+        (classify(request.method(), path), scope)
+    }
+
     fn route_gitea(&mut self, request: &Incoming, call: Call, path: &[&str]) -> Answer {
         if request.token().is_some_and(|token| !self.tokens.contains_key(token)) {
             return Err(Refusal::new(StatusCode::UNAUTHORIZED, "invalid username, password or token"));
@@ -59,6 +79,9 @@ impl Forge {
                 self.list_run_jobs(request, repo, parse_id(run)?)
             }
             (Call::GetJob, Scope::Repo(repo), [.., id]) => self.show_job(repo, parse_id(id)?),
+            (Call::RegistrationToken, Scope::Repo(repo), _) if self.repos[&repo].refuses_runners => {
+                Err(Refusal::new(StatusCode::FORBIDDEN, "user should be the owner of the repo"))
+            }
             (Call::RegistrationToken, scope, _) => Ok(self.registration_token(scope)),
             (Call::ListRunners, scope, _) => Ok(self.list_scope_runners(request, scope)),
             (Call::GetRunner, scope, [.., id]) => self.show_runner(scope, parse_id(id)?, request.now),

@@ -72,7 +72,8 @@ impl Forge {
             return Err(Failure("missing runner token, name"));
         }
         let scope = self.registration_tokens.get(&message.token).copied();
-        let scope = scope.filter(|scope| !matches!(scope, Scope::Repo(id) if self.repos[id].removed));
+        let is_closed = |id| self.repos[&id].removed || self.repos[&id].refuses_runners;
+        let scope = scope.filter(|scope| !matches!(scope, Scope::Repo(id) if is_closed(*id)));
         let scope = scope.ok_or(Failure("runner registration token not found"))?;
         let id = self.register(scope, message.name, message.labels, message.ephemeral);
         let mut runner = self.describe_runner(id);

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Caller, bulk, page};
 use crate::forge::model::{Owner, OwnerId, next};
 use crate::forge::wire::{self, Answer, Incoming, Refusal, whole_seconds};
-use crate::forge::{Forge, Scope, digest};
+use crate::forge::{Forge, RepoId, Scope, digest};
 
 #[derive(Clone, Debug)]
 pub struct App {
@@ -55,6 +55,13 @@ impl App {
     }
 }
 
+/// What an installation token stands for. It keeps the permissions that it was made with.
+pub(super) struct Grant {
+    installation: u64,
+    expires_at: Timestamp,
+    manages_runners: bool,
+}
+
 const UNDECODABLE: &str = "A JSON web token could not be decoded";
 
 impl Forge {
@@ -70,6 +77,25 @@ impl Forge {
     /// Its tokens stop working at once.
     pub fn uninstall_app(&mut self, owner: &str) {
         self.set_installation(self.owner_of(self.scope(owner)), None);
+    }
+
+    /// Take the permissions for runners from the App's installation on `owner`, or give them back. Tokens that
+    /// exist keep what they have.
+    pub fn set_app_manages_runners(&mut self, owner: &str, granted: bool) {
+        let owner = self.owner_of(self.scope(owner));
+        self.owners.entry(owner).and_modify(|owner| owner.app_manages_runners = granted);
+    }
+
+    /// Whether a new token of the App could manage the repository's runners.
+    pub fn app_manages_runners(&self, repo: RepoId) -> bool {
+        let owner = &self.owners[&self.repos[&repo].owner];
+        owner.installation.is_some() && owner.app_manages_runners
+    }
+
+    /// Personal tokens always may.
+    pub(super) fn token_manages_runners(&self, request: &Incoming) -> bool {
+        let grant = request.token().and_then(|token| self.github.installation_tokens.get(token));
+        grant.is_none_or(|grant| grant.manages_runners)
     }
 
     fn set_installation(&mut self, owner: OwnerId, installation: Option<u64>) {
@@ -90,21 +116,23 @@ impl Forge {
         if self.tokens.contains_key(token) {
             return Ok(Caller::User);
         }
-        let grant = self.github.installation_tokens.get(token).filter(|&&(_, expiry)| request.now < expiry);
-        let owner = grant.and_then(|(installation, _)| self.github.installations.get(installation));
+        let grant = self.github.installation_tokens.get(token).filter(|grant| request.now < grant.expires_at);
+        let owner = grant.and_then(|grant| self.github.installations.get(&grant.installation));
         owner.map(|&owner| Caller::Installation(owner)).ok_or_else(|| refuse("Bad credentials"))
     }
 
     pub(super) fn create_access_token(&mut self, installation: u64, now: Timestamp) -> Answer {
-        if !self.github.installations.contains_key(&installation) {
-            return Err(Refusal::not_found());
-        }
+        let owner = self.github.installations.get(&installation).ok_or_else(Refusal::not_found)?;
+        let manages_runners = self.owners[owner].app_manages_runners;
         let token = format!("ghs_{}", digest("installation", self.ids.request));
         let expires_at = whole_seconds(now) + SignedDuration::from_hours(1);
-        self.github.installation_tokens.retain(|_, &mut (_, expiry)| now < expiry);
-        self.github.installation_tokens.insert(token.clone(), (installation, expires_at));
+        self.github.installation_tokens.retain(|_, grant| now < grant.expires_at);
+        self.github
+            .installation_tokens
+            .insert(token.clone(), Grant { installation, expires_at, manages_runners });
         let body = json!({
-            "token": token, "expires_at": expires_at, "permissions": permissions(), "repository_selection": "all",
+            "token": token, "expires_at": expires_at, "permissions": permissions(manages_runners),
+            "repository_selection": "all",
         });
         Ok(wire::json(StatusCode::CREATED, &body))
     }
@@ -116,7 +144,7 @@ impl Forge {
             "id": app.id, "slug": "sandbox", "node_id": format!("A_{}", app.id), "name": "Sandbox",
             "owner": self.github_account(&bulk::developer()), "description": null,
             "external_url": page, "html_url": page, "created_at": bulk::LONG_AGO, "updated_at": bulk::LONG_AGO,
-            "permissions": permissions(), "events": ["workflow_job"],
+            "permissions": permissions(true), "events": ["workflow_job"],
             "installations_count": self.github.installations.len(),
         })))
     }
@@ -145,15 +173,17 @@ impl Forge {
             "access_tokens_url": format!("{api}/app/installations/{id}/access_tokens"),
             "repositories_url": format!("{api}/installation/repositories"),
             "html_url": format!("{}/settings/installations/{id}", self.web_url()),
-            "permissions": permissions(), "events": ["workflow_job"],
+            "permissions": permissions(owner.app_manages_runners), "events": ["workflow_job"],
             "created_at": bulk::LONG_AGO, "updated_at": bulk::LONG_AGO, "suspended_by": null, "suspended_at": null,
         })
     }
 }
 
-fn permissions() -> Value {
-    json!({
-        "actions": "read", "administration": "write", "metadata": "read",
-        "organization_self_hosted_runners": "write",
-    })
+fn permissions(manages_runners: bool) -> Value {
+    let mut permissions = json!({ "actions": "read", "metadata": "read" });
+    if manages_runners {
+        permissions["administration"] = "write".into();
+        permissions["organization_self_hosted_runners"] = "write".into();
+    }
+    permissions
 }

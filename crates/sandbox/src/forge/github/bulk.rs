@@ -22,7 +22,13 @@ const RUN_LINKS: &str = "artifacts cancel check_suite jobs logs rerun workflow";
 
 /// The user who pushes every commit.
 pub fn developer() -> Owner {
-    Owner { id: 1, login: "developer".to_owned(), personal: true, installation: None }
+    Owner {
+        id: 1,
+        login: "developer".to_owned(),
+        personal: true,
+        installation: None,
+        app_manages_runners: true,
+    }
 }
 
 /// Add `url`, and `NAME_url` below it for each of `names`.

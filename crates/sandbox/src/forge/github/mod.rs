@@ -14,7 +14,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
-use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
@@ -30,8 +29,7 @@ const API_VERSIONS: [&str; 2] = ["2022-11-28", "2026-03-10"];
 pub(super) struct State {
     installations: BTreeMap<u64, OwnerId>,
     last_installation: u64,
-    /// Each token's installation and expiry.
-    installation_tokens: BTreeMap<String, (u64, Timestamp)>,
+    installation_tokens: BTreeMap<String, apps::Grant>,
     allowances: BTreeMap<Caller, limits::Allowance>,
 }
 
@@ -107,6 +105,19 @@ impl Forge {
         response
     }
 
+    pub(super) fn classify_as_github(&self, request: &Incoming) -> (Call, Option<Scope>) {
+        let scope = match split_subject(&request.segments).0 {
+            Subject::RepoName(owner, name) => {
+                self.find_repo(owner, name).map(|(repo, _)| Scope::Repo(repo.id))
+            }
+            Subject::RepoId(id) => id.parse().ok().filter(|id| self.repos.contains_key(id)).map(Scope::Repo),
+            Subject::OrgName(login) => self.find_owner(login).map(|owner| Scope::Owner(owner.id)),
+            Subject::OrgId(id) => id.parse().ok().filter(|id| self.owners.contains_key(id)).map(Scope::Owner),
+            Subject::None => None,
+        };
+        (classify(request.method(), &request.segments), scope)
+    }
+
     fn admit(&mut self, request: &Incoming) -> Answer {
         if request.header("user-agent").is_none_or(str::is_empty) {
             return Err(Refusal::new(
@@ -158,12 +169,16 @@ impl Forge {
             (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => self.get_job(request, repo, parse_id(id)?),
 
             (_, Some(scope), ["actions", "runners" | "runner-groups", ..])
-                if !caller.reaches(self.owner_of(scope)) =>
+                if !caller.reaches(self.owner_of(scope)) || !self.token_manages_runners(request) =>
             {
                 Err(not_accessible())
             }
             (Call::GetRunnerGroup, Some(Scope::Owner(org)), [.., id]) => {
                 self.get_runner_group(request, org, parse_id(id)?)
+            }
+            (Call::Register, Some(Scope::Repo(repo)), _) if self.repos[&repo].refuses_runners => {
+                let message = "Repository level self-hosted runners are disabled on this repository";
+                Err(Refusal::new(StatusCode::FORBIDDEN, message))
             }
             (Call::Register, Some(scope), _) => self.generate_jit_config(request, scope),
             (Call::ListRunners, Some(scope), _) => Ok(self.list_runners(request, scope)),

@@ -1,0 +1,256 @@
+//! The bad repositories: a tenth of all, each of which goes from one lasting fault to the next.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use fastrand::Rng;
+use muster_core::time::{Time, hours, minutes, seconds};
+use muster_sandbox::forge::{Forge, JobSpec, RunId, RunSpec};
+
+use crate::conditions::log_scale;
+use crate::workload::OWNER;
+use crate::{Misbehaviour, World};
+
+/// An App's permissions belong to its installation, so the repositories that lose them have their own owner.
+pub const SECOND_OWNER: &str = "acme-labs";
+/// No config lists it, and the App is not installed there.
+const UNLISTED_OWNER: &str = "rival";
+/// The config excludes the names that begin like this.
+pub const EXCLUDED_PREFIX: &str = "attic";
+
+const FAULT_LASTS: Range<Duration> = minutes(30)..hours(6);
+const HEALTH_LASTS: Range<Duration> = minutes(2)..minutes(40);
+const PILE_OF_APPROVALS: usize = 150;
+const MAX_PARALLEL: usize = 2;
+/// After this long GitHub and Gitea both cancel a job that is still queued.
+const QUEUE_EXPIRY: Duration = hours(24);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fault {
+    Runners(Misbehaviour),
+    RegistrationsRefused,
+    ListsHang,
+    JobsWithheld,
+    MaxParallel,
+    Concurrency,
+    RunsFailAtStartup,
+    ApprovalsPileUp,
+    Transferred,
+    /// A new repository takes the old name at once.
+    Renamed {
+        to_excluded: bool,
+    },
+    MadePublic,
+    PermissionLost,
+}
+
+const FAULTS_ON_GITHUB: &[Fault] = &[
+    Fault::Runners(Misbehaviour::NeverOnline),
+    Fault::MaxParallel,
+    Fault::Transferred,
+    Fault::RegistrationsRefused,
+    Fault::ListsHang,
+    Fault::Renamed { to_excluded: true },
+    Fault::Concurrency,
+    Fault::MadePublic,
+    Fault::JobsWithheld,
+    Fault::ApprovalsPileUp,
+    Fault::Runners(Misbehaviour::ClaimsAJob),
+    Fault::Renamed { to_excluded: false },
+    Fault::RunsFailAtStartup,
+];
+
+/// Gitea ignores `max-parallel` and `concurrency`, and is not scanned repository by repository.
+const FAULTS_ON_GITEA: &[Fault] = &[
+    Fault::Transferred,
+    Fault::Runners(Misbehaviour::NeverOnline),
+    Fault::Renamed { to_excluded: true },
+    Fault::JobsWithheld,
+    Fault::MadePublic,
+    Fault::RegistrationsRefused,
+    Fault::ApprovalsPileUp,
+    Fault::Renamed { to_excluded: false },
+    Fault::Runners(Misbehaviour::ClaimsAJob),
+];
+
+/// One rank in each ten. Of every three, one is a multiple of five, and so on Gitea.
+pub fn is_bad(rank: usize) -> bool {
+    rank % 10 == if rank / 10 % 3 == 1 { 5 } else { 3 }
+}
+
+pub fn owner_of(rank: usize) -> &'static str {
+    if rank % 90 == 23 { SECOND_OWNER } else { OWNER }
+}
+
+/// What a repository is going through.
+#[derive(Default)]
+struct Episode {
+    fault: Option<Fault>,
+    /// The name that the repository has moved to, if a new one has taken its own.
+    renamed_to: Option<String>,
+    /// The runs that could take for ever. Somebody cancels them when the fault ends.
+    slow_runs: Vec<RunId>,
+}
+
+pub(crate) struct BadRepo {
+    world: World,
+    forge: &'static str,
+    name: String,
+    rank: usize,
+    episode: Mutex<Episode>,
+    /// Its own, so that what the healthy repositories push does not depend on it.
+    rng: Mutex<Rng>,
+}
+
+impl BadRepo {
+    /// The repository exists already.
+    pub fn new(world: &World, forge: &'static str, name: &str, rank: usize, seed: u64) -> Arc<Self> {
+        let rng = Rng::with_seed(seed ^ ((rank as u64) << 32));
+        let repo = Self {
+            world: world.clone(),
+            forge,
+            name: name.into(),
+            rank,
+            episode: Mutex::default(),
+            rng: rng.into(),
+        };
+        repo.mark_as_troubled();
+        Arc::new(repo)
+    }
+
+    /// Has one fault after another, with a short time of health between, and is healthy again by `end`.
+    pub async fn suffer_until(self: Arc<Self>, end: Time, seed: u64) {
+        let faults = match self.forge {
+            _ if owner_of(self.rank) == SECOND_OWNER => &[Fault::PermissionLost],
+            "github" => FAULTS_ON_GITHUB,
+            _ => FAULTS_ON_GITEA,
+        };
+        // All of an owner's repositories lose a permission together, so one of them decides when.
+        if faults == [Fault::PermissionLost] && (1..self.rank).any(|rank| owner_of(rank) == SECOND_OWNER) {
+            return;
+        }
+        let first = (self.rank / 10 + seed as usize) % faults.len();
+        for (number, &fault) in faults.iter().cycle().skip(first).enumerate() {
+            self.pass(&HEALTH_LASTS, end).await;
+            if self.world.now() >= end {
+                return;
+            }
+            tracing::info!(repo = self.name, ?fault, "a lasting fault begins");
+            self.begin(fault, number).await;
+            self.pass(&FAULT_LASTS, end).await;
+            tracing::info!(repo = self.name, ?fault, "a lasting fault ends");
+            self.end(fault);
+        }
+    }
+
+    /// Starts a run of these jobs, in the way that the present fault has it.
+    pub fn push(&self, jobs: Vec<JobSpec>) -> RunId {
+        let fault = self.episode().fault;
+        let spec = match fault {
+            Some(Fault::JobsWithheld) => RunSpec::new(jobs.into_iter().map(JobSpec::withheld)),
+            Some(Fault::ApprovalsPileUp) => RunSpec::new(jobs.into_iter().map(JobSpec::gated)),
+            Some(Fault::MaxParallel) => RunSpec::new(jobs).max_parallel(MAX_PARALLEL),
+            Some(Fault::Concurrency) => RunSpec::new(jobs).concurrency("deploy"),
+            _ => RunSpec::new(jobs),
+        };
+        let renamed_to = self.episode().renamed_to.clone().filter(|_| self.rng().bool());
+        let (run, _) = self.world.push(self.forge, renamed_to.as_ref().unwrap_or(&self.name), spec);
+        match fault {
+            Some(Fault::RunsFailAtStartup) => {
+                self.world.forge(self.forge, |forge, now| forge.fail_run_at_startup(run, now))
+            }
+            Some(Fault::JobsWithheld | Fault::ApprovalsPileUp | Fault::MaxParallel | Fault::Concurrency) => {
+                self.episode().slow_runs.push(run)
+            }
+            _ => {}
+        }
+        let world = self.world.clone();
+        let forge = self.forge;
+        tokio::spawn(async move {
+            world.pass(QUEUE_EXPIRY).await;
+            world.forge(forge, |forge, now| forge.cancel(run, now));
+        });
+        run
+    }
+
+    async fn begin(&self, fault: Fault, number: usize) {
+        self.episode().fault = Some(fault);
+        self.switch(fault, true);
+        match fault {
+            Fault::Transferred => self.on_forge(|forge| forge.transfer_repo(&self.name, UNLISTED_OWNER)),
+            Fault::Renamed { to_excluded } => {
+                let name = format!(
+                    "{}-{}-{number}",
+                    if to_excluded { EXCLUDED_PREFIX } else { "former" },
+                    self.rank
+                );
+                self.on_forge(|forge| {
+                    forge.rename_repo(&self.name, &name);
+                    forge.add_repo(self.name.as_str());
+                });
+                self.mark_as_troubled();
+                self.episode().renamed_to = Some(format!("{OWNER}/{name}"));
+            }
+            Fault::ApprovalsPileUp => {
+                for _ in 0..PILE_OF_APPROVALS {
+                    self.push(vec![JobSpec::new("deploy", &["self-hosted", "fargate"])]);
+                    self.world.pass(seconds(2)).await;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn end(&self, fault: Fault) {
+        let Episode { renamed_to, slow_runs, .. } = std::mem::take(&mut *self.episode());
+        self.switch(fault, false);
+        self.world.forge(self.forge, |forge, now| {
+            // The newest first, so that no run is released only to be cancelled.
+            slow_runs.into_iter().rev().for_each(|run| forge.cancel(run, now));
+            if let Some(name) = renamed_to {
+                forge.remove_repo(&name, now);
+            }
+            if fault == Fault::Transferred {
+                forge.transfer_repo(&self.name, OWNER);
+            }
+        });
+    }
+
+    /// Turns the faults on or off that are a setting of the world.
+    fn switch(&self, fault: Fault, on: bool) {
+        match fault {
+            Fault::Runners(misbehaviour) => self.world.misbehave_in(&self.name, on.then_some(misbehaviour)),
+            Fault::RegistrationsRefused => self.on_forge(|forge| forge.refuse_runners(&self.name, on)),
+            Fault::ListsHang => self.world.hang_lists(self.forge, &self.name, on),
+            Fault::ApprovalsPileUp => self.world.ignore_approvals(self.forge, &self.name, on),
+            Fault::MadePublic => self.on_forge(|forge| forge.set_private(&self.name, !on)),
+            Fault::PermissionLost => self.on_forge(|forge| forge.set_app_manages_runners(SECOND_OWNER, !on)),
+            _ => {}
+        }
+    }
+
+    fn mark_as_troubled(&self) {
+        let mut state = self.world.state();
+        let site = state.site_named(self.forge);
+        let site = &mut state.sites[site];
+        site.troubled.insert(site.forge.repo_id(&self.name));
+    }
+
+    async fn pass(&self, times: &Range<Duration>, end: Time) {
+        let time = log_scale(times, self.rng().f64());
+        self.world.pass(time.min(end.since(self.world.now()))).await;
+    }
+
+    fn on_forge(&self, action: impl FnOnce(&mut Forge)) {
+        self.world.forge(self.forge, |forge, _| action(forge));
+    }
+
+    fn episode(&self) -> MutexGuard<'_, Episode> {
+        self.episode.lock().expect("nothing panics while it holds the episode")
+    }
+
+    fn rng(&self) -> MutexGuard<'_, Rng> {
+        self.rng.lock().expect("drawing a number does not panic")
+    }
+}

@@ -1,0 +1,123 @@
+//! P4: every retry has a budget. Each repository, or wider scope, has an account for each kind of waste. An
+//! account allows a burst and a rate, and one more for each job, since a first try cannot know that it will fail.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use http::{Request, StatusCode};
+use muster_core::runner::{Purpose, Runner};
+use muster_core::time::{Time, hours};
+use muster_sandbox::forge::{Call, Scope};
+
+use super::Promise;
+use super::jobs::JobKey;
+use crate::ecs::TaskId;
+use crate::world::State;
+
+/// A throttled launch is sent ten times before it has failed.
+const THROTTLED_CALL: f64 = 0.1;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Waste {
+    /// Tasks of this pool that ran no job.
+    UnusedTasks(String),
+    /// Registrations that the forge refused, and RunTask calls that ECS did.
+    RefusedLaunches,
+    /// Every other call that the forge refused.
+    RefusedCalls,
+}
+
+impl Waste {
+    /// How many are allowed at once, and how many more in each hour.
+    fn budget(&self) -> (f64, f64) {
+        match self {
+            // Twice the trials of a breaker that waits its longest, four minutes.
+            Self::UnusedTasks(_) => (20.0, 30.0),
+            // Twice the retries of a shortage, which are a minute apart.
+            Self::RefusedLaunches => (30.0, 120.0),
+            // Ten in each minute's scan and clean-up, which is a twentieth of an App's hourly allowance.
+            Self::RefusedCalls => (300.0, 600.0),
+        }
+    }
+}
+
+struct Account {
+    debt: f64,
+    as_of: Time,
+}
+
+#[derive(Default)]
+pub(super) struct Accounts(BTreeMap<(usize, Scope), BTreeMap<Waste, Account>>);
+
+impl State {
+    pub(super) fn judge_unused_task(&mut self, id: TaskId) {
+        let task = &self.cluster.tasks[&id];
+        let Some(scope) = task.scope().filter(|_| task.job.is_none()) else { return };
+        let waited = task.ecs.started_at.map(|at| self.clock.now().since(at.into()));
+        // A runner that the config asks for has done its work by waiting.
+        let served_as_reserve = matches!(task.runner.purpose, Purpose::Warm | Purpose::Prewarm)
+            && task.registration.is_some()
+            && waited >= Some(task.runner.limits.idle());
+        if !served_as_reserve {
+            self.charge(task.site, scope, Waste::UnusedTasks(task.runner.pool.clone()), 1.0);
+        }
+    }
+
+    /// ECS has answered that it started no task for this runner.
+    pub fn judge_refused_launch(&mut self, site: usize, runner: &Runner, throttled: bool) {
+        let scope = self.sites[site]
+            .registration_of(&runner.name)
+            .map_or(Scope::Instance, |registered| registered.scope);
+        self.charge(site, scope, Waste::RefusedLaunches, if throttled { THROTTLED_CALL } else { 1.0 });
+    }
+
+    pub fn judge_answer(&mut self, site: usize, request: &Request<Bytes>, status: StatusCode) {
+        if !status.is_client_error() && !status.is_server_error() {
+            return;
+        }
+        let (call, scope) = self.sites[site].forge.classify(request);
+        let waste = match call {
+            Call::Register | Call::RegistrationToken => Waste::RefusedLaunches,
+            // That a job or a runner is gone is an answer, which each job can earn.
+            Call::GetJob | Call::GetRunner | Call::DeleteRunner if status == StatusCode::NOT_FOUND => return,
+            _ => Waste::RefusedCalls,
+        };
+        self.charge(site, scope.unwrap_or(Scope::Instance), waste, 1.0);
+    }
+
+    fn charge(&mut self, site: usize, scope: Scope, waste: Waste, amount: f64) {
+        let now = self.clock.now();
+        let (burst, per_hour) = waste.budget();
+        let jobs = self.logged_jobs_in(site, scope).count();
+        let accounts = self.referee.retries.0.entry((site, scope)).or_default();
+        let account = accounts.entry(waste.clone()).or_insert(Account { debt: 0.0, as_of: now });
+        let earned = per_hour * now.since(account.as_of).div_duration_f64(hours(1));
+        account.debt = (account.debt - earned).max(0.0) + amount;
+        account.as_of = now;
+        if account.debt > burst + jobs as f64 {
+            // Starting afresh makes one breach of each budget's worth, and not one of each retry.
+            let debt = std::mem::take(&mut account.debt);
+            let site = &self.sites[site];
+            let whose = match scope {
+                Scope::Repo(repo) => site.forge.repo(repo).full_name.clone(),
+                Scope::Owner(_) | Scope::Instance => format!("{scope:?}"),
+            };
+            let what = format!(
+                "{waste:?} of {whose} on {}: {debt:.0} beyond the hourly rate, for {jobs} jobs",
+                site.name
+            );
+            self.breach(Promise::RetryStorm, what);
+        }
+    }
+
+    /// A job counts toward its scopes' budgets while it is in the log, and pays off one try as it leaves.
+    pub(super) fn pay_job_allowance(&mut self, (site, repo, _): JobKey) {
+        for scope in self.sites[site].forge.repo(repo).scopes() {
+            for account in
+                self.referee.retries.0.get_mut(&(site, scope)).into_iter().flat_map(BTreeMap::values_mut)
+            {
+                account.debt = (account.debt - 1.0).max(0.0);
+            }
+        }
+    }
+}
