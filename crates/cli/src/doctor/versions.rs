@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::access::Reached;
-use super::check::Finding;
+use super::check::{Finding, Outcome};
 use super::signed::{LOGS, Signed};
 use crate::site::Site;
 
@@ -19,6 +19,10 @@ use crate::site::Site;
 const MOST_PAGES: usize = 4;
 /// A task that failed early has printed no version.
 const MOST_STREAMS: usize = 3;
+
+/// The newest releases whose source the start script was checked against. Patch releases count as the same.
+const NEWEST_GITHUB_RUNNER: [u32; 2] = [2, 336];
+const NEWEST_GITEA_RUNNER: [u32; 2] = [6, 0];
 
 #[derive(Deserialize)]
 struct Deprecation {
@@ -70,9 +74,18 @@ pub async fn of_runner(site: &Site, aws: &Signed<'_>, pool: &Pool, reached: Opti
         Err(error) => return Finding::unchecked(error),
     };
     let deploy = site.command("deploy");
-    if site.config.forges[&pool.forge].kind == ForgeKind::Gitea {
-        return judge_gitea_runner(&version, &deploy);
+    let kind = site.config.forges[&pool.forge].kind;
+    let finding = match kind {
+        ForgeKind::Gitea => judge_gitea_runner(&version, &deploy),
+        ForgeKind::Github => of_github_runner(&version, pool, reached, &deploy).await,
+    };
+    match warn_if_unread(kind, &version) {
+        Some(warning) if finding.outcome == Outcome::Pass => warning,
+        _ => finding,
     }
+}
+
+async fn of_github_runner(version: &str, pool: &Pool, reached: Option<&Reached>, deploy: &str) -> Finding {
     let schedule = async {
         let Reached { api, repos, .. } = reached.context("the forge was not reached")?;
         let scope = pool.scope_for(repos.first().context("there is no repository to ask about")?);
@@ -80,9 +93,26 @@ pub async fn of_runner(site: &Site, aws: &Signed<'_>, pool: &Pool, reached: Opti
         anyhow::Ok(api.get(&path, As::Owner(&scope)).await?)
     };
     match schedule.await {
-        Ok(schedule) => judge_github_runner(&version, &schedule, Clock::System.now(), &deploy),
+        Ok(schedule) => judge_github_runner(version, &schedule, Clock::System.now(), deploy),
         Err(error) => Finding::unchecked(error.context(format!("the end of life of version {version}"))),
     }
+}
+
+/// The start script reads the runner's output and relies on how it takes signals, and a release can change both.
+fn warn_if_unread(kind: ForgeKind, version: &str) -> Option<Finding> {
+    let ([major, minor], fix) = match kind {
+        // GitHub soon refuses an older runner, so there is no going back.
+        ForgeKind::Github => (NEWEST_GITHUB_RUNNER, "upgrade Muster when a newer version is out"),
+        ForgeKind::Gitea => {
+            (NEWEST_GITEA_RUNNER, "upgrade Muster, or set the pool's runner_image to an older runner")
+        }
+    };
+    (numbers(version)? > [major, minor, u32::MAX]).then(|| {
+        Finding::warn(
+            format!("version {version} is newer than {major}.{minor}, the newest that this Muster was checked against"),
+            fix,
+        )
+    })
 }
 
 fn judge_gitea_runner(version: &str, deploy: &str) -> Finding {
@@ -152,6 +182,20 @@ fn numbers(version: &str) -> Option<[u32; 3]> {
 mod tests {
     use super::*;
     use crate::doctor::check::Outcome::{Fail, Pass, Warn};
+
+    #[test]
+    fn a_runner_above_the_newest_release_that_was_read_gets_a_warning() {
+        for (kind, version, outcome) in [
+            (ForgeKind::Gitea, "5.4.1", None),
+            (ForgeKind::Gitea, "6.0.3", None),
+            (ForgeKind::Gitea, "6.1.0", Some(Warn)),
+            (ForgeKind::Gitea, "10.0.0", Some(Warn)),
+            (ForgeKind::Github, "2.336.1", None),
+            (ForgeKind::Github, "2.337.0", Some(Warn)),
+        ] {
+            assert_eq!(warn_if_unread(kind, version).map(|finding| finding.outcome), outcome, "{version}");
+        }
+    }
 
     #[test]
     fn a_forge_passes_only_from_the_version_that_has_what_muster_calls() {

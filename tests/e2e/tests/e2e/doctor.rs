@@ -279,11 +279,13 @@ async fn launches_that_are_paused_or_keep_failing_are_reported() {
 async fn a_gitea_runner_without_one_job_mode_fails() {
     let stack = Deployed::new(
         "[forges.gitea]\nkind = 'gitea'\nurl = 'http://127.0.0.1:1'\nrepos = ['a/b']\nwebhooks = false\n\
-         [pools.old]\nlabels = ['old']\nmax_runners = 1\n[pools.new]\nlabels = ['new']\nmax_runners = 1",
+         [pools.old]\nlabels = ['old']\nmax_runners = 1\n[pools.new]\nlabels = ['new']\nmax_runners = 1\n\
+         [pools.unread]\nlabels = ['unread']\nmax_runners = 1",
     );
     stack.account.edit(|account| {
         log(account, "old/runner/a", "muster: act_runner version 0.2.11");
         log(account, "new/runner/b", "muster: gitea-runner version 3.3.0");
+        log(account, "unread/runner/c", "muster: gitea-runner version 99.0.0");
     });
     // A token for a private forge is stored untried.
     stack.connect_with_token("gitea", "token").await.expect(
@@ -292,6 +294,7 @@ async fn a_gitea_runner_without_one_job_mode_fails() {
             "Stored the token untried",
             "FAIL runner version 0.2.11 has no one-job mode",
             "pass runner version 3.3.0",
+            "runner version 99.0.0 is newer than",
         ],
     );
 }
