@@ -120,8 +120,8 @@ impl Embedded {
         read_response(&serde_json::to_vec(&response)?)
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.invocations().is_empty()
+    pub fn live_invocations(&self) -> usize {
+        self.invocations().len()
     }
 
     /// Ends every invocation wherever it is, as a crash would.

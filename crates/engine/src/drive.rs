@@ -80,6 +80,14 @@ impl Dispatcher {
                 steps.push(self.pass(until, alarm).boxed());
                 (planning, wanted) = (true, false);
             }
+            if let Some(at) = alarm.take_if(|_| steps.is_empty()) {
+                // The end-to-end tests tell from these two lines that an invocation is at rest.
+                tracing::debug!(%at, "sleeping");
+                self.clock.sleep_until(at).await;
+                tracing::debug!("awake");
+                wanted = true;
+                continue;
+            }
             let step = tokio::select! {
                 biased;
                 Some(step) = steps.next() => step,

@@ -10,6 +10,13 @@ pub fn subscriber(
     writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
 ) -> impl tracing::Subscriber + Send + Sync {
     let level = std::env::var("MUSTER_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
+    subscriber_at(level, writer)
+}
+
+pub fn subscriber_at(
+    level: Level,
+    writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+) -> impl tracing::Subscriber + Send + Sync {
     let lines = tracing_subscriber::fmt::layer()
         .json()
         .flatten_event(true)

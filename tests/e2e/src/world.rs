@@ -17,6 +17,7 @@ mod functions;
 mod local;
 mod logs;
 mod runners;
+mod task_events;
 mod webhooks;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -52,8 +53,6 @@ pub const LABEL: &str = "ecs-small";
 pub const REPO: &str = "acme/widgets";
 
 const PATIENCE: Duration = Duration::from_secs(120);
-/// An invocation that makes no call to AWS for this long is taken to be sleeping.
-const SILENCE: Duration = Duration::from_millis(500);
 
 /// Dropping it ends everything. If a test fails, the end of Muster's log is printed.
 pub struct World {
@@ -64,6 +63,7 @@ pub struct World {
     pub functions: Arc<Functions>,
     crew: Arc<runners::Crew>,
     post: Arc<webhooks::Post>,
+    task_events: Arc<task_events::TaskEvents>,
     background: Mutex<JoinSet<()>>,
     directory: tempfile::TempDir,
 }
@@ -205,17 +205,29 @@ impl World {
         assert!(held.is_some(), "gave up waiting until {what}: {:?}", self.tally());
     }
 
-    /// Waits until no webhook is on its way, and every invocation has ended or is sleeping until something is due.
+    /// Waits until no task is about to start, no webhook or task event is on its way, and every invocation has
+    /// ended or is sleeping until something is due.
     pub async fn settled(&self) {
-        let mut last_call = (self.aws.calls().len(), Instant::now());
-        self.until("Muster is at rest", |world| {
-            let calls = world.aws.calls().len();
-            if calls != last_call.0 {
-                last_call = (calls, Instant::now());
-            }
-            world.post.is_empty() && (world.functions.is_idle() || last_call.1.elapsed() > SILENCE)
-        })
-        .await;
+        self.until("Muster is at rest", Self::is_at_rest).await;
+    }
+
+    /// Looks at causes before their effects, so that nothing slips between two looks.
+    fn is_at_rest(&self) -> bool {
+        let calls = self.aws.calls().len();
+        if self.has_a_task_about_to_start() || !self.post.is_empty() {
+            return false;
+        }
+        self.task_events.flush();
+        // An invocation that ended just now may have started a task.
+        self.functions.are_at_rest() && self.aws.calls().len() == calls
+    }
+
+    /// A test that makes booting take time does not wait for it.
+    fn has_a_task_about_to_start(&self) -> bool {
+        let mut boots_at_once = false;
+        self.aws.ecs().configure(|ecs| boots_at_once = ecs.boot_time.is_zero());
+        boots_at_once
+            && self.tasks().iter().any(|task| matches!(task.status, Status::Provisioning | Status::Pending))
     }
 
     /// Waits until every job and task is over, and none of Muster's registrations or credentials is left.
@@ -269,7 +281,7 @@ impl World {
 
     pub fn tally(&self) -> Tally {
         let tasks = self.tasks();
-        let launched = |name: &str| tasks.iter().any(|task| task.group.rsplit(':').next() == Some(name));
+        let launched = |name: &str| tasks.iter().any(|task| task.group.rsplit('/').next() == Some(name));
         let jobs_run = self.forge.with(|forge, _| {
             let succeeded = forge.jobs().filter(|job| job.state == JobState::Done(Conclusion::Success));
             succeeded.filter(|job| job.runner.as_ref().is_some_and(|(_, name)| launched(name))).count()

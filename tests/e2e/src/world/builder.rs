@@ -4,7 +4,6 @@ use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use muster::embedded::forward_task_events;
 use muster_engine::Deployment;
 use muster_engine::aws::Resources;
 use muster_engine::secrets::ForgeSecrets;
@@ -15,6 +14,7 @@ use muster_stack::Bundle;
 use tokio::task::JoinSet;
 
 use super::runners::Crew;
+use super::task_events::TaskEvents;
 use super::webhooks::Post;
 use super::{AppKey, FORGE, Functions, LABEL, POOL, REPO, Runners, Webhooks, World, token_secrets};
 use crate::stack::{Stack, WEBHOOK};
@@ -143,11 +143,12 @@ impl Builder {
         let post = Arc::new(Post::new(forge.clone(), self.webhooks));
         let mut background = JoinSet::new();
         background.spawn(post.clone().deliver_to(functions.clone()));
-        let target = functions.clone();
-        background.spawn(forward_task_events(aws.ecs().subscribe(), move |event| target.task_changed(event)));
+        let task_events = Arc::new(TaskEvents::new(&aws, functions.clone()));
+        background.spawn(task_events.clone().forward());
 
         let background = Mutex::new(background);
-        let world = World { aws, forge, stack, resources, functions, crew, post, background, directory };
+        let world =
+            World { aws, forge, stack, resources, functions, crew, post, task_events, background, directory };
         world.set_secrets(self.secrets);
         world
     }

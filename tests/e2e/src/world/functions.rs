@@ -1,7 +1,7 @@
 //! The two functions: engines in this process, or the built binaries under the sandbox's Lambda.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -25,6 +25,21 @@ use crate::stack::{RECONCILER, Stack, WEBHOOK};
 pub struct Functions {
     hosting: Hosting,
     task_events: AtomicBool,
+    /// Sleeps that the log shows as unfinished because their invocations were killed.
+    killed_asleep: AtomicUsize,
+}
+
+/// How often the log says that an invocation began to sleep, and that one woke.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Sleeps {
+    begun: usize,
+    ended: usize,
+}
+
+impl Sleeps {
+    fn unfinished(self) -> usize {
+        self.begun - self.ended
+    }
 }
 
 enum Hosting {
@@ -75,7 +90,11 @@ impl Functions {
     }
 
     pub(super) fn built(aws: &Aws, stack: &Stack) -> Self {
-        let function = |id, name| Function::new(stack.function(id, &binaries::function(name), aws)).unwrap();
+        let function = |id, name| {
+            let mut config = stack.function(id, &binaries::function(name), aws);
+            config.environment.insert("MUSTER_LOG".into(), "debug".into());
+            Function::new(config).unwrap()
+        };
         Self::new(Hosting::Built {
             webhook: function(WEBHOOK, "muster-webhook"),
             reconciler: Arc::new(function(RECONCILER, "muster-reconciler")),
@@ -84,7 +103,7 @@ impl Functions {
     }
 
     fn new(hosting: Hosting) -> Self {
-        Self { hosting, task_events: AtomicBool::new(true) }
+        Self { hosting, task_events: AtomicBool::new(true), killed_asleep: AtomicUsize::new(0) }
     }
 
     /// `None` if the function died before it answered.
@@ -162,14 +181,28 @@ impl Functions {
         answered
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    /// Whether every invocation has ended, or has logged that it sleeps until something is due.
+    pub(super) fn are_at_rest(&self) -> bool {
+        let sleeps = self.sleeps();
+        let asleep = sleeps.unfinished().saturating_sub(self.killed_asleep.load(Ordering::Relaxed));
+        // One that woke or fell asleep during the count would make it meaningless.
+        self.live_invocations() <= asleep && self.sleeps() == sleeps
+    }
+
+    fn sleeps(&self) -> Sleeps {
+        let log = self.log();
+        let count = |message| log.matches(&format!(r#""message":"{message}""#)).count();
+        Sleeps { begun: count("sleeping"), ended: count("awake") }
+    }
+
+    fn live_invocations(&self) -> usize {
         match &self.hosting {
-            Hosting::InProcess(hosting) => hosting.embedded().is_idle(),
+            Hosting::InProcess(hosting) => hosting.embedded().live_invocations(),
             Hosting::Built { webhook, reconciler, invocations } => {
                 let mut invocations = lock(invocations);
                 while invocations.try_join_next().is_some() {}
-                let is_idle = |function: &Function| function.idle().now_or_never().is_some();
-                invocations.is_empty() && is_idle(webhook) && is_idle(reconciler)
+                // Ours include those that have not reached Lambda yet, and Lambda's those that a test made.
+                webhook.live_invocations() + invocations.len().max(reconciler.live_invocations())
             }
         }
     }
@@ -182,6 +215,7 @@ impl Functions {
                 reconciler.kill_all();
             }
         }
+        self.killed_asleep.store(self.sleeps().unfinished(), Ordering::Relaxed);
     }
 
     pub(super) fn log(&self) -> String {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use serde_json::Value;
-use tracing::Dispatch;
+use tracing::{Dispatch, Level};
 
 use super::lock;
 
@@ -20,7 +20,8 @@ impl Capture {
         static SECOND: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(tracing_subscriber::registry()));
         LazyLock::force(&SECOND);
         let capture = self.clone();
-        tracing::subscriber::with_default(muster_engine::logging::subscriber(move || capture.clone()), work)
+        let subscriber = muster_engine::logging::subscriber_at(Level::DEBUG, move || capture.clone());
+        tracing::subscriber::with_default(subscriber, work)
     }
 
     pub fn text(&self) -> String {

@@ -142,6 +142,11 @@ impl Function {
         let _ = self.0.busy.subscribe().wait_for(|&busy| busy == 0).await;
     }
 
+    /// How many invocations are waiting or at work.
+    pub fn live_invocations(&self) -> usize {
+        *self.0.busy.borrow()
+    }
+
     /// Kill every instance, at work or not. The next invocation is a cold start.
     pub fn kill_all(&self) {
         let mut frozen = lock(&self.0.frozen);
