@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use http::{Request, StatusCode};
 use muster_e2e::world::{AppKey, Builder, FORGE, REPO, Tally, Webhooks, World};
+use muster_engine::operator::{self, Response, RunnerLists};
 use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{Credential, Kind, TOKEN, WEBHOOK_SECRET};
 use serde_json::{Value, json};
@@ -33,7 +34,12 @@ async fn keeps_its_secrets(builder: Builder) {
     assert_eq!(world.finished().await, Tally::clean(1));
     let mut answers = misbehave(&world).await;
     assert_eq!(world.finished().await, Tally::clean(2));
-    answers += &ask_everything(&world).await;
+    let healthy = ask_everything(&world).await;
+    // The Gitea stand-in has no list of runs, in which `why` and `jobs` would look for the address.
+    let lists_runs = world.forge.with(|forge, _| forge.kind() == Kind::GitHub);
+    let answered = healthy.each_ref().map(|answer| matches!(answer, Response::Answer(_)));
+    assert_eq!(answered, [true, lists_runs, lists_runs, true], "{healthy:?}");
+    answers += &json!(healthy).to_string();
     let (log, table) = (world.log(), json!(world.items()).to_string());
     for text in [&log, &table, &answers] {
         assert!(text.contains(REFUSAL), "the forge's errors are reported");
@@ -93,7 +99,11 @@ async fn misbehave(world: &World) -> String {
     let faults = world.forge.faults();
     faults.inject("GET ", usize::MAX, echo(StatusCode::FORBIDDEN, &token));
     world.scan().await;
-    let mut answers = ask_everything(world).await;
+    let answers = ask_everything(world).await.map(|answer| json!(answer).to_string());
+    for answer in &answers {
+        assert!(answer.contains(REFUSAL), "it does not quote the forge, and so could leak nothing: {answer}");
+    }
+    let mut answers = answers.concat();
     faults.clear();
 
     faults.inject(register, 1, Fault::reply(StatusCode::OK, &[], broken));
@@ -109,15 +119,19 @@ async fn misbehave(world: &World) -> String {
     answers
 }
 
-async fn ask_everything(world: &World) -> String {
+/// The answers to the requests that read the table or the forge, in this order: status, why, jobs, leftovers.
+async fn ask_everything(world: &World) -> [Response; 4] {
     let (run, job) = world.forge.with(|forge, _| forge.jobs().last().map(|job| (job.run, job.id)).unwrap());
     let url = format!("{}/{REPO}/actions/runs/{run}/job/{job}", world.forge.url());
-    let mut answers = String::new();
-    for command in ["status", "why", "jobs", "leftovers"] {
-        answers +=
-            &json!(world.embedded().operate(json!({ "command": command, "url": url })).await).to_string();
-    }
-    answers
+    let ask = async |request| world.embedded().operate(json!(request)).await.unwrap();
+    let lists = operator::Request::RunnerLists { forge: None, anyones: true };
+    let RunnerLists { lists, .. } = world.embedded().ask(&lists).await.unwrap();
+    [
+        ask(operator::Request::Status).await,
+        ask(operator::Request::Why { url: url.clone() }).await,
+        ask(operator::Request::Jobs { url }).await,
+        ask(operator::Request::Leftovers { lists, pattern: None }).await,
+    ]
 }
 
 /// Those that are good for more than one job.
