@@ -3,11 +3,12 @@
 use anyhow::Context;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Kind;
+use super::{Kind, RunnerId, uuid};
 
-/// The fields of Gitea's `.runner` file. The GitHub stand-in puts the same inside its JIT config.
+/// The fields of Gitea's `.runner` file. A JIT config holds the same, except for the labels.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credential {
     #[serde(skip, default = "gitea")]
@@ -30,13 +31,42 @@ fn gitea() -> Kind {
     Kind::Gitea
 }
 
-/// File names and their contents in base64, as in GitHub's.
+/// A JIT config: the runner's files by name, each as JSON in base64.
 #[derive(Serialize, Deserialize)]
 struct JitFiles {
     #[serde(rename = ".runner")]
-    runner: String,
+    settings: String,
+    #[serde(rename = ".credentials")]
+    login: String,
     #[serde(rename = ".credentials_rsaparams")]
     key: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct JitSettings {
+    agent_id: RunnerId,
+    agent_name: String,
+    ephemeral: bool,
+    disable_update: bool,
+    server_url: String,
+    server_url_v2: String,
+    use_v2_flow: bool,
+    git_hub_url: String,
+    work_folder: String,
+}
+
+/// GitHub's has the runner sign a request for a token with its key. The runner also accepts a ready token.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct JitLogin {
+    scheme: String,
+    data: JitToken,
+}
+
+#[derive(Serialize, Deserialize)]
+struct JitToken {
+    token: String,
 }
 
 impl Credential {
@@ -45,11 +75,21 @@ impl Credential {
     }
 
     pub fn from_jit_config(encoded: &str) -> anyhow::Result<Self> {
-        let decode = || -> anyhow::Result<Self> {
-            let files: JitFiles = serde_json::from_slice(&BASE64.decode(encoded)?)?;
-            Ok(Self { kind: Kind::GitHub, ..serde_json::from_slice(&BASE64.decode(files.runner)?)? })
+        let read = || -> anyhow::Result<Self> {
+            let files: JitFiles = decode(encoded)?;
+            let settings: JitSettings = decode(&files.settings)?;
+            Ok(Self {
+                kind: Kind::GitHub,
+                id: settings.agent_id,
+                name: settings.agent_name,
+                address: settings.git_hub_url,
+                uuid: uuid(settings.agent_id),
+                token: decode::<JitLogin>(&files.login)?.data.token,
+                labels: Vec::new(),
+                ephemeral: settings.ephemeral,
+            })
         };
-        decode().context("the JIT config is not one that the GitHub stand-in made")
+        read().context("the JIT config is not one that the GitHub stand-in made")
     }
 
     /// The labels as a runner declares them, without their `:host` or `:docker` part.
@@ -58,8 +98,34 @@ impl Credential {
     }
 
     pub(super) fn to_jit_config(&self) -> String {
+        let settings = JitSettings {
+            agent_id: self.id,
+            agent_name: self.name.clone(),
+            ephemeral: self.ephemeral,
+            disable_update: true,
+            // If the two differ, the runner also connects to GitHub's older service.
+            server_url: broker_url(&self.address, self.id),
+            server_url_v2: broker_url(&self.address, self.id),
+            use_v2_flow: true,
+            git_hub_url: self.address.clone(),
+            work_folder: "_work".into(),
+        };
+        let login =
+            JitLogin { scheme: "OAuthAccessToken".into(), data: JitToken { token: self.token.clone() } };
         // Filler in place of the RSA key, which takes real configs past 4,096 bytes.
-        let files = JitFiles { runner: BASE64.encode(super::wire::to_json(self)), key: "A".repeat(3072) };
-        BASE64.encode(super::wire::to_json(&files))
+        encode(&JitFiles { settings: encode(&settings), login: encode(&login), key: "A".repeat(3072) })
     }
+}
+
+/// What GitHub's real runner puts before the name of each of its calls.
+pub(super) fn broker_url(base_url: &str, runner: RunnerId) -> String {
+    format!("{base_url}/_runner/{runner}/")
+}
+
+fn encode(file: &impl Serialize) -> String {
+    BASE64.encode(super::wire::to_json(file))
+}
+
+fn decode<T: DeserializeOwned>(encoded: &str) -> anyhow::Result<T> {
+    Ok(serde_json::from_slice(&BASE64.decode(encoded)?)?)
 }

@@ -1,7 +1,7 @@
 //! A [`Forge`] on a loopback port, in real time.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use bytes::Bytes;
@@ -12,6 +12,8 @@ use jiff::Timestamp;
 use super::{Forge, Kind};
 use crate::faults::{Fault, Faults};
 use crate::serve::{Server, play, taking};
+
+const LONGEST_POLL: Duration = Duration::from_secs(50);
 
 /// Dropping it closes the port.
 pub struct ForgeServer {
@@ -131,11 +133,24 @@ impl Shared {
         let lost = matches!(fault, Some(Fault::LoseReply));
         let registers = description.ends_with("/generate-jitconfig") || description.ends_with("/Register");
         let latency = if registers { self.lock().registration_latency } else { Duration::ZERO };
-        let response = play(fault, taking(latency, async { self.answer(&description, &request) })).await;
+        let response = play(fault, taking(latency, self.answer_in_time(&description, &request))).await;
         if let (Some(entry), Some(log), false) = (entry, self.lock().log.as_mut(), lost) {
             log[entry].status = Some(response.status());
         }
         response
+    }
+
+    /// Holds a poll that has no message yet, as GitHub's broker does. The runner would ask again at once.
+    async fn answer_in_time(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {
+        let is_poll = request.uri().path().ends_with("/message");
+        let deadline = Instant::now() + LONGEST_POLL;
+        loop {
+            let response = self.answer(description, request);
+            if !is_poll || response.status() != StatusCode::ACCEPTED || Instant::now() >= deadline {
+                return response;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
     }
 
     fn answer(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {

@@ -1,5 +1,6 @@
 //! Descriptions of the repositories and runs to create.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::SignedDuration;
@@ -43,6 +44,8 @@ pub struct JobSpec {
     pub(super) gated: bool,
     pub(super) finished: bool,
     pub(super) withheld: bool,
+    pub(super) steps: Vec<String>,
+    pub(super) vars: BTreeMap<String, String>,
 }
 
 impl JobSpec {
@@ -54,7 +57,20 @@ impl JobSpec {
             gated: false,
             finished: false,
             withheld: false,
+            steps: Vec::new(),
+            vars: BTreeMap::new(),
         }
+    }
+
+    /// Shell scripts, which only GitHub's real runner runs.
+    pub fn steps(self, scripts: &[&str]) -> Self {
+        Self { steps: scripts.iter().map(|&script| script.to_owned()).collect(), ..self }
+    }
+
+    /// An entry of the `vars` context.
+    pub fn var(mut self, name: &str, value: &str) -> Self {
+        self.vars.insert(name.to_owned(), value.to_owned());
+        self
     }
 
     /// Wait for the jobs at these positions in the run.

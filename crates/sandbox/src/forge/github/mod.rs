@@ -1,6 +1,7 @@
 //! GitHub's REST API: the order of its checks, and its routes.
 
 mod apps;
+mod broker;
 mod bulk;
 mod groups;
 mod limits;
@@ -31,6 +32,7 @@ pub(super) struct State {
     last_installation: u64,
     installation_tokens: BTreeMap<String, apps::Grant>,
     allowances: BTreeMap<Caller, limits::Allowance>,
+    sessions: BTreeMap<super::RunnerId, broker::Session>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,6 +99,7 @@ impl Forge {
     pub(super) fn answer_as_github(&mut self, request: &Incoming) -> Response<Bytes> {
         let answer = match request.segments[..] {
             ["_runner", action] => self.serve_github_runner(request, action),
+            ["_runner", id, call] => parse_id(id).and_then(|id| self.serve_broker(request, id, call)),
             _ => self.admit(request),
         };
         let mut response = answer.unwrap_or_else(refuse);

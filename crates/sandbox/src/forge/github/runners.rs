@@ -1,4 +1,4 @@
-//! The runners API, and the small protocol that stands in for the one GitHub's runner speaks.
+//! The runners API, and the small protocol of the stand-in runner.
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
@@ -44,7 +44,7 @@ impl Forge {
             let message = format!("Already exists - A runner with the name {name} already exists.");
             return Err(Refusal::new(StatusCode::CONFLICT, message));
         }
-        let id = self.register(scope, name.clone(), labels.clone(), true);
+        let id = self.register(scope, name.clone(), labels, true);
         let credential = Credential {
             kind: Kind::GitHub,
             id,
@@ -52,7 +52,7 @@ impl Forge {
             address: self.settings.base_url.clone(),
             uuid: uuid(id),
             token: runner_token(id),
-            labels,
+            labels: Vec::new(),
             ephemeral: true,
         };
         let runner = self.github_runner(&self.runners[&id], request.now);
@@ -97,7 +97,7 @@ impl Forge {
         self.runner(id).filter(|runner| runner.scope == scope).ok_or_else(Refusal::not_found)
     }
 
-    /// `POST /_runner/ACTION`, invented here: GitHub does not publish its own. 410 means the registration is gone.
+    /// `POST /_runner/ACTION`, invented here for runners that run no steps. 410 means the registration is gone.
     pub(super) fn serve_github_runner(&mut self, request: &Incoming, action: &str) -> Answer {
         let gone = |Gone| Refusal::new(StatusCode::GONE, "The runner registration has been deleted");
         let id = self.hear_from(request).map_err(gone)?;
