@@ -11,9 +11,14 @@ finish() {
   exit "$1"
 }
 
-# Signals every process that inherited the variable $2 from us.
-signal_heirs() {
-  signal=$1 mark=$2=$dir
+# require_seconds NAME VALUE
+require_seconds() {
+  case $2 in '' | *[!0-9]* | 0?*) finish $CANNOT_START "could not start: $1 must be whole seconds" ;; esac
+}
+
+# Sets `heirs` to the ids of the processes that inherited the variable $1 from us.
+find_heirs() {
+  heirs='' mark=$1=$dir
   # Alpine's grep has no -z, and ends a line at a NUL without it.
   options=-lszF
   echo | grep -qz '' 2>/dev/null || options=-lsF
@@ -22,8 +27,14 @@ signal_heirs() {
   for heir in $(grep $options "$mark" "$@"); do
     heir=${heir#/proc/}
     heir=${heir%/*}
-    [ "$heir" = $$ ] || kill "-$signal" "$heir" 2>/dev/null
+    [ "$heir" = $$ ] || heirs="$heirs $heir"
   done
+}
+
+# signal_heirs SIGNAL VARIABLE
+signal_heirs() {
+  find_heirs "$2"
+  for heir in $heirs; do kill "-$1" "$heir" 2>/dev/null; done
 }
 
 clean_up() {
@@ -60,6 +71,19 @@ use_private_root() {
     ln -s "$bin/../externals" "$bin"/../*.sh* .
 }
 
+# write_hook PATH: a job-started hook that tells us of the job, then runs the image's or the pool's own.
+# A failing hook fails the job, so this returns false wherever ours might not run.
+write_hook() {
+  hook=$1 own_hook=${ACTIONS_RUNNER_HOOK_JOB_STARTED-}
+  # GitHub's runner does not quote a hook's path, and picks the interpreter by its extension.
+  case $hook$own_hook in *[!A-Za-z0-9/._-]*) return 1 ;; esac
+  case $own_hook in '' | *.sh) ;; *) return 1 ;; esac
+  # Running it while it is empty shows whether programs may run from this directory.
+  echo '#!/bin/sh' >"$hook" && chmod +x "$hook" && "$hook" 2>/dev/null || return 1
+  echo "echo job 2>/dev/null 1<>$dir/events || true" >>"$hook"
+  [ -z "$own_hook" ] || echo "exec '$(command -v bash || command -v sh)' -e $own_hook" >>"$hook"
+}
+
 prepare_github() {
   oldest=2.294.0 arguments=run grace=25 stop_signal=TERM
   if program=$(command -v Runner.Listener); then
@@ -71,10 +95,18 @@ prepare_github() {
   fi
   jit_config=$credential
   export ACTIONS_RUNNER_RETURN_VERSION_DEPRECATED_EXIT_CODE=1
+  # GitHub's image sets this, which prints each job's event and variables into the task's log.
+  [ "${MUSTER_PRINT_LOG-}" = 1 ] || unset ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT
+  write_hook "$dir/job-started.sh" && export ACTIONS_RUNNER_HOOK_JOB_STARTED="$hook"
   # A shell starts background programs with INT ignored, and INT is how steps are cancelled.
   if /usr/bin/env --default-signal true 2>/dev/null; then
     wrapper='/usr/bin/env --default-signal' stop_signal=INT
   fi
+}
+
+may_use_docker() {
+  socket=${DOCKER_HOST:-unix:///var/run/docker.sock}
+  [ "${MUSTER_DOCKER-}" = 1 ] || [ "${socket#unix://}" = "$socket" ] || [ -e "${socket#unix://}" ]
 }
 
 prepare_gitea() {
@@ -92,6 +124,10 @@ runner:
   fetch_interval: 2s
   fetch_interval_max: 2s
 EOF
+  # This runner would look for the hook inside a job's `container`, and needs bash for a name in .sh.
+  if ! may_use_docker && write_hook "$dir/job-started"; then
+    printf '  hooks:\n    job_started: %s\n' "$hook" >>config.yaml
+  fi
 }
 
 check_version() {
@@ -147,19 +183,52 @@ relay() {
         echo "exit ${line##* }" >&3
         continue
         ;;
-      *'Running job:'* | *'task '[0-9]*' repo is '*) echo job >&3 ;;
-      *'Listening for Jobs'* | *'declare successfully'*) echo online >&3 ;;
-      *' completed with result:'*) echo completed >&3 ;;
-      *'is deprecated and cannot receive messages'*) echo deprecated >&3 ;;
+      *) "read_${kind}_line" ;;
     esac
     printf '%s\n' "$line"
   done
 }
 
+read_github_line() {
+  case $line in
+    '[WORKER '*) ;; # The worker's log, where the pool asks for it, quotes the job's own text.
+    *'Running job:'*) echo job ;;
+    *'Listening for Jobs'*) echo online ;;
+    *' completed with result:'*) echo completed ;;
+    *'is deprecated and cannot receive messages'*) echo deprecated ;;
+  esac >&3
+}
+
+read_gitea_line() {
+  case $line in
+    *'msg="task started"'* | *'task '[0-9]*' repo is '*) echo job ;;
+    *'declare successfully'*) echo online ;;
+    # This ends a job, so it counts only at the start of the runner's own line, where no job's text can be.
+    *'unregistered runner'*)
+      case ${line#time=\"*\" } in
+        'level=warning msg="UpdateTask error: '* | 'level=warning msg="UpdateLog error: '*) echo job && echo unregistered ;;
+        'level=error msg="failed to fetch task" '*) echo unregistered ;;
+      esac
+      ;;
+  esac >&3
+}
+
+has_worker() {
+  find_heirs MUSTER_RUNNER_DIR
+  for heir in $heirs; do grep -qsx Runner.Worker "/proc/$heir/comm" && return; done
+  return 1
+}
+
+# The listener calls a worker's death a failed job, and gives its status only in its newest log file.
+worker_status() {
+  for log in _diag/Runner_*.log; do :; done
+  sed -n 's/^\[[^]]* JobDispatcher] Worker finished for job [-0-9a-f]*\. Code: //p' "$log" 2>/dev/null
+}
+
 signal_runner() { [ "$pid" ] && kill "-$1" "$pid" 2>/dev/null; }
 kill_runner() { signal_runner KILL; }
 
-# stop CODE REASON [GRACE]: asks the runner to end, and fixes what its end will mean.
+# stop CODE REASON [GRACE [FUNCTION]]: asks the runner to end, and fixes what its end will mean.
 stop() {
   verdict=$1 reason=$2
   [ "$pid" ] || finish "$verdict" "$reason"
@@ -167,12 +236,24 @@ stop() {
   signal_runner CONT
   # Gitea's runner would wait for its job. With the steps gone, it reports a failure and ends.
   [ "$kind $phase" = 'gitea busy' ] && signal_heirs TERM MUSTER_RUNNER_DIR
-  after "${3:-$grace}" kill_runner
+  after "${3:-$grace}" "${4:-kill_runner}"
 }
 
-never_online() { stop $NEVER_ONLINE "the runner was not online after $MUSTER_CONNECT_TIMEOUT s; check its route to the forge"; }
+# stop_unless_busy CODE REASON: for a runner that has announced no job, which does not prove that it has none.
+stop_unless_busy() {
+  if [ "$kind" = gitea ]; then
+    # It ends on TERM only once it has no job, so one that stays is taken to have one.
+    stop "$1" "$2" 60 on_job
+  elif has_worker; then
+    on_job
+  else
+    stop "$1" "$2" 60
+  fi
+}
+
+never_online() { stop_unless_busy $NEVER_ONLINE "the runner was not online after $MUSTER_CONNECT_TIMEOUT s; check its route to the forge"; }
+retire() { stop_unless_busy $IDLE "idle: no job came in $MUSTER_IDLE_TIMEOUT s"; }
 time_limit() { stop $TIME_LIMIT "the job passed its time limit of $MUSTER_JOB_TIMEOUT s"; }
-retire() { stop $IDLE "idle: no job came in $MUSTER_IDLE_TIMEOUT s" 60; }
 
 # While the runner is frozen, a job that it has announced reaches us and no other can begin.
 freeze() {
@@ -204,12 +285,25 @@ on_job() {
   esac
 }
 
+# Gitea deletes a runner whose job is cancelled or over. Before 1.27 the steps would run on.
+on_unregistered() {
+  case $phase:$verdict in
+    busy:) stop $RAN "ran a job, which Gitea has cancelled or closed" ;;
+    idle:) stop $IDLE "idle: the runner was deregistered" ;;
+  esac
+}
+
 on_exit() {
   pid=
   [ "$verdict" ] && finish "$verdict" "$reason"
   if [ "$phase" = busy ]; then
     [ "$1" = 0 ] || [ "$completed" ] || finish $DIED "the runner died during its job, with status $1"
-    finish $RAN "ran a job"
+    worker=$(worker_status)
+    # A worker that ends by itself gives 100 plus the number of the job's result.
+    case $worker in
+      '' | 10[0-5]) finish $RAN "ran a job" ;;
+      *) finish $DIED "the runner's worker died during its job, with status $worker" ;;
+    esac
   fi
   if [ "$deprecated" ] || [ "$kind $1" = 'github 7' ]; then
     finish $TOO_OLD "runner too old: GitHub refuses version $version; use a newer image"
@@ -244,6 +338,7 @@ supervise() {
       pid) pid=$value ;;
       online) on_online ;;
       job) on_job ;;
+      unregistered) on_unregistered ;;
       completed) completed=1 ;;
       deprecated) deprecated=1 ;;
       timer) [ "$value" = "$timer" ] && $on_timer ;;
@@ -263,13 +358,12 @@ rm credential
 [ "$(id -u)" = 0 ] || sudo='sudo -n'
 [ -w "${HOME-}" ] || export HOME="$dir"
 
+require_seconds MUSTER_CONNECT_TIMEOUT "${MUSTER_CONNECT_TIMEOUT-}"
+require_seconds MUSTER_IDLE_TIMEOUT "${MUSTER_IDLE_TIMEOUT-}"
+require_seconds MUSTER_JOB_TIMEOUT "${MUSTER_JOB_TIMEOUT-}"
 # A task definition's variables outrank those of a task's own file, so the file uses another name.
-MUSTER_IDLE_TIMEOUT=${MUSTER_SHORT_IDLE_TIMEOUT:-${MUSTER_IDLE_TIMEOUT-}}
-for seconds in "${MUSTER_CONNECT_TIMEOUT-}" "${MUSTER_IDLE_TIMEOUT-}" "${MUSTER_JOB_TIMEOUT-}"; do
-  case $seconds in '' | *[!0-9]* | 0?*)
-    finish $CANNOT_START "could not start: MUSTER_CONNECT_TIMEOUT, MUSTER_IDLE_TIMEOUT and MUSTER_JOB_TIMEOUT must be whole seconds" ;;
-  esac
-done
+MUSTER_IDLE_TIMEOUT=${MUSTER_SHORT_IDLE_TIMEOUT:-$MUSTER_IDLE_TIMEOUT}
+require_seconds MUSTER_SHORT_IDLE_TIMEOUT "$MUSTER_IDLE_TIMEOUT"
 case $kind in
   github) prepare_github ;;
   gitea) prepare_gitea ;;

@@ -11,6 +11,9 @@ use crate::cfn::without_nulls;
 pub const START_SCRIPT: &str = include_str!("start.sh");
 const TRUST_CA: &str = include_str!("trust-ca.sh");
 
+/// Makes GitHub's runner print its diagnostic log, which holds each job's event and variables.
+const PRINT_LOG: &str = "ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT";
+
 /// Not pinned, because GitHub refuses a runner 30 days after its successor's release.
 pub const GITHUB_IMAGE: &str = "ghcr.io/actions/actions-runner:latest";
 /// Has the node and git that `actions/checkout` needs, which Gitea's runner image lacks.
@@ -152,6 +155,9 @@ fn start(kind: ForgeKind, pool: &Pool, certificates: Option<&str>) -> (Value, Va
         ("MUSTER_JOB_TIMEOUT", limits.job().as_secs().to_string()),
     ]);
     variables.extend(pool.docker.then(|| ("MUSTER_DOCKER", "1".to_owned())));
+    // The script drops the variable unless told that it is the pool's. An empty one would leave the image's.
+    let prints_log = pool.environment.get(PRINT_LOG).is_some_and(|value| !value.is_empty());
+    variables.extend(prints_log.then(|| ("MUSTER_PRINT_LOG", "1".to_owned())));
 
     let mut prelude = String::new();
     for (name, value) in &pool.environment {

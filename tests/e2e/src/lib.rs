@@ -5,6 +5,7 @@ pub mod deployed;
 pub mod gitea;
 pub mod github_site;
 pub mod policy;
+pub mod real_runner;
 pub mod stack;
 pub mod tools;
 pub mod world;

@@ -20,6 +20,7 @@ mod operator;
 mod paging;
 mod payloads;
 mod real_gitea;
+mod real_jobs;
 mod secrecy;
 mod stack;
 mod stack_ministack;

@@ -1,6 +1,8 @@
 //! `infra/runner/start.sh`, run as a real process under dash and busybox sh.
 
+mod deregistration;
 mod real_runner;
+mod signs_of_a_job;
 mod task;
 
 use std::fs;
@@ -260,6 +262,32 @@ fn a_runner_that_dies_during_its_job_is_told_from_one_that_fails_after_it() {
     play(BOTH, |setup| drop(setup.start("online; job; kill -KILL $$").ends(86, "status 137")));
     let plot = "online; job; echo 'Job build completed with result: Failed'; exit 2";
     play(&[GitHub], |setup| drop(setup.start(plot).ends(0, "ran a job")));
+}
+
+#[test]
+fn a_worker_that_dies_is_told_from_a_job_that_fails() {
+    let plot = r#"
+        online; job; mkdir _diag
+        log() { echo "[2027-01-01 00:00:02Z INFO $2] $3" >>"_diag/Runner_$1-utc.log"; }
+        log 20260101-000000 JobDispatcher 'Worker finished for job 0a-1b. Code: 134'
+        log 20270101-000000 Terminal 'WRITE LINE: Running job: JobDispatcher] Worker finished for job 0. Code: 1'
+        log 20270101-000000 JobDispatcher "Worker finished for job 2c-3d. Code: $STATUS"
+        echo 'Job build completed with result: Failed'"#;
+    for (status, code, reason) in [("102", 0, "ran a job"), ("137", 86, "status 137"), ("1", 86, "status 1")]
+    {
+        play(&[GitHub], |setup| drop(setup.env("STATUS", status).start(plot).ends(code, reason)));
+    }
+}
+
+#[test]
+fn githubs_diagnostic_log_is_printed_only_if_the_pool_asks() {
+    for (asks, seen) in [("", "prints: unset\n"), ("1", "prints: 1\n")] {
+        play(&[GitHub], |setup| {
+            let setup = setup.env("ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT", "1").env("MUSTER_PRINT_LOG", asks);
+            let plot = r#"online; job; echo "prints: ${ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT-unset}""#;
+            assert!(setup.start(plot).ends(0, "ran a job").contains(seen));
+        });
+    }
 }
 
 #[test]

@@ -1,104 +1,100 @@
-//! The script with GitHub's real runner, which talks to a minimal broker on loopback.
+//! The script with GitHub's real runner and no job. The runner talks to the GitHub stand-in.
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use axum::extract::{Request, State};
-use axum::response::{IntoResponse, Response};
-use axum::{Json, Router};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use http::{Method, StatusCode};
+use http::{Request, StatusCode};
+use muster_e2e::real_runner::Proxy;
 use muster_e2e::tools;
+use muster_sandbox::faults::Fault;
+use muster_sandbox::forge::{Forge, ForgeServer, TOKEN};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 use super::task::{IDLE_TIMEOUT, Kind, Setup, Task, play};
 
-#[derive(Default)]
-struct Broker {
-    refuses_version: bool,
-    requests: Mutex<Vec<String>>,
+fn jit_config(github: &ForgeServer) -> String {
+    let body = json!({ "name": "muster-test", "runner_group_id": 1, "labels": ["small"] });
+    let request = Request::post("/api/v3/repos/acme/widgets/actions/runners/generate-jitconfig")
+        .header("authorization", format!("Bearer {TOKEN}"))
+        .header("user-agent", "test")
+        .body(body.to_string().into())
+        .unwrap();
+    let reply = github.with(|forge, now| forge.handle(&request, now));
+    serde_json::from_slice::<Value>(reply.body()).unwrap()["encoded_jit_config"].as_str().unwrap().into()
 }
 
-async fn answer(State(broker): State<Arc<Broker>>, request: Request) -> Response {
-    let (method, uri) = (request.method(), request.uri());
-    // Only a request meant for another host, sent here as to a proxy, names its host.
-    broker.requests.lock().unwrap().push(format!("{method} {}{}", uri.host().unwrap_or(""), uri.path()));
-    match (method, uri.path()) {
-        (&Method::POST, "/session") => {
-            Json(json!({"sessionId": "5b1c6c0e-7f0a-4d5e-9c53-0d6f1f0a2b3c"})).into_response()
-        }
-        (&Method::DELETE, "/session") => StatusCode::OK.into_response(),
-        (_, "/message") if broker.refuses_version => {
-            let refusal = json!({
-                "source": "actions-broker-listener",
-                "errorKind": "RunnerVersionTooOld",
-                "errorMessage": "Runner version v2.324.0 is deprecated and cannot receive messages.",
-            });
-            (StatusCode::FORBIDDEN, Json(refusal)).into_response()
-        }
-        (_, "/message") => {
-            tokio::time::sleep(Duration::from_secs(50)).await;
-            StatusCode::ACCEPTED.into_response()
-        }
-        _ => StatusCode::NOT_FOUND.into_response(),
-    }
+/// Plays `story` with a setup that starts the real runner, registered at a stand-in of its own.
+fn play_real(story: impl Fn(Setup, &ForgeServer) + Sync) {
+    let runtime = Runtime::new().unwrap();
+    play(&[Kind::GitHub], |setup| {
+        let _context = runtime.enter();
+        let mut forge = Forge::github();
+        forge.add_repo("acme/widgets");
+        let (github, proxy) = (ForgeServer::start(forge), Proxy::start());
+        github.log_requests();
+
+        let program = setup.bin().join("Runner.Listener");
+        fs::remove_file(&program).unwrap();
+        symlink(tools::path("Runner.Listener"), program).unwrap();
+        let setup = proxy.environment().iter().fold(setup, |setup, (name, value)| setup.env(name, value));
+        story(setup.env("MUSTER_CREDENTIAL", &jit_config(&github)), &github);
+        assert_eq!(proxy.refused(), [""; 0]);
+    });
 }
 
-fn jit_config(url: &str) -> String {
-    let encode = |file: Value| BASE64_STANDARD.encode(file.to_string());
-    encode(json!({
-        ".runner": encode(json!({
-            "AgentId": 1, "AgentName": "muster-test", "Ephemeral": true, "DisableUpdate": true,
-            "ServerUrl": url, "ServerUrlV2": url, "UseV2Flow": true, "GitHubUrl": url, "WorkFolder": "_work",
-        })),
-        ".credentials": encode(json!({"Scheme": "OAuthAccessToken", "Data": {"token": "test"}})),
-    }))
+/// Such as `GET message`.
+fn calls(github: &ForgeServer) -> Vec<String> {
+    let name = |path: &str| path.split('?').next().unwrap().rsplit('/').next().unwrap().to_owned();
+    github.requests().iter().map(|request| format!("{} {}", request.method, name(&request.path))).collect()
 }
 
-fn start(setup: Setup, runtime: &Runtime, broker: &Arc<Broker>) -> Task {
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
-    runtime.spawn(
-        axum::serve(listener, Router::new().fallback(answer).with_state(broker.clone())).into_future(),
-    );
-
-    let program = setup.bin().join("Runner.Listener");
-    fs::remove_file(&program).unwrap();
-    symlink(tools::path("Runner.Listener"), program).unwrap();
-    setup
-        .env("MUSTER_CREDENTIAL", &jit_config(&url))
-        .env("http_proxy", &url)
-        .env("https_proxy", &url)
-        .env("no_proxy", "127.0.0.1")
-        .env("DOTNET_SYSTEM_GLOBALIZATION_INVARIANT", "1")
-        .env("ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT", "1") // As in GitHub's image.
-        .start("")
+fn start_polling(setup: Setup, github: &ForgeServer) -> Task {
+    let task = setup.start("");
+    task.until("a poll for jobs", || calls(github).len() >= 2);
+    task
 }
 
 #[test]
 fn the_real_runner_comes_online_in_a_private_root_and_retires() {
-    let runtime = Runtime::new().unwrap();
-    play(&[Kind::GitHub], |setup| {
-        let broker = Arc::default();
-        let mut task = start(setup, &runtime, &broker);
-        task.until("a poll for jobs", || broker.requests.lock().unwrap().len() >= 2);
+    play_real(|setup, github| {
+        let mut task = start_polling(setup, github);
+        assert!(github.with(|forge, now| forge.runners().any(|runner| runner.is_online(now))));
         task.pass(IDLE_TIMEOUT);
         task.pass(1);
         let output = task.ends(80, "no job came");
         assert!(output.starts_with("muster: Runner.Listener version 2.324.0\n"), "{output}");
-        assert_eq!(*broker.requests.lock().unwrap(), ["POST /session", "GET /message", "DELETE /session"]);
+        assert_eq!(calls(github), ["POST session", "GET message", "DELETE session"]);
     });
     assert!(!tools::path("Runner.Listener").with_file_name("../.credentials").exists());
 }
 
 #[test]
+fn the_real_runner_that_is_deregistered_was_idle() {
+    play_real(|setup, github| {
+        let mut task = start_polling(setup, github);
+        github.with(|forge, now| {
+            let id = forge.runners().next().unwrap().id;
+            forge.delete_runner(id, now);
+        });
+        task.ends(80, "deregistered");
+    });
+}
+
+#[test]
 fn the_real_runner_refused_as_deprecated_is_too_old() {
-    let runtime = Runtime::new().unwrap();
-    play(&[Kind::GitHub], |setup| {
-        let broker = Arc::new(Broker { refuses_version: true, ..Broker::default() });
-        start(setup, &runtime, &broker).ends(82, "GitHub refuses version 2.324.0");
+    let refusal = json!({
+        "source": "actions-broker-listener",
+        "errorKind": "RunnerVersionTooOld",
+        "errorMessage": "Runner version v2.324.0 is deprecated and cannot receive messages.",
+    });
+    play_real(|setup, github| {
+        let json = [("content-type", "application/json")];
+        github.faults().inject(
+            "/message",
+            usize::MAX,
+            Fault::reply(StatusCode::FORBIDDEN, &json, refusal.to_string()),
+        );
+        setup.start("").ends(82, "GitHub refuses version 2.324.0");
     });
 }

@@ -54,6 +54,7 @@ pub struct Setup {
     command: Command,
     prelude: String,
     stage: TempDir,
+    links: Option<TempDir>,
 }
 
 impl Setup {
@@ -72,7 +73,7 @@ impl Setup {
         if shell == "busybox" {
             // As on Alpine, the utilities are busybox's too.
             for applet in
-                "base64 cat cp dirname grep head id ln mkdir mkfifo mktemp readlink rm seq sleep sort tail tr"
+                "base64 cat chmod cp dirname grep head id ln mkdir mkfifo mktemp readlink rm sed seq sleep sort tail tr"
                     .split(' ')
             {
                 symlink(tools::path(shell), bin.join(applet)).unwrap();
@@ -96,7 +97,7 @@ impl Setup {
             .env("MUSTER_CONNECT_TIMEOUT", CONNECT_TIMEOUT.to_string())
             .env("MUSTER_IDLE_TIMEOUT", IDLE_TIMEOUT.to_string())
             .env("MUSTER_JOB_TIMEOUT", JOB_TIMEOUT.to_string());
-        Self { kind, command, prelude: FAKE_CLOCK.into(), stage }
+        Self { kind, command, prelude: FAKE_CLOCK.into(), stage, links: None }
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
@@ -104,8 +105,23 @@ impl Setup {
         self
     }
 
+    /// The usual `TMPDIR` has spaces, with which the script installs no hook. No Docker daemon is within reach.
+    pub fn allow_hooks(mut self) -> Self {
+        let links = tempfile::tempdir().unwrap();
+        symlink(self.stage.path().join("tmp"), links.path().join("tmp")).unwrap();
+        self.command.env("TMPDIR", links.path().join("tmp"));
+        self.command.env("DOCKER_HOST", format!("unix://{}/absent", links.path().display()));
+        Self { links: Some(links), ..self }
+    }
+
     pub fn real_clock(mut self) -> Self {
         self.prelude.clear();
+        self
+    }
+
+    /// Makes one of the script's utilities do nothing.
+    pub fn disable_utility(mut self, name: &str) -> Self {
+        self.prelude += &format!("{name}() {{ :; }}\n");
         self
     }
 
@@ -136,13 +152,14 @@ impl Setup {
         let output = fs::File::create(self.stage.path().join("output")).unwrap();
         self.command.args(["-c", &(self.prelude + &script)]).env("FAKE_PLOT", plot).process_group(0);
         self.command.stdin(Stdio::null()).stdout(output.try_clone().unwrap()).stderr(output);
-        Task { process: self.command.spawn().unwrap(), stage: self.stage }
+        Task { process: self.command.spawn().unwrap(), stage: self.stage, _links: self.links }
     }
 }
 
 pub struct Task {
     process: Child,
     stage: TempDir,
+    _links: Option<TempDir>,
 }
 
 impl Task {
