@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 const GITHUB_VERSION: &str = "2.336.0";
 const GITEA_VERSION: &str = "v3.3.0";
+const REFUSAL: &str = "unknown: rpc error: code = Unauthenticated desc = unregistered runner";
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -54,6 +55,7 @@ async fn listener(options: RunnerOptions) -> Result<()> {
                 let result = if conclusion == Conclusion::Success { "Succeeded" } else { "Canceled" };
                 println!("{now}: Job {name} completed with result: {result}");
             }
+            RunnerEvent::FetchRefused | RunnerEvent::ReportRefused => {}
         }
     });
     let options = RunnerOptions { drain: false, on_event, ..options };
@@ -97,6 +99,12 @@ async fn daemon(mut flags: &[&str], options: RunnerOptions) -> Result<()> {
         RunnerEvent::TookJob { task, repository, .. } => {
             println!("task {task} repo is {repository} {address}")
         }
+        RunnerEvent::FetchRefused => {
+            log("error", &format!(r#"msg="failed to fetch task" error="{REFUSAL}""#))
+        }
+        RunnerEvent::ReportRefused => {
+            log("warning", &format!(r#"msg="UpdateTask error: {REFUSAL}, retrying until reconnected""#));
+        }
         RunnerEvent::Finished { .. } => {}
     });
     match run_runner(credential, RunnerOptions { outlive_registration: true, on_event, ..options }).await {
@@ -109,6 +117,10 @@ async fn daemon(mut flags: &[&str], options: RunnerOptions) -> Result<()> {
         _ => {}
     }
     Ok(())
+}
+
+fn log(level: &str, fields: &str) {
+    eprintln!(r#"time="{:.0}" level={level} {fields}"#, jiff::Timestamp::now());
 }
 
 fn options(program: &Path) -> Result<RunnerOptions> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::Duration;
 
 use muster_e2e::gitea::{Gitea, Options, Visibility};
 use muster_e2e::tools;
@@ -79,6 +80,21 @@ async fn a_matrix_of_130_runs_by_scan_alone() {
     assert!(
         local.logged("listing").iter().any(|line| line["returned_count"] == 130 && line["page_count"] == 3)
     );
+}
+
+#[tokio::test]
+async fn a_cancelled_job_is_ended_by_its_own_task_though_gitea_sends_no_event() {
+    let gitea = gitea_with(&[REPO], Options::default()).await;
+    let mut local = Local::for_gitea(&gitea, &[REPO], "");
+    local.set_job_time(Duration::from_secs(3600));
+    start_with_webhooks_alone(&mut local, &gitea, &format!("repos/{REPO}")).await;
+    let printed =
+        async |text| eventually(async || local.task_logs().concat().contains(text).then_some(())).await;
+
+    let run = gitea.push_matrix(REPO, 1, &[LABEL]).await;
+    printed(" repo is ").await.expect("the job starts");
+    gitea.cancel(REPO, run).await;
+    printed("muster: ran a job, which Gitea has cancelled").await.expect("the task ends");
 }
 
 #[tokio::test]

@@ -51,6 +51,9 @@ pub enum RunnerEvent {
         name: String,
         repository: String,
     },
+    /// The forge no longer knows the runner, which goes on all the same, as Gitea's does.
+    FetchRefused,
+    ReportRefused,
     Finished {
         name: String,
         conclusion: Conclusion,
@@ -106,7 +109,8 @@ async fn wait_for_task(session: &Session, options: &mut RunnerOptions) -> Result
         match session.fetch().await {
             Ok(Some(task)) => return Ok(task),
             Err(CallError::Gone) if !options.outlive_registration => return Err(Ending::RegistrationGone),
-            Ok(None) | Err(_) => {}
+            Err(CallError::Gone) => (options.on_event)(RunnerEvent::FetchRefused),
+            Ok(None) | Err(CallError::Failed(_)) => {}
         }
         if options.idle_timeout.is_some_and(|timeout| idle_since.elapsed() >= timeout) {
             return Err(Ending::IdleTimeout);
@@ -121,9 +125,11 @@ async fn wait_for_task(session: &Session, options: &mut RunnerOptions) -> Result
 async fn work(session: &Session, task: &Task, options: &mut RunnerOptions) -> Conclusion {
     let end = Instant::now() + options.work;
     while Instant::now() < end {
-        // Gitea's runner cannot tell a cancelled job from a failed report, so its steps run on.
-        if matches!(session.heartbeat(task).await, Err(CallError::Gone)) && session.kind() == Kind::GitHub {
-            return Conclusion::Cancelled;
+        match (session.heartbeat(task).await, session.kind()) {
+            (Err(CallError::Gone), Kind::GitHub) => return Conclusion::Cancelled,
+            // Gitea's runner cannot tell a cancelled job from a failed report, so its steps run on.
+            (Err(CallError::Gone), Kind::Gitea) => (options.on_event)(RunnerEvent::ReportRefused),
+            _ => {}
         }
         tokio::select! {
             () = stopped(&mut options.stop), if !options.drain => return Conclusion::Cancelled,
