@@ -95,8 +95,8 @@ pub(crate) struct Stopwatch {
     /// Since when, and whether the repository was active then.
     unannounced: HashMap<(usize, JobId), (Time, bool)>,
     last_heard_from: HashMap<(usize, RepoId), Time>,
-    /// When GitHub's hour ends, and the paid reads in it.
-    hour: (Option<http::HeaderValue>, u64),
+    /// By when their allowance is reset, which tells both the hours and the installations apart.
+    paid_reads: HashMap<http::HeaderValue, u64>,
 }
 
 impl State {
@@ -136,18 +136,22 @@ impl State {
     }
 
     pub fn note_call(&mut self, method: &Method, response: &Response<Bytes>) {
-        let Some(reset) = response.headers().get("x-ratelimit-reset") else { return };
-        let (hour, figures) = (&mut self.stopwatch.hour, &mut self.figures);
-        if hour.0.as_ref() != Some(reset) {
-            *hour = (Some(reset.clone()), 0);
+        let headers = response.headers();
+        let Some(reset) = headers.get("x-ratelimit-reset") else { return };
+        let is_used_up = headers.get("x-ratelimit-remaining").is_some_and(|left| left == "0");
+        let is_limited =
+            response.status() == StatusCode::FORBIDDEN && (is_used_up || headers.contains_key("retry-after"));
+        let figures = &mut self.figures;
+        match (is_limited, method == Method::GET) {
+            (true, true) => figures.refused_reads += 1,
+            (true, false) => figures.refused_writes += 1,
+            (false, true) if response.status() != StatusCode::NOT_MODIFIED => {
+                let paid = self.stopwatch.paid_reads.entry(reset.clone()).or_default();
+                *paid += 1;
+                figures.most_paid_reads_in_an_hour = figures.most_paid_reads_in_an_hour.max(*paid);
+            }
+            (false, _) => {}
         }
-        match (response.status(), method == Method::GET) {
-            (StatusCode::FORBIDDEN, true) => figures.refused_reads += 1,
-            (StatusCode::FORBIDDEN, false) => figures.refused_writes += 1,
-            (StatusCode::NOT_MODIFIED, _) | (_, false) => {}
-            (_, true) => hour.1 += 1,
-        }
-        figures.most_paid_reads_in_an_hour = figures.most_paid_reads_in_an_hour.max(hour.1);
     }
 
     pub fn note_metrics(&mut self, metrics: Metrics) {

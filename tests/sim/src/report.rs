@@ -6,7 +6,8 @@ use muster_sandbox::forge::{Call, Usage};
 
 use crate::{Breach, Figures, Promise, Samples, Trial, World};
 
-const BREACHES_SHOWN: usize = 20;
+/// Of each kind.
+const BREACHES_SHOWN: usize = 10;
 
 pub struct Report {
     pub trial: Trial,
@@ -23,6 +24,10 @@ impl Report {
             (github.usage(), runners.filter(|(_, name)| name.starts_with("muster-")).count())
         });
         Self { trial, breaches, figures: world.figures(), github }
+    }
+
+    fn breaches_of(&self, promise: Promise) -> impl Iterator<Item = &Breach> {
+        self.breaches.iter().filter(move |breach| breach.promise == promise)
     }
 
     fn write_calls(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -51,11 +56,7 @@ impl fmt::Display for Report {
         let (Trial { preset, seed, repos, hours, .. }, figures) = (self.trial, &self.figures);
         writeln!(f, "{preset:?}, seed {seed}, {repos} repositories, {hours} hours")?;
         for promise in Promise::ALL {
-            row(
-                f,
-                &format!("{promise:?}"),
-                self.breaches.iter().filter(|breach| breach.promise == promise).count(),
-            )?;
+            row(f, &format!("{promise:?}"), self.breaches_of(promise).count())?;
         }
         row(f, "Jobs", figures.waits.count())?;
         row(f, "Runners per job", format!("{:.4}", figures.runners_per_job()))?;
@@ -84,6 +85,8 @@ impl fmt::Display for Report {
         row(f, "Throttled by DynamoDB", format!("{} writes", figures.throttled_writes))?;
         row(f, "The scan's memory", format!("{} KB", figures.scan_memory_bytes / 1000))?;
         self.write_calls(f)?;
-        self.breaches.iter().take(BREACHES_SHOWN).try_for_each(|breach| writeln!(f, "{breach}"))
+        let mut shown =
+            Promise::ALL.into_iter().flat_map(|promise| self.breaches_of(promise).take(BREACHES_SHOWN));
+        shown.try_for_each(|breach| writeln!(f, "{breach}"))
     }
 }

@@ -1,6 +1,7 @@
 //! Everything that is simulated, and the runtime that it lives in.
 
 use std::collections::BTreeMap;
+use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use bytes::Bytes;
@@ -124,7 +125,10 @@ impl World {
 
     /// Writes the engine's log to standard error, in virtual time, for as long as the guard lives.
     pub fn show_log(&self) -> DefaultGuard {
-        let log = tracing_subscriber::fmt().with_timer(self.clone()).with_target(false);
+        let log = tracing_subscriber::fmt()
+            .with_timer(self.clone())
+            .with_target(false)
+            .with_ansi(std::io::stderr().is_terminal());
         tracing::subscriber::set_default(log.with_writer(std::io::stderr).finish())
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_core::time::{Time, hours};
-use muster_sandbox::forge::{Change, Delivery, Event, JobId, Kind, RepoId, RunStatus, Scope};
+use muster_sandbox::forge::{Change, Delivery, Event, JobId, JobState, Kind, RepoId, RunStatus, Scope};
 
 use crate::HOSTED;
 use crate::world::State;
@@ -126,13 +126,15 @@ impl State {
     /// The webhook function has answered this delivery with a success.
     pub fn note_acknowledged(&mut self, site: usize, delivery: &Delivery) {
         let now = self.clock.now();
-        let state = self.sites[site].forge.job(delivery.job).map(|job| job.state.status());
-        let Some(job) = self.logged_job(site, delivery.job).filter(|_| state == Some(delivery.action)) else {
-            return;
-        };
-        if job.left_at.is_none() {
+        let Some(state) = self.sites[site].forge.job(delivery.job).map(|job| job.state) else { return };
+        let Some(job) = self.logged_job(site, delivery.job) else { return };
+        if delivery.action == JobState::Queued.status() {
+            // A gated job's first `queued`, if it comes after its `waiting`, looks just like its approval.
+            if state == JobState::Waiting && !job.announced {
+                job.leaving_heard_at = None;
+            }
             job.announced = true;
-        } else {
+        } else if delivery.action == state.status() && job.left_at.is_some() {
             job.leaving_heard_at.get_or_insert(now);
         }
     }
