@@ -1,5 +1,6 @@
 //! One budget for a forge's API, shared by scans and launches. Launches come first.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -12,6 +13,16 @@ pub const WRITE_POINTS: u32 = 5;
 
 /// A minute, and time for a call that was counted when it was planned to be made.
 const POINTS_WINDOW: Duration = seconds(62);
+
+/// A scan sets points aside less far ahead than this, and machines' clocks differ by less. A stored time that
+/// lies further ahead shows that the clock was set back.
+const MAX_AHEAD: Duration = seconds(60);
+
+/// The longest pause that a forge is granted at a time, and the length of its rate-limit window.
+pub const MAX_BLOCK: Duration = hours(1);
+
+/// An App can have thousands of installations, and their accounts share one stored item.
+const MAX_ACCOUNTS: usize = 200;
 
 /// The account that stands for all, where one token serves the whole forge.
 pub const ANY_ACCOUNT: &str = "*";
@@ -38,17 +49,21 @@ impl Points {
     }
 
     pub fn forget_old(&mut self, now: Time) {
-        self.0.retain(|(at, _)| *at + POINTS_WINDOW > now);
+        self.0.retain(|(at, _)| counts(*at, now));
     }
 
     pub fn recent(&self, now: Time) -> u32 {
-        self.0.iter().filter(|(at, _)| *at + POINTS_WINDOW > now).map(|(_, points)| points).sum()
+        self.0.iter().filter(|(at, _)| counts(*at, now)).map(|(_, points)| points).sum()
     }
 
     /// When some of them next stop counting.
     pub fn next_relief(&self, now: Time) -> Option<Time> {
-        self.0.iter().map(|(at, _)| *at + POINTS_WINDOW).filter(|relief| *relief > now).min()
+        self.0.iter().filter(|(at, _)| counts(*at, now)).map(|(at, _)| *at + POINTS_WINDOW).min()
     }
+}
+
+fn counts(spent_at: Time, now: Time) -> bool {
+    spent_at + POINTS_WINDOW > now && spent_at <= now + MAX_AHEAD
 }
 
 /// The part of a secondary limit that is planned with. The rest covers calls that nobody counts ahead.
@@ -68,30 +83,93 @@ pub struct Account {
     pub scan_spent: u32,
     /// The forge asked for no calls until then.
     pub blocked_until: Time,
+    /// When it asked.
+    pub blocked_at: Time,
+    /// A fingerprint of the token or installation that all this is about. Zero if that is not known.
+    pub credential: u32,
+    /// Counts changes of the credential, so that the newer of two accounts is known without a clock.
+    pub generation: u32,
 }
 
 impl Account {
+    /// Starts afresh if `credential` is not the one that earned these limits.
+    pub fn adopt(&mut self, credential: u32) {
+        if self.credential != 0 && self.credential != credential {
+            *self = Self { generation: self.generation.saturating_add(1), ..Self::default() };
+        }
+        self.credential = credential;
+    }
+
+    pub fn block(&mut self, wait: Duration, now: Time) {
+        self.forget_future(now);
+        let until = now + wait.min(MAX_BLOCK);
+        if until > self.blocked_until {
+            self.blocked_until = until;
+            self.blocked_at = now;
+        }
+    }
+
+    /// Until when no call may be made, if that is still ahead.
+    pub fn blocked_until(mut self, now: Time) -> Option<Time> {
+        self.forget_future(now);
+        Some(self.blocked_until).filter(|until| *until > now)
+    }
+
+    /// Drops what was written before the clock was set back, which would otherwise last for the whole step.
+    fn forget_future(&mut self, now: Time) {
+        if self.blocked_at > now + MAX_AHEAD || self.blocked_until > now + MAX_BLOCK + MAX_AHEAD {
+            self.blocked_until = Time(0);
+            self.blocked_at = Time(0);
+        }
+        if self.resets_at > now + MAX_BLOCK * 2 + MAX_AHEAD {
+            self.resets_at = Time(0);
+        }
+    }
+
     /// Within one hour's window the allowance only shrinks, so the order of reports does not matter.
     pub fn merge(&mut self, other: &Self) {
-        let blocked_until = self.blocked_until.max(other.blocked_until);
+        if self.credential != other.credential && self.credential != 0 && other.credential != 0 {
+            if (other.generation, other.credential) > (self.generation, self.credential) {
+                *self = *other;
+            }
+            return;
+        }
+        self.credential = self.credential.max(other.credential);
+        self.generation = self.generation.max(other.generation);
+        if other.blocked_until > self.blocked_until {
+            self.blocked_until = other.blocked_until;
+            self.blocked_at = other.blocked_at;
+        }
         if other.resets_at > self.resets_at {
-            *self = *other;
+            self.limit = other.limit;
+            self.remaining = other.remaining;
+            self.resets_at = other.resets_at;
+            self.scan_spent = other.scan_spent;
         } else if other.resets_at == self.resets_at {
             self.remaining = self.remaining.min(other.remaining);
             self.scan_spent = self.scan_spent.max(other.scan_spent);
         }
-        self.blocked_until = blocked_until;
     }
 
-    /// Scans get under half of the hour's allowance, spread over the hour, and none of its last tenth.
-    pub fn lets_scan(&self, queued_jobs: u32, now: Time) -> bool {
+    /// How many more calls scans may pay for now. They get under half of the hour's allowance, spread over the
+    /// hour, and none of its last tenth.
+    pub fn left_for_scans(&self, queued_jobs: u32, now: Time) -> u32 {
         if self.limit == 0 || now >= self.resets_at {
-            return true;
+            return u32::MAX;
         }
         let elapsed = 1.0 - self.resets_at.since(now).div_duration_f64(hours(1)).min(1.0);
-        let share = f64::from(self.limit) * 0.45 * (0.25 + 0.75 * elapsed);
-        let reserve = (self.limit / 10 + queued_jobs).min(self.limit / 2);
-        f64::from(self.scan_spent) < share && self.remaining > reserve
+        let share = (f64::from(self.limit) * 0.45 * (0.25 + 0.75 * elapsed)).ceil() as u32;
+        let reserve = (self.limit / 10).saturating_add(queued_jobs).min(self.limit / 2);
+        share.saturating_sub(self.scan_spent).min(self.remaining.saturating_sub(reserve))
+    }
+
+    pub fn lets_scan(&self, queued_jobs: u32, now: Time) -> bool {
+        self.left_for_scans(queued_jobs, now) > 0
+    }
+
+    /// Whether scans have enough in hand to spend some on work that can wait.
+    pub fn has_slack(&self, queued_jobs: u32, now: Time) -> bool {
+        self.left_for_scans(queued_jobs, now) > self.limit / 25
     }
 }
 
@@ -104,19 +182,32 @@ pub struct Allowance {
 }
 
 impl Allowance {
+    /// Past the limit on accounts, those stay that are blocked or that have spent most in the latest hour.
     pub fn merge_accounts(&mut self, other: &Self) {
         for (name, account) in &other.accounts {
             self.accounts.entry(name.clone()).or_default().merge(account);
         }
+        if self.accounts.len() > MAX_ACCOUNTS {
+            let latest_reset = self.accounts.values().map(|account| account.resets_at).max();
+            let hour_began = latest_reset.unwrap_or_default() - hours(1);
+            let mut accounts: Vec<_> = std::mem::take(&mut self.accounts).into_iter().collect();
+            accounts.sort_by_key(|(_, account)| {
+                let spent = account.limit.saturating_sub(account.remaining);
+                Reverse((account.blocked_until > hour_began, account.resets_at > hour_began, spent))
+            });
+            self.accounts = accounts.into_iter().take(MAX_ACCOUNTS).collect();
+        }
+    }
+
+    /// Drops points that no longer count, and whatever was written before the clock was set back.
+    pub fn forget_old(&mut self, now: Time) {
+        self.scan_points.forget_old(now);
+        self.accounts.values_mut().for_each(|account| account.forget_future(now));
     }
 
     /// Until when no call about `owner` may be made, if that is still ahead.
     pub fn blocked_until(&self, owner: &str, now: Time) -> Option<Time> {
-        [owner, ANY_ACCOUNT]
-            .iter()
-            .filter_map(|name| Some(self.accounts.get(*name)?.blocked_until))
-            .max()
-            .filter(|until| *until > now)
+        [owner, ANY_ACCOUNT].iter().filter_map(|name| self.accounts.get(*name)?.blocked_until(now)).max()
     }
 
     /// The account that pays for calls about `owner`, if its hour is known and not over.
@@ -147,7 +238,7 @@ impl Allowance {
         let free = plannable(per_minute).saturating_sub(launch_points + self.scan_points.recent(now));
         // Even a long burst leaves enough to keep an eye on active repositories.
         let least = per_minute / 15 / passes;
-        let most = per_minute * 2 / 5 / passes;
-        free.saturating_sub(waiting_launches * WRITE_POINTS).clamp(least, most).min(free)
+        let most = per_minute / 5 * 2 / passes;
+        free.saturating_sub(waiting_launches.saturating_mul(WRITE_POINTS)).clamp(least, most).min(free)
     }
 }

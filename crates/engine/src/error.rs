@@ -9,9 +9,9 @@ pub type Result<T, E = CallError> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// No answer, a server error or an unreadable reply. The call may have taken effect.
+    /// No answer, a server error or an unreadable reply. If the call was sent, it may have taken effect.
     Unknown,
-    /// The service said no, or the call was never sent.
+    /// The service said no, or the call cannot be made as things are set up. Trying again will not help.
     Refused,
     RateLimited(Duration),
     /// A scan left the call unmade, to stay within its share of the allowance or its time.
@@ -31,6 +31,8 @@ pub struct Details {
     pub status: Option<u16>,
     pub request_id: Option<String>,
     pub body: String,
+    /// False if the call certainly had no effect, as when the credential for it could not be had.
+    pub sent: bool,
 }
 
 impl CallError {
@@ -43,6 +45,7 @@ impl CallError {
             status: None,
             request_id: None,
             body,
+            sent: true,
         }))
     }
 
@@ -50,6 +53,23 @@ impl CallError {
         self.0.status = Some(status);
         self.0.request_id = request_id.map(|id| bounded(id, 100));
         self
+    }
+
+    pub fn reclassified(mut self, failure: Failure) -> Self {
+        self.0.failure = failure;
+        self
+    }
+
+    /// Marks a call that never left the function, or that the service turned away before looking at it.
+    pub fn unsent(mut self) -> Self {
+        self.0.sent = false;
+        self
+    }
+
+    /// This error as that of a call which could not be made without `what`. It keeps its class, so that an
+    /// outage is not taken for a refusal. It drops its status, which is not the answer to that other call.
+    pub fn while_getting(&self, what: &str) -> Self {
+        Self::new(self.failure, "get", what, &self.to_string()).unsent()
     }
 
     pub fn has_status(&self, statuses: &[u16]) -> bool {

@@ -10,7 +10,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Clock;
-use crate::error::{CallError, Failure, Result};
+use crate::error::Result;
 
 const FORMAT: u32 = 1;
 
@@ -130,14 +130,13 @@ impl SecretCache {
             _ => max_age.min(RECHECK_AFTER),
         };
         let (_, secrets) = match &mut *last_read {
-            Some(fresh) if now < fresh.0 + good_for(&fresh.1) => fresh,
-            stale => stale.insert((now, self.source.read().await.map_err(nothing_sent)?)),
+            // After the clock is set back, the age of the last read is unknown.
+            Some(fresh) if (fresh.0..fresh.0 + good_for(&fresh.1)).contains(&now) => fresh,
+            stale => {
+                let read = self.source.read().await;
+                stale.insert((now, read.map_err(|error| error.while_getting("the stack's secret"))?))
+            }
         };
         Ok(secrets.forges.get(forge).cloned().unwrap_or_default())
     }
-}
-
-/// To a caller that needed the secret for another call, that call was certainly not made.
-fn nothing_sent(error: CallError) -> CallError {
-    CallError::new(Failure::Refused, "read", "the stack's secret", &error.to_string())
 }

@@ -5,7 +5,10 @@ use bytes::Bytes;
 use http::{Request, Response};
 
 /// A page of a hundred runs is about 2 MB.
-pub const MAX_REPLY_BYTES: usize = 32 << 20;
+pub const MAX_REPLY_BYTES: usize = 16 << 20;
+
+/// How the error for a reply begins when a smaller page might fit.
+pub const REPLY_TOO_LARGE: &str = "the reply is larger than";
 
 #[async_trait]
 pub trait Transport: Send + Sync {
@@ -20,14 +23,30 @@ pub use network::Network;
 mod network {
     use std::sync::OnceLock;
 
+    use tokio::sync::Semaphore;
+
     use super::*;
     use crate::error::with_causes;
 
+    /// A scan reads many pages at once, and the function's memory holds only a few of the largest.
+    const LARGE_REPLY_BYTES: usize = 2 << 20;
+    const MAX_LARGE_REPLIES: usize = 2;
+
     /// Built on first use: a webhook is answered without it.
-    #[derive(Default)]
     pub struct Network {
         further_authorities: Vec<reqwest::Certificate>,
         client: OnceLock<reqwest::Result<reqwest::Client>>,
+        large_replies: Semaphore,
+    }
+
+    impl Default for Network {
+        fn default() -> Self {
+            Self {
+                further_authorities: Vec::new(),
+                client: OnceLock::new(),
+                large_replies: Semaphore::new(MAX_LARGE_REPLIES),
+            }
+        }
     }
 
     impl Network {
@@ -38,7 +57,7 @@ mod network {
             if further_authorities.is_empty() {
                 return Err("it holds no PEM certificate".into());
             }
-            Ok(Self { further_authorities, client: OnceLock::new() })
+            Ok(Self { further_authorities, ..Self::default() })
         }
 
         /// For a stand-in on this machine, which needs no proxy and no certificates.
@@ -66,9 +85,15 @@ mod network {
             let mut reply =
                 self.client()?.execute(request.try_into().map_err(failed)?).await.map_err(failed)?;
             let mut body = Vec::new();
+            let mut permit = None;
             while let Some(chunk) = reply.chunk().await.map_err(failed)? {
                 if body.len() + chunk.len() > MAX_REPLY_BYTES {
-                    return Err(format!("the reply is larger than {} MiB", MAX_REPLY_BYTES >> 20));
+                    return Err(format!("{REPLY_TOO_LARGE} {} MiB", MAX_REPLY_BYTES >> 20));
+                }
+                if permit.is_none() && body.len() + chunk.len() > LARGE_REPLY_BYTES {
+                    permit = self.large_replies.acquire().await.ok();
+                    // Growing by doubling could take twice the limit.
+                    body.reserve_exact(MAX_REPLY_BYTES - body.len());
                 }
                 body.extend_from_slice(&chunk);
             }

@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use aws_config::SdkConfig;
 use aws_sdk_secretsmanager::Client;
+use aws_sdk_secretsmanager::error::ProvideErrorMetadata;
 use muster_core::time::seconds;
 
 use super::{call_error, timeouts};
@@ -26,13 +27,12 @@ impl SecretsManager {
 impl SecretSource for SecretsManager {
     async fn read(&self) -> Result<Secrets> {
         const ACTION: &str = "secretsmanager:GetSecretValue";
-        let output = self
-            .client
-            .get_secret_value()
-            .secret_id(&self.arn)
-            .send()
-            .await
-            .map_err(|error| call_error(ACTION, &self.arn, &error))?;
+        let output = self.client.get_secret_value().secret_id(&self.arn).send().await.map_err(|error| {
+            let failed = call_error(ACTION, &self.arn, &error);
+            // Throttling comes with the same status as a missing permission, but it passes.
+            let throttled = error.code() == Some("ThrottlingException");
+            if throttled { failed.reclassified(Failure::Unknown) } else { failed }
+        })?;
         Secrets::parse(output.secret_string().unwrap_or_default())
             .map_err(|why| CallError::new(Failure::Refused, ACTION, &self.arn, &why))
     }

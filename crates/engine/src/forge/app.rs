@@ -1,7 +1,8 @@
 //! A GitHub App's credentials: its own JWT, and the installation tokens that all instances share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use base64::Engine as _;
 use futures::FutureExt;
@@ -9,16 +10,27 @@ use futures::future::BoxFuture;
 use http::Method;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use muster_core::repo::Scope;
-use muster_core::time::{Time, minutes};
+use muster_core::time::{Time, doubled, minutes, seconds};
 use serde::{Deserialize, Serialize};
 
 use super::client::retrying;
 use super::wire::Installation;
-use super::{Api, As};
+use super::{Api, As, Reply, ScanBudget};
 use crate::bucket::{Bucket, cache_prefix};
 use crate::error::{CallError, Failure, Result};
 use crate::lock;
 use crate::secrets::{App, Secret};
+
+/// A token this young is not replaced. It is also the first interval between spares.
+const NEW_FOR: Duration = seconds(5);
+/// So a permission that is granted after hours of refusals is in use within this time.
+const MAX_SPARE_INTERVAL: Duration = minutes(4);
+/// After a 401 nothing may work until the token is replaced.
+const MAX_SPARE_INTERVAL_UNAUTHORIZED: Duration = seconds(30);
+/// How often a 404 may cause a look at who holds the owner's name.
+const LOOK_UP_EVERY: Duration = seconds(30);
+const MAX_SLOTS: usize = 2000;
+const MAX_TRIED: usize = 1000;
 
 /// The error quotes nothing of the key.
 pub fn app_jwt(app: &App, now: Time) -> Result<Secret, String> {
@@ -44,19 +56,77 @@ fn as_pem(key: &str) -> String {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Token {
+pub(super) struct Token {
     app: u64,
-    token: Secret,
+    #[serde(default)]
+    pub installation: u64,
+    pub token: Secret,
+    #[serde(default)]
+    minted_at: Time,
     expires_at: Time,
+    /// How many spares in a row, this one included, have been made without any doing better.
+    #[serde(default)]
+    spares: u32,
 }
 
+impl Token {
+    /// A new token can take a moment to become valid.
+    pub fn is_new(&self, now: Time) -> bool {
+        distance(self.minted_at, now) < NEW_FOR
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        self.token.expose() == other.token.expose()
+    }
+}
+
+/// The time between two instants, so that a clock that was set back makes nothing look recent.
+fn distance(one: Time, other: Time) -> Duration {
+    one.since(other).max(other.since(one))
+}
+
+/// What is known of the installation on one owner.
 #[derive(Default)]
 struct Slot {
+    /// As the forge last gave it. A token of any other installation belongs to an earlier owner of the name.
     installation: Option<u64>,
+    looked_up_at: Time,
     token: Option<Token>,
+    /// A newer token, which takes the other's place only when it does better on a refused call.
+    spare: Option<Token>,
+    seek_spare_at: Time,
+    /// The addresses that the spare has been tried on.
+    tried: BTreeSet<String>,
+    failure: Option<(Time, CallError)>,
 }
 
-/// By owner. ETags are good only with the token that got them, so a token is kept as long as it lasts.
+impl Slot {
+    fn can_use(&self, token: &Token, app: u64, now: Time) -> bool {
+        token.app == app
+            && token.expires_at > now + minutes(2)
+            && self.installation.is_none_or(|id| id == token.installation)
+    }
+
+    fn put(&mut self, token: Token) -> Token {
+        self.spare = None;
+        self.failure = None;
+        self.token.insert(Token { spares: 0, ..token }).clone()
+    }
+
+    /// The last failure to make a token, while it still stands for another try.
+    fn recent_failure(&self, scanning: bool, now: Time) -> Option<CallError> {
+        let (at, error) = self.failure.as_ref()?;
+        let stands_for = match error.failure {
+            Failure::RateLimited(wait) => wait,
+            // Otherwise each of the owner's repositories would ask again.
+            _ if scanning => NEW_FOR,
+            _ => Duration::ZERO,
+        };
+        (distance(*at, now) < stands_for).then(|| error.clone())
+    }
+}
+
+/// By owner. ETags are good only with the token that got them, so a token is kept as long as it works.
 pub(super) struct Installations {
     slots: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<Slot>>>>,
     shared: Option<Arc<dyn Bucket>>,
@@ -68,11 +138,22 @@ impl Installations {
     }
 
     fn slot(&self, owner: &str) -> Arc<tokio::sync::Mutex<Slot>> {
-        lock(&self.slots).entry(owner.into()).or_default().clone()
+        let mut slots = lock(&self.slots);
+        if slots.len() >= MAX_SLOTS && !slots.contains_key(owner) {
+            // The bucket has their tokens.
+            slots.retain(|_, slot| Arc::strong_count(slot) > 1);
+        }
+        slots.entry(owner.into()).or_default().clone()
     }
 
-    pub async fn learn(&self, owner: &str, installation: u64) {
-        self.slot(owner).lock().await.installation = Some(installation);
+    pub async fn learn(&self, owner: &str, installation: u64, now: Time) {
+        let slot = self.slot(owner);
+        let mut slot = slot.lock().await;
+        if slot.installation != Some(installation) {
+            slot.failure = None;
+        }
+        slot.installation = Some(installation);
+        slot.looked_up_at = now;
     }
 
     async fn load(&self, key: &str) -> Option<Token> {
@@ -95,62 +176,162 @@ impl Installations {
 }
 
 impl Api {
-    /// Boxed, because getting a token is itself a call.
-    pub(super) fn installation_token<'a>(
-        &'a self,
-        app: u64,
-        scope: &'a Scope,
-        refused: Option<&'a Secret>,
-    ) -> BoxFuture<'a, Result<Secret>> {
-        async move {
-            let usable = |token: &Token| {
-                token.app == app
-                    && token.expires_at > self.clock.now() + minutes(2)
-                    && refused.is_none_or(|refused| refused.expose() != token.token.expose())
-            };
-            let slot = self.installations.slot(scope.owner());
-            let mut slot = slot.lock().await;
-            if let Some(token) = slot.token.as_ref().filter(|token| usable(token)) {
-                return Ok(token.token.clone());
+    fn token_key(&self, scope: &Scope) -> String {
+        format!("{}token-{}", cache_prefix(&self.forge.name), scope.owner())
+    }
+
+    fn spare_key(&self, scope: &Scope) -> String {
+        format!("{}spare-{}", cache_prefix(&self.forge.name), scope.owner())
+    }
+
+    pub(super) async fn installation_token(&self, app: u64, scope: &Scope, scanning: bool) -> Result<Token> {
+        let slot = self.installations.slot(scope.owner());
+        let mut slot = slot.lock().await;
+        let now = self.clock.now();
+        if let Some(token) = slot.token.as_ref().filter(|token| slot.can_use(token, app, now)) {
+            return Ok(token.clone());
+        }
+        if let Some(error) = slot.recent_failure(scanning, now) {
+            return Err(error);
+        }
+        let key = self.token_key(scope);
+        if let Some(shared) = self.installations.load(&key).await
+            && slot.can_use(&shared, app, now)
+        {
+            return Ok(slot.put(shared));
+        }
+        match self.mint(app, scope, &mut slot).await {
+            Ok(token) => {
+                self.installations.share(&key, &token).await;
+                Ok(slot.put(token))
             }
-            let key = format!("{}token-{}", cache_prefix(&self.forge.name), scope.owner());
-            let token = match self.installations.load(&key).await.filter(usable) {
-                Some(shared) => shared,
-                None => {
-                    // Forgotten on failure, in case the App was installed afresh.
-                    let (installation, token) =
-                        self.mint(app, scope, slot.installation.take()).await.map_err(no_token)?;
-                    self.installations.share(&key, &token).await;
-                    slot.installation = Some(installation);
-                    token
+            Err(error) => {
+                slot.failure = Some((self.clock.now(), error.clone()));
+                Err(error)
+            }
+        }
+    }
+
+    /// Another token to try on a call to `url` that `refused` got a 401 or 403 for. A token keeps the
+    /// permissions that it was made with, so a new one may do better. Some calls are refused for ever, though,
+    /// so spares are made ever more rarely, and each is tried once on an address.
+    pub(super) async fn spare_token(
+        &self,
+        scope: &Scope,
+        refused: &Token,
+        url: &str,
+        unauthorized: bool,
+    ) -> Result<Option<Token>> {
+        let slot = self.installations.slot(scope.owner());
+        let mut slot = slot.lock().await;
+        let now = self.clock.now();
+        let longest = if unauthorized { MAX_SPARE_INTERVAL_UNAUTHORIZED } else { MAX_SPARE_INTERVAL };
+        let is_due = |slot: &Slot| {
+            let newest = slot.spare.as_ref().unwrap_or(refused);
+            distance(newest.minted_at, now) >= doubled(NEW_FOR, newest.spares, longest)
+        };
+        // A time too far ahead was set before the clock went back.
+        let may_seek = now >= slot.seek_spare_at || slot.seek_spare_at > now + MAX_SPARE_INTERVAL;
+        if may_seek && is_due(&slot) {
+            slot.seek_spare_at = now + NEW_FOR;
+            // Another instance may have replaced the token, or made a spare.
+            for key in [self.token_key(scope), self.spare_key(scope)] {
+                let newest = slot.spare.as_ref().unwrap_or(refused).minted_at;
+                if let Some(shared) = self.installations.load(&key).await
+                    && shared.minted_at > newest
+                    && slot.can_use(&shared, refused.app, now)
+                {
+                    slot.spare = Some(shared);
+                    slot.tried.clear();
                 }
-            };
-            Ok(slot.token.insert(token).token.clone())
+            }
+            if is_due(&slot) {
+                let spares = slot.spare.as_ref().map_or(1, |spare| spare.spares.saturating_add(1));
+                let minted = self.mint(refused.app, scope, &mut slot).await.inspect_err(|error| {
+                    if let Failure::RateLimited(wait) = error.failure {
+                        slot.seek_spare_at = now + wait.min(MAX_SPARE_INTERVAL);
+                    }
+                });
+                let spare = Token { spares, ..minted? };
+                self.installations.share(&self.spare_key(scope), &spare).await;
+                slot.spare = Some(spare);
+                slot.tried.clear();
+            }
+        }
+        let untried = slot.spare.is_some() && slot.tried.len() < MAX_TRIED && slot.tried.insert(url.into());
+        Ok(slot.spare.clone().filter(|_| untried))
+    }
+
+    /// Makes a spare that did better the token of every instance.
+    pub(super) async fn adopt_token(&self, scope: &Scope, spare: Token) {
+        let slot = self.installations.slot(scope.owner());
+        let mut slot = slot.lock().await;
+        if slot.token.as_ref().is_none_or(|token| !token.is(&spare)) {
+            slot.installation = Some(spare.installation);
+            let token = slot.put(spare);
+            self.installations.share(&self.token_key(scope), &token).await;
+        }
+    }
+
+    /// Whether the owner's name now has another installation than `token`'s, which then sees nothing there.
+    pub(super) async fn has_other_installation(&self, scope: &Scope, token: &Token) -> bool {
+        let slot = self.installations.slot(scope.owner());
+        let now = self.clock.now();
+        let mut known = slot.lock().await;
+        if distance(known.looked_up_at, now) < LOOK_UP_EVERY {
+            return known.installation.is_some_and(|id| id != token.installation);
+        }
+        known.looked_up_at = now;
+        drop(known);
+        let Ok(found) = self.installation_on(scope.owner(), None).await else { return false };
+        self.installations.learn(scope.owner(), found.id, now).await;
+        found.id != token.installation
+    }
+
+    /// The installation is looked up by the owner's name. In a delivery it can be missing or 0, and a repository
+    /// that has moved would answer with its new owner's. Boxed, because calls that need it lead back here.
+    pub(super) fn installation_on<'a>(
+        &'a self,
+        owner: &'a str,
+        budget: Option<&'a ScanBudget>,
+    ) -> BoxFuture<'a, Result<Installation>> {
+        let ask = move |kind: &str| {
+            let url = self.url(&format!("/{kind}/{owner}/installation"));
+            async move { self.fetch(&url, As::App, budget, Reply::json).await.map(|fetched| fetched.content) }
+        };
+        async move {
+            match ask("orgs").await {
+                Err(error) if error.has_status(&[404]) => ask("users").await,
+                answer => answer,
+            }
         }
         .boxed()
     }
 
-    /// The installation is looked up and never taken from a delivery, where it can be missing or 0.
-    async fn mint(&self, app: u64, scope: &Scope, known: Option<u64>) -> Result<(u64, Token)> {
+    fn mint<'a>(&'a self, app: u64, scope: &'a Scope, slot: &'a mut Slot) -> BoxFuture<'a, Result<Token>> {
         #[derive(Deserialize)]
         struct Minted {
             token: Secret,
             expires_at: jiff::Timestamp,
         }
-        let installation = match known {
-            Some(id) => id,
-            None => self.get::<Installation>(&format!("{}/installation", scope.path()), As::App).await?.id,
-        };
-        let path = format!("/app/installations/{installation}/access_tokens");
-        let minted: Minted =
-            retrying(|| async { self.send(Method::POST, &path, As::App, None).await?.json() }).await?;
-        Ok((installation, Token { app, token: minted.token, expires_at: minted.expires_at.into() }))
+        async move {
+            let installation = match slot.installation {
+                Some(id) if distance(slot.looked_up_at, self.clock.now()) < NEW_FOR => id,
+                _ => self.installation_on(scope.owner(), None).await.map_err(|error| no_token(&error))?.id,
+            };
+            slot.installation = Some(installation);
+            slot.looked_up_at = self.clock.now();
+            let path = format!("/app/installations/{installation}/access_tokens");
+            let minted = retrying(|| async { self.send(Method::POST, &path, As::App, None).await?.json() });
+            let Minted { token, expires_at } = minted.await.map_err(|error| no_token(&error))?;
+            let expires_at = self.limits.by_our_clock(expires_at.into());
+            Ok(Token { app, installation, token, minted_at: self.clock.now(), expires_at, spares: 0 })
+        }
+        .boxed()
     }
 }
 
-/// Drops the status, so that a 404 on the way to a token is not read as the answer to the call that needed it.
-fn no_token(error: CallError) -> CallError {
-    let advice = if error.has_status(&[404]) { "is the App installed there? " } else { "" };
-    let failure = if error.failure == Failure::Unknown { Failure::Unknown } else { Failure::Refused };
-    CallError::new(failure, "get", "an installation token", &format!("{advice}{error}"))
+pub(super) fn no_token(error: &CallError) -> CallError {
+    let advice = if error.has_status(&[404]) { " (is the App installed there?)" } else { "" };
+    error.while_getting(&format!("an installation token{advice}"))
 }

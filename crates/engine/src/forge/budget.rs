@@ -1,71 +1,99 @@
-//! What one scan may spend, and the ETags that let it spend less.
+//! What a scan may spend.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use muster_core::time::{Time, minutes};
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use muster_core::allowance::Account;
+use muster_core::time::Time;
 
+use super::EtagCache;
 use crate::lock;
 
-/// Pages by URL, each cut down to what Muster reads.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct EtagCache(BTreeMap<String, CachedPage>);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct CachedPage {
-    pub etag: String,
-    pub content: Box<RawValue>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub next: Option<String>,
-    pub used_at: Time,
+/// One piece of work's handle on the calls, time and ETags that all of a scan's work shares.
+pub struct ScanBudget {
+    shared: Arc<Shared>,
+    overdraft: AtomicU32,
+    retries: bool,
 }
 
-pub struct ScanBudget {
-    most_calls: u32,
-    calls: AtomicU32,
-    pub(super) until: Time,
+struct Shared {
+    limit: AtomicU32,
+    spent: AtomicU32,
     /// Each will need a registration, which scanning must leave room for.
-    pub(super) queued_jobs: u32,
-    pages: Mutex<EtagCache>,
+    queued_jobs: AtomicU32,
+    until: Time,
+    etags: Mutex<EtagCache>,
 }
 
 impl ScanBudget {
-    pub fn new(most_calls: u32, until: Time, queued_jobs: u32, pages: EtagCache) -> Self {
-        Self { most_calls, calls: AtomicU32::new(0), until, queued_jobs, pages: Mutex::new(pages) }
+    /// It has no points until it is refilled.
+    pub fn new(until: Time, etags: EtagCache) -> Self {
+        let shared = Shared {
+            limit: AtomicU32::new(0),
+            spent: AtomicU32::new(0),
+            queued_jobs: AtomicU32::new(0),
+            until,
+            etags: Mutex::new(etags),
+        };
+        Self { shared: Arc::new(shared), overdraft: AtomicU32::new(0), retries: true }
     }
 
-    pub fn calls(&self) -> u32 {
-        self.calls.load(Ordering::Relaxed)
+    pub fn refill(&self, points: u32, queued_jobs: u32) {
+        self.shared.limit.store(points, Relaxed);
+        self.shared.queued_jobs.store(queued_jobs, Relaxed);
     }
 
-    pub fn are_spent(&self, now: Time) -> bool {
-        self.calls() >= self.most_calls || now >= self.until
+    /// A handle that may make this many more `calls` when the budget is spent. Work that has paid for its first
+    /// step can then finish one that lasts, however short the calls run.
+    pub fn with_overdraft(&self, calls: u32) -> Self {
+        Self { shared: self.shared.clone(), overdraft: AtomicU32::new(calls), retries: self.retries }
     }
 
-    /// The cache, without pages that have gone unused for longer than a rotation takes.
-    pub fn take_pages(&self, now: Time) -> EtagCache {
-        let mut pages = std::mem::take(&mut *lock(&self.pages));
-        pages.0.retain(|_, page| page.used_at + minutes(40) > now);
-        pages
+    /// A handle for what is known to fail, whose reads are worth one try each unless it `retries`.
+    pub fn with_retries(&self, retries: bool) -> Self {
+        Self { retries, ..self.with_overdraft(0) }
     }
 
-    pub(super) fn take(&self, points: u32, now: Time) -> bool {
-        let within = |calls: u32| calls.checked_add(points).filter(|calls| *calls <= self.most_calls);
-        now < self.until && self.calls.fetch_update(Ordering::Relaxed, Ordering::Relaxed, within).is_ok()
+    /// The points spent since this was last called.
+    pub fn take_spent(&self) -> u32 {
+        let spent = self.shared.spent.swap(0, Relaxed);
+        let limit = self.shared.limit.load(Relaxed);
+        self.shared.limit.store(limit.saturating_sub(spent), Relaxed);
+        spent
     }
 
-    pub(super) fn recall(&self, url: &str, now: Time) -> Option<CachedPage> {
-        let mut pages = lock(&self.pages);
-        let page = pages.0.get_mut(url)?;
-        page.used_at = now;
-        Some(page.clone())
+    pub fn left(&self, now: Time) -> u32 {
+        if now >= self.until() {
+            return 0;
+        }
+        self.shared.limit.load(Relaxed).saturating_sub(self.shared.spent.load(Relaxed))
     }
 
-    pub(super) fn remember(&self, url: &str, page: CachedPage) {
-        lock(&self.pages).0.insert(url.into(), page);
+    pub fn until(&self) -> Time {
+        self.shared.until
+    }
+
+    pub fn etags(&self) -> MutexGuard<'_, EtagCache> {
+        lock(&self.shared.etags)
+    }
+
+    pub(super) fn retries(&self) -> bool {
+        self.retries
+    }
+
+    pub(super) fn queued_jobs(&self) -> u32 {
+        self.shared.queued_jobs.load(Relaxed)
+    }
+
+    /// Pays for a call on `account`, if the scan may make it.
+    pub(super) fn take(&self, points: u32, account: &Account, now: Time) -> bool {
+        let affordable = self.left(now) >= points && account.lets_scan(self.queued_jobs(), now);
+        let overdraw = || self.overdraft.fetch_update(Relaxed, Relaxed, |calls| calls.checked_sub(1)).is_ok();
+        let allowed = affordable || (now < self.until() && overdraw());
+        if allowed {
+            self.shared.spent.fetch_add(points, Relaxed);
+        }
+        allowed
     }
 }

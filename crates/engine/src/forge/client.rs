@@ -1,29 +1,38 @@
-//! The one path by which a request goes to a forge: credentials, time limit, redirects, rate limits and errors.
+//! The one path by which a request goes to a forge: its time limit, redirects and errors.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, Response, StatusCode, header};
-use muster_core::allowance::{ANY_ACCOUNT, Account, Allowance, WRITE_POINTS};
+use http::{Method, Request, Response, StatusCode, header};
+use muster_core::allowance::{Allowance, WRITE_POINTS};
 use muster_core::config::{Forge, ForgeKind};
 use muster_core::repo::Scope;
-use muster_core::time::{Time, hours, minutes, seconds};
+use muster_core::time::seconds;
 use serde::de::DeserializeOwned;
+use url::{Position, Url};
 
-use super::ScanBudget;
-use super::app::{Installations, app_jwt};
+use super::app::Installations;
+use super::credentials::Credential;
+use super::limits::RateLimits;
 use super::runners::RegistrationTokens;
+use super::{EtagCache, ScanBudget};
 use crate::bucket::Bucket;
 use crate::clock::Clock;
 use crate::error::{CallError, Failure, Result};
-use crate::lock;
-use crate::secrets::{ForgeSecrets, RECHECK_AFTER, Secret, SecretCache, TRUST_FOR};
-use crate::transport::Transport;
+use crate::secrets::{Secret, SecretCache};
+use crate::transport::{REPLY_TOO_LARGE, Transport};
 
 /// A longer wait that the forge asks for is not slept through; it is shared with the other functions.
 const LONGEST_RETRY_WAIT: Duration = seconds(5);
+
+/// A tiny value takes many times its size once it is parsed. A page of a hundred runs has about 30,000.
+const MAX_JSON_VALUES: usize = 250_000;
+/// An error is cut far shorter than this, and the rest of a large body is not worth copying.
+const MAX_ERROR_BYTES: usize = 64 << 10;
+/// How long a call may outlast the scan that made it.
+const SCAN_OVERRUN: Duration = seconds(2);
 
 /// Whose credentials a call carries.
 #[derive(Clone, Copy)]
@@ -42,10 +51,11 @@ pub struct Api {
     pub(super) installations: Installations,
     pub(super) registration_tokens: RegistrationTokens,
     transport: Arc<dyn Transport>,
-    secrets: Arc<SecretCache>,
+    pub(super) secrets: Arc<SecretCache>,
     timeout: Duration,
-    /// What this instance has seen of the rate limits.
-    allowance: Mutex<Allowance>,
+    pub(super) limits: RateLimits,
+    /// For single reads outside a scan, such as the check of a repository before each launch.
+    pub(super) etags: Mutex<EtagCache>,
 }
 
 #[derive(Clone, Copy)]
@@ -67,7 +77,7 @@ pub struct Reply {
 
 impl Reply {
     pub fn header(&self, name: &str) -> Option<&str> {
-        text(self.response.headers(), name)
+        self.response.headers().get(name)?.to_str().ok()
     }
 
     pub fn request_id(&self) -> Option<&str> {
@@ -76,6 +86,9 @@ impl Reply {
 
     /// The error quotes nothing of the reply, which may hold a credential.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        if self.response.body().iter().filter(|byte| **byte == b',').count() > MAX_JSON_VALUES {
+            return Err(self.error(Failure::Unknown, &format!("{REPLY_TOO_LARGE} {MAX_JSON_VALUES} values")));
+        }
         serde_json::from_slice(self.response.body()).map_err(|error| {
             let (size, line, column) = (self.response.body().len(), error.line(), error.column());
             self.error(
@@ -91,14 +104,6 @@ impl Reply {
     }
 }
 
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name)?.to_str().ok()
-}
-
-fn number<T: std::str::FromStr>(headers: &HeaderMap, name: &str) -> Option<T> {
-    text(headers, name)?.trim().parse().ok()
-}
-
 impl Api {
     /// `shared` is where instances share installation tokens. `timeout` applies to each try.
     pub fn new(
@@ -109,9 +114,17 @@ impl Api {
         clock: Clock,
         timeout: Duration,
     ) -> Self {
-        let (installations, registration_tokens, allowance) =
-            (Installations::new(shared), RegistrationTokens::default(), Mutex::default());
-        Self { forge, clock, installations, registration_tokens, transport, secrets, timeout, allowance }
+        Self {
+            forge,
+            clock,
+            installations: Installations::new(shared),
+            registration_tokens: RegistrationTokens::default(),
+            transport,
+            secrets,
+            timeout,
+            limits: RateLimits::default(),
+            etags: Mutex::default(),
+        }
     }
 
     /// One try of a call to `path` under the API's base.
@@ -131,92 +144,57 @@ impl Api {
         retrying(|| async { self.send(Method::GET, path, caller, None).await?.json() }).await
     }
 
-    pub async fn uses_app(&self) -> Result<bool> {
-        Ok(self.credentials(TRUST_FOR).await?.app.is_some())
-    }
-
     /// Takes in what other instances have seen of the rate limits, and returns the sum.
     pub fn allowance_with(&self, shared: &Allowance) -> Allowance {
-        let mut known = lock(&self.allowance);
-        known.merge_accounts(shared);
-        Allowance { accounts: known.accounts.clone(), scan_points: shared.scan_points.clone() }
+        self.limits.merged_with(shared, self.clock.now())
+    }
+
+    /// Whether a scan can afford work about `owner` that could wait.
+    pub fn has_slack(&self, owner: &str, budget: &ScanBudget) -> bool {
+        self.limits.has_slack(owner, budget.queued_jobs(), self.clock.now())
     }
 
     pub(super) fn url(&self, path: &str) -> String {
         format!("{}{path}", self.forge.api_url)
     }
 
-    /// Credentials go only to the configured API, whatever a `Link` or `Location` says.
-    pub(super) fn own_url(&self, from: &str, target: &str) -> Option<String> {
-        let url = String::from(url::Url::parse(from).ok()?.join(target).ok()?);
-        url.strip_prefix(&self.forge.api_url)?.starts_with('/').then_some(url)
+    /// The path and query of `target`, below the API's base. A forge behind a proxy names itself by another
+    /// address, and credentials go only to the configured one, whatever a `Link` or `Location` says.
+    pub(super) fn path_of(&self, from: &str, target: &str) -> Option<String> {
+        let target = Url::parse(from).ok()?.join(target).ok()?;
+        let base = Url::parse(&self.forge.api_url).ok()?;
+        let path = &target[Position::BeforePath..Position::AfterQuery];
+        let below_base = path.strip_prefix(base.path().trim_end_matches('/'));
+        Some(below_base.filter(|rest| rest.starts_with('/')).unwrap_or(path).into())
     }
 
-    async fn credentials(&self, max_age: Duration) -> Result<ForgeSecrets> {
-        let mut secrets = self.secrets.of(&self.forge.name, max_age).await?;
-        secrets.app = secrets.app.filter(|_| self.forge.kind == ForgeKind::Github);
-        Ok(secrets)
+    /// A redirect to another address usually shows a wrong `url`, unless it is GitHub's for a moved repository.
+    fn redirect_target(&self, reply: &Reply) -> Option<String> {
+        let location = reply.header("location").filter(|_| reply.response.status().is_redirection())?;
+        let path = self.path_of(&reply.url, location)?;
+        let url = self.url(&path);
+        let is_ours = Url::parse(&reply.url).ok()?.join(location).ok()?.as_str() == url;
+        (is_ours || (path.starts_with("/repositories/") && url != reply.url)).then_some(url)
     }
 
-    pub(super) async fn call(&self, call: Call<'_>) -> Result<Reply> {
-        let (token, account) = self.authorize(call, None).await?;
-        // A personal token with too little scope may have been replaced. An App's would only be minted again.
-        let stale: &[u16] = if account == Some(ANY_ACCOUNT) { &[401, 403] } else { &[401] };
-        match self.follow(call, &token, account).await {
-            Err(refusal) if refusal.has_status(stale) => {
-                let (fresh, account) = self.authorize(call, Some(&token)).await?;
-                if fresh.expose() == token.expose() {
-                    Err(refusal)
-                } else {
-                    self.follow(call, &fresh, account).await
-                }
-            }
-            outcome => outcome,
-        }
-    }
-
-    /// The secret for a call, other than one just `refused` if there is another, and the account that pays.
-    async fn authorize<'a>(
-        &self,
-        call: Call<'a>,
-        refused: Option<&Secret>,
-    ) -> Result<(Secret, Option<&'a str>)> {
-        let unsent = |why: &str| CallError::new(Failure::Refused, call.method, call.url, why);
-        let secrets = self.credentials(if refused.is_some() { RECHECK_AFTER } else { TRUST_FOR }).await?;
-        match (call.caller, secrets.app, secrets.token) {
-            (As::Bearer(secret), ..) => Ok((secret.clone(), Some(ANY_ACCOUNT))),
-            (As::App, Some(app), _) => {
-                Ok((app_jwt(&app, self.clock.now()).map_err(|why| unsent(&why))?, None))
-            }
-            (As::Owner(scope), Some(app), _) => {
-                Ok((self.installation_token(app.id, scope, refused).await?, Some(scope.owner())))
-            }
-            (As::Owner(_), None, Some(token)) => Ok((token, Some(ANY_ACCOUNT))),
-            _ => Err(unsent(&format!(
-                "forge {0} has no credentials; run `muster connect {0}`",
-                self.forge.name
-            ))),
-        }
-    }
-
-    /// A renamed repository redirects.
-    async fn follow(&self, call: Call<'_>, secret: &Secret, account: Option<&str>) -> Result<Reply> {
-        let mut reply = self.exchange(call, secret, account).await?;
+    /// Makes the call with this credential, through the redirects of a repository that has moved.
+    pub(super) async fn call_with(&self, call: Call<'_>, credential: &Credential<'_>) -> Result<Reply> {
+        let mut reply = self.exchange(call, credential).await?;
         for _ in 0..3 {
-            let location = reply.header("location").filter(|_| reply.response.status().is_redirection());
-            let Some(url) = location.and_then(|location| self.own_url(&reply.url, location)) else { break };
-            reply = self.exchange(Call { url: &url, ..call }, secret, account).await?;
+            let Some(url) = self.redirect_target(&reply) else { break };
+            reply = self.exchange(Call { url: &url, ..call }, credential).await?;
         }
         let status = reply.response.status();
         if status.is_success() || (status == StatusCode::NOT_MODIFIED && call.etag.is_some()) {
             return Ok(reply);
         }
 
-        let mut body = String::from_utf8_lossy(reply.response.body()).replace(secret.expose(), "[secret]");
-        let failure = match rate_limit_wait(&reply.response, &body, self.clock.now()) {
+        let body = reply.response.body();
+        let mut body = String::from_utf8_lossy(&body[..body.len().min(MAX_ERROR_BYTES)])
+            .replace(credential.secret.expose(), "[secret]");
+        let failure = match self.limits.wait_asked_by(&reply, &body, self.clock.now()) {
             Some(wait) => {
-                let blocked = Account { blocked_until: self.clock.now() + wait, ..Account::default() };
-                account.into_iter().for_each(|name| self.account(name, |account| account.merge(&blocked)));
+                self.limits.block(credential.payer, wait, self.clock.now());
                 Failure::RateLimited(wait)
             }
             None if status.is_server_error() => Failure::Unknown,
@@ -235,26 +213,44 @@ impl Api {
         Err(reply.error(failure, &body))
     }
 
-    async fn exchange(&self, call: Call<'_>, secret: &Secret, account: Option<&str>) -> Result<Reply> {
+    async fn exchange(&self, call: Call<'_>, credential: &Credential<'_>) -> Result<Reply> {
         let failed = |failure, why: &str| CallError::new(failure, call.method, call.url, why);
-        self.check_allowance(call, account).map_err(|(failure, why)| failed(failure, why))?;
-        let request = self.request(call, secret).map_err(|_| {
-            failed(
-                Failure::Refused,
-                "the stored token has characters that no token has; run `muster connect`",
-            )
+        self.check_allowance(call, credential)?;
+        let request = self.request(call, &credential.secret).map_err(|_| {
+            let why = "the stored token has characters that no token has; run `muster connect`";
+            failed(Failure::Refused, why).unsent()
         })?;
-        let timeout = call.budget.map_or(self.timeout, |budget| {
-            self.timeout.min(budget.until.since(self.clock.now()) + seconds(2))
-        });
+        let timeout = match call.budget {
+            Some(budget) => self.timeout.min(budget.until().since(self.clock.now()) + SCAN_OVERRUN),
+            None => self.timeout,
+        };
         let response = match tokio::time::timeout(timeout, self.transport.send(request)).await {
             Ok(sent) => sent.map_err(|why| failed(Failure::Unknown, &why))?,
+            // The forge was not given its full time, so this says nothing against it.
+            Err(_) if timeout < self.timeout => {
+                return Err(failed(Failure::Yielded, "no answer before the scan's end"));
+            }
             Err(_) => return Err(failed(Failure::Unknown, &format!("no answer in {timeout:.0?}"))),
         };
-        if let Some(name) = account {
-            self.meter(name, &response, call.budget.is_some());
+        let reply = Reply { method: call.method.clone(), url: call.url.into(), response };
+        self.limits.meter(credential.payer, &reply, call.budget.is_some(), self.clock.now());
+        Ok(reply)
+    }
+
+    fn check_allowance(&self, call: Call<'_>, credential: &Credential<'_>) -> Result<()> {
+        let unsent = |failure, why| Err(CallError::new(failure, call.method, call.url, why).unsent());
+        let now = self.clock.now();
+        let account = self.limits.account(credential.payer);
+        if let Some(until) = account.blocked_until(now) {
+            return unsent(Failure::RateLimited(until.since(now)), "not sent: the forge asked for a pause");
         }
-        Ok(Reply { method: call.method.clone(), url: call.url.into(), response })
+        let points = if call.method == Method::GET { 1 } else { WRITE_POINTS };
+        match call.budget {
+            Some(budget) if !budget.take(points, &account, now) => {
+                unsent(Failure::Yielded, "not sent: left for a later scan")
+            }
+            _ => Ok(()),
+        }
     }
 
     fn request(&self, call: Call<'_>, secret: &Secret) -> http::Result<Request<Bytes>> {
@@ -282,70 +278,6 @@ impl Api {
             None => request.body(Bytes::new()),
         }
     }
-
-    fn account<T>(&self, name: &str, with: impl FnOnce(&mut Account) -> T) -> T {
-        with(lock(&self.allowance).accounts.entry(name.into()).or_default())
-    }
-
-    fn check_allowance(&self, call: Call<'_>, account: Option<&str>) -> Result<(), (Failure, &'static str)> {
-        let now = self.clock.now();
-        let account = account.map(|name| self.account(name, |account| *account)).unwrap_or_default();
-        if account.blocked_until > now {
-            return Err((
-                Failure::RateLimited(account.blocked_until.since(now)),
-                "not sent: the forge asked for a pause",
-            ));
-        }
-        let points = if call.method == Method::GET { 1 } else { WRITE_POINTS };
-        match call.budget {
-            Some(budget) if !account.lets_scan(budget.queued_jobs, now) || !budget.take(points, now) => {
-                Err((Failure::Yielded, "not sent: left for a later scan"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn meter(&self, name: &str, response: &Response<Bytes>, scanning: bool) {
-        let headers = response.headers();
-        let core = text(headers, "x-ratelimit-resource").is_none_or(|resource| resource == "core");
-        let (true, Some(limit), Some(remaining), Some(reset)) = (
-            core,
-            number(headers, "x-ratelimit-limit"),
-            number(headers, "x-ratelimit-remaining"),
-            number(headers, "x-ratelimit-reset"),
-        ) else {
-            return;
-        };
-        let resets_at = Time::from_epoch_seconds(reset).min(self.clock.now() + hours(2));
-        let blocked_until = if remaining == 0 { resets_at } else { Time(0) };
-        self.account(name, |account| {
-            account.merge(&Account { limit, remaining, resets_at, scan_spent: 0, blocked_until });
-            account.scan_spent += u32::from(scanning && response.status() != StatusCode::NOT_MODIFIED);
-        });
-    }
-}
-
-/// How long the forge wants to be left alone, if this reply says that it does.
-fn rate_limit_wait(response: &Response<Bytes>, body: &str, now: Time) -> Option<Duration> {
-    let (status, headers) = (response.status().as_u16(), response.headers());
-    let exhausted = number(headers, "x-ratelimit-remaining") == Some(0_u32);
-    let limited = status == 429
-        || (status == 403
-            && (exhausted
-                || headers.contains_key("retry-after")
-                || body.to_lowercase().contains("rate limit")));
-    let reset = || {
-        number(headers, "x-ratelimit-reset")
-            .filter(|_| exhausted)
-            .map(|at| Time::from_epoch_seconds(at).since(now))
-    };
-    limited.then(|| {
-        number(headers, "retry-after")
-            .map(seconds)
-            .or_else(reset)
-            .unwrap_or(minutes(1))
-            .clamp(seconds(1), hours(1))
-    })
 }
 
 /// Three tries of a call that is safe to repeat.
@@ -357,6 +289,7 @@ pub(super) async fn retrying<T, F: Future<Output = Result<T>>>(call: impl FnMut(
             .with_max_times(2),
     )
     .adjust(|error: &CallError, backoff| match error.failure {
+        Failure::Unknown if error.body.starts_with(REPLY_TOO_LARGE) => None,
         Failure::Unknown => backoff,
         Failure::RateLimited(wait) if wait <= LONGEST_RETRY_WAIT => backoff.map(|backoff| wait + backoff / 4),
         _ => None,

@@ -2,6 +2,7 @@
 
 use muster_core::job::Sighting;
 use muster_core::repo::{Repo, Scope};
+use muster_core::time::Time;
 use serde::{Deserialize, Serialize};
 
 use super::pager::Page;
@@ -11,6 +12,8 @@ use crate::error::Result;
 
 /// A run of any of these can hold a queued job. The first two nearly always do the holding.
 pub const LIVE_RUN_STATUSES: [&str; 5] = ["queued", "in_progress", "waiting", "pending", "requested"];
+
+const NEWEST_RUNS: usize = 30;
 
 /// Kept with its ETag for every repository, so it is small.
 #[derive(Serialize, Deserialize)]
@@ -23,9 +26,9 @@ pub struct NewestRuns {
 impl NewestRuns {
     fn of(reply: &Reply) -> Result<Self> {
         let page = Page::<Run>::of(reply)?;
-        let has_older = page.total_count > Some(page.items.len());
+        let has_older = page.items.len() >= NEWEST_RUNS || page.total_count > Some(page.items.len());
         let (completed, live): (Vec<_>, _) =
-            page.items.into_iter().partition(|run| run.status == "completed");
+            page.items.into_iter().take(NEWEST_RUNS).partition(|run| run.status == "completed");
         Ok(Self { live, completed: completed.iter().map(|run| run.id).collect(), has_older })
     }
 
@@ -56,8 +59,12 @@ impl Api {
         let mut listing: Listing<WireJob> = self.list(&path, As::Owner(&scope), budget).await;
         // A cancellation between two pages leaves the count alone, and the earlier page out of date.
         let cancelled = listing.items.iter().any(|job| job.conclusion.as_deref() == Some("cancelled"));
-        if listing.pages > 1 && cancelled && listing.items.iter().any(|job| job.status == "queued") {
-            listing = self.list(&path, As::Owner(&scope), budget).await;
+        let queued = listing.items.iter().any(|job| job.status == "queued");
+        if listing.pages > 1 && cancelled && queued && !listing.gap.as_ref().is_some_and(Gap::is_postponement)
+        {
+            // The first reading was paid for in full, and would be lost if this one were cut short.
+            let budget = budget.map(|budget| budget.with_overdraft(listing.pages));
+            listing = self.list(&path, As::Owner(&scope), budget.as_ref()).await;
         }
         listing.filter_map(|job| Some(job.sighting(repo)))
     }
@@ -73,30 +80,30 @@ impl Api {
 
     /// GitHub only. The newest runs, unfiltered: filters go through a search index, which can be stale.
     pub async fn newest_runs(&self, repo: &Repo, budget: Option<&ScanBudget>) -> Result<NewestRuns> {
-        let url = self.url(&format!("/repos/{repo}/actions/runs?exclude_pull_requests=true&per_page=30"));
+        let url = self
+            .url(&format!("/repos/{repo}/actions/runs?exclude_pull_requests=true&per_page={NEWEST_RUNS}"));
         Ok(self.fetch(&url, As::Owner(&Scope::Repo(repo.clone())), budget, NewestRuns::of).await?.content)
     }
 
-    /// GitHub only. Past the cap on results, it goes on from the oldest run that it has seen.
-    pub async fn runs(&self, repo: &Repo, status: &str, budget: Option<&ScanBudget>) -> Listing<Run> {
-        let scope = Scope::Repo(repo.clone());
-        let path = format!("/repos/{repo}/actions/runs?status={status}&exclude_pull_requests=true");
-        let mut listing: Listing<Run> = self.list(&path, As::Owner(&scope), budget).await;
-        while matches!(listing.gap, Some(Gap::Capped)) {
-            let oldest = listing.items.iter().map(|run| run.created_at.as_str()).min().unwrap_or_default();
-            let created: String = form_urlencoded::byte_serialize(format!("<={oldest}").as_bytes()).collect();
-            let older = self.list(&format!("{path}&created={created}"), As::Owner(&scope), budget).await;
-            let known = listing.items.len();
-            listing.items.extend(older.items);
-            listing.items.sort_by_key(|run| run.id);
-            listing.items.dedup_by_key(|run| run.id);
-            listing.pages += older.pages;
-            listing.request_ids.extend(older.request_ids);
-            listing.gap = older.gap;
-            if listing.items.len() == known {
-                break;
-            }
+    /// GitHub only. Past the cap on results, the caller goes on from the oldest run that it has seen.
+    pub async fn runs(
+        &self,
+        repo: &Repo,
+        status: &str,
+        created_by: Option<Time>,
+        budget: Option<&ScanBudget>,
+    ) -> Listing<Run> {
+        let mut path = format!("/repos/{repo}/actions/runs?status={status}&exclude_pull_requests=true");
+        if let Some(time) = created_by {
+            path.push_str("&created=");
+            path.extend(form_urlencoded::byte_serialize(format!("<={time}").as_bytes()));
         }
-        listing
+        self.list(&path, As::Owner(&Scope::Repo(repo.clone())), budget).await
+    }
+
+    /// GitHub only.
+    pub async fn run(&self, repo: &Repo, id: u64, budget: Option<&ScanBudget>) -> Result<Run> {
+        let url = self.url(&format!("/repos/{repo}/actions/runs/{id}"));
+        Ok(self.fetch(&url, As::Owner(&Scope::Repo(repo.clone())), budget, Reply::json).await?.content)
     }
 }

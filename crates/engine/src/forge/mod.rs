@@ -3,16 +3,21 @@
 mod app;
 mod budget;
 mod client;
+mod credentials;
+mod etags;
 mod jobs;
+mod limits;
 mod pager;
 mod repos;
 mod runners;
 pub(crate) mod wire;
 
 pub use self::app::app_jwt;
-pub use self::budget::{EtagCache, ScanBudget};
+pub use self::budget::ScanBudget;
 pub use self::client::{Api, As, Reply};
+pub use self::etags::EtagCache;
 pub use self::jobs::{LIVE_RUN_STATUSES, NewestRuns};
 pub use self::pager::{Gap, Listed, Listing};
+pub use self::repos::{Found, Source};
 pub use self::runners::{Registration, Removal};
 pub use self::wire::{Registered, Repository, Run};

@@ -3,27 +3,32 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use http::{Method, StatusCode};
 use muster_core::config::ForgeKind;
+use muster_core::text::bounded;
+use muster_core::time::Time;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::budget::CachedPage;
-use super::client::{Call, retrying};
+use super::etags::Fetched;
 use super::wire::nullable;
 use super::{Api, As, Reply, ScanBudget};
 use crate::error::{CallError, Failure, Result};
+use crate::transport::REPLY_TOO_LARGE;
 
-/// Stops a server whose pages never end.
-const MOST_PAGES: u32 = 2000;
-const TRIES_OF_A_LISTING: u32 = 3;
+/// These two stop a server whose pages never end. A scan holds a dozen listings at once in a function of
+/// 256 MB, and 10,000 jobs fit.
+const MAX_PAGES: u32 = 2000;
+const MAX_LISTING_BYTES: usize = 6 << 20;
+const MAX_TRIES: u32 = 3;
 
-const LARGE_PAGES: &str = "per_page=100";
-/// For a list of which GitHub cannot render a large page within its own time limit, however often it is asked.
-const SMALL_PAGES: &str = "per_page=25";
+const LARGE_PAGE: usize = 100;
+/// For a list of which the forge cannot send a large page, however often it is asked.
+const SMALL_PAGE: usize = 25;
+/// Gitea lowers this to its own limit without saying so.
+const GITEA_PAGE: usize = 500;
 
 /// GitHub returns no more than this of a filtered list of runs.
-pub(super) const RESULT_CAP: usize = 1000;
+const RESULT_CAP: usize = 1000;
 
 pub trait Listed: DeserializeOwned + Serialize + Send {
     type Id: Ord + Send;
@@ -39,6 +44,8 @@ pub struct Listing<T> {
     pub total: Option<usize>,
     pub pages: u32,
     pub request_ids: Vec<String>,
+    /// No row is older than this. A listing that was resumed began in an earlier scan.
+    pub asked_at: Time,
     /// `None` if the listing is complete.
     pub gap: Option<Gap>,
 }
@@ -49,10 +56,11 @@ pub enum Gap {
         page: u32,
         error: CallError,
     },
-    /// The count changed between pages or was not reached, so a row may have slipped between them.
+    /// The count changed between pages or a row came twice, so a row may have slipped between them.
     Shifted,
     Capped,
-    ForeignLink,
+    /// GitHub left out the organisations whose single sign-on the token has not passed, and said this.
+    Withheld(String),
     Endless,
 }
 
@@ -80,10 +88,13 @@ impl fmt::Display for Gap {
             Self::Failed { page, error } => write!(f, "page {page}: {error}"),
             Self::Shifted => f.write_str("the list kept changing between pages"),
             Self::Capped => write!(f, "the forge returns only {RESULT_CAP} results"),
-            Self::ForeignLink => f.write_str(
-                "the next page is at another address, which gets no token; check the forge's `url`",
+            Self::Withheld(header) => write!(
+                f,
+                "GitHub left out organisations that enforce SAML single sign-on (X-GitHub-SSO: {header}); authorise the token for them"
             ),
-            Self::Endless => write!(f, "the list goes on past {MOST_PAGES} pages"),
+            Self::Endless => {
+                write!(f, "the list goes on past {MAX_PAGES} pages or {} MiB", MAX_LISTING_BYTES >> 20)
+            }
         }
     }
 }
@@ -94,8 +105,9 @@ impl<T> Listing<T> {
     }
 
     pub fn filter_map<U>(self, convert: impl FnMut(T) -> Option<U>) -> Listing<U> {
-        let Self { items, total, pages, request_ids, gap } = self;
-        Listing { items: items.into_iter().filter_map(convert).collect(), total, pages, request_ids, gap }
+        let Self { items, total, pages, request_ids, asked_at, gap } = self;
+        let items = items.into_iter().filter_map(convert).collect();
+        Listing { items, total, pages, request_ids, asked_at, gap }
     }
 }
 
@@ -113,71 +125,129 @@ pub(super) struct Page<T> {
     )]
     pub items: Vec<T>,
     pub total_count: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    withheld: Option<String>,
 }
 
 impl<T: Listed> Page<T> {
     pub fn of(reply: &Reply) -> Result<Self> {
         let bare = reply.response.body().trim_ascii_start().starts_with(b"[");
-        let page = if bare { Self { items: reply.json()?, total_count: None } } else { reply.json()? };
+        let page = if bare {
+            Self { items: reply.json()?, total_count: None, withheld: None }
+        } else {
+            reply.json()?
+        };
+        let partial = reply.header("x-github-sso").filter(|header| header.starts_with("partial-results"));
         Ok(Self {
+            items: page.items,
             total_count: page.total_count.or_else(|| reply.header("x-total-count")?.parse().ok()),
-            ..page
+            withheld: partial.map(|header| bounded(header, 100)),
         })
+    }
+
+    pub fn empty() -> Self {
+        Self { items: Vec::new(), total_count: Some(0), withheld: None }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty() && self.total_count.unwrap_or(0) == 0 && self.withheld.is_none()
     }
 }
 
-pub(super) struct Fetched<T> {
-    pub content: T,
-    next: Option<String>,
-    request_id: Option<String>,
+/// How far one try at a list has come. It is kept when a scan runs out of calls or time, for the next to go on.
+#[derive(Default, Serialize, Deserialize)]
+struct Cursor {
+    asked_at: Time,
+    page_size: usize,
+    pages_read: u32,
+    /// GitHub's link to the next page. Without one, pages are asked for by number.
+    link: Option<String>,
+    /// Distinct rows so far.
+    rows: usize,
+    total: Option<usize>,
+    shifted: bool,
+    withheld: Option<String>,
 }
 
-fn next_link(header: &str) -> Option<&str> {
-    header.split('<').skip(1).find_map(|link| {
-        let (url, parameters) = link.split_once('>')?;
-        parameters
-            .split([';', ','])
-            .any(|parameter| matches!(parameter.trim(), "rel=\"next\"" | "rel=next"))
-            .then_some(url)
-    })
+enum Progress {
+    More,
+    Ended(Option<Gap>),
+}
+
+impl Cursor {
+    /// Takes in a page of `rows`, of which `new` had not been seen, and says whether the list goes on.
+    fn advance(&mut self, kind: ForgeKind, rows: usize, new: usize, total: Option<usize>) -> Progress {
+        // Without a count, a page that only repeats itself is how a list that is not paged ends.
+        let repeats = new < rows && (new > 0 || total.is_some());
+        self.shifted |= self.pages_read > 0 && (total != self.total || repeats);
+        self.pages_read += 1;
+        self.rows += new;
+        self.total = total;
+        let short_of_total = total.is_some_and(|total| self.rows < total);
+        let more = match kind {
+            ForgeKind::Github if self.link.is_some() => true,
+            ForgeKind::Github
+                if short_of_total && self.pages_read as usize * self.page_size == RESULT_CAP =>
+            {
+                return Progress::Ended(Some(Gap::Capped));
+            }
+            // After a full page, a proxy may have dropped the link. After a short one the count is off, as that
+            // of a filtered list can be.
+            ForgeKind::Github => short_of_total && new > 0 && rows >= self.page_size,
+            // Gitea sends no `Link` here, and a short page proves nothing.
+            ForgeKind::Gitea => (short_of_total || total.is_none()) && new > 0,
+        };
+        if more {
+            return Progress::More;
+        }
+        if self.shifted {
+            return Progress::Ended(Some(Gap::Shifted));
+        }
+        Progress::Ended(self.withheld.take().map(Gap::Withheld))
+    }
+}
+
+/// The rows of all tries, each with the last try that showed it.
+struct Rows<T: Listed> {
+    by_id: BTreeMap<T::Id, (u32, T)>,
+    this_try: u32,
+    bytes: usize,
+}
+
+impl<T: Listed> Rows<T> {
+    /// Returns how many of them this try had not shown yet.
+    fn extend(&mut self, rows: Vec<T>) -> Result<usize, Gap> {
+        let mut new = 0;
+        for row in rows {
+            let bytes = bytes_of(&row);
+            if self.bytes + bytes > MAX_LISTING_BYTES {
+                return Err(Gap::Endless);
+            }
+            self.bytes += bytes;
+            let earlier = self.by_id.insert(row.id(), (self.this_try, row));
+            self.bytes -= earlier.as_ref().map_or(0, |(_, earlier)| bytes_of(earlier));
+            new += usize::from(earlier.is_none_or(|(shown_by, _)| shown_by != self.this_try));
+        }
+        Ok(new)
+    }
+
+    fn of_this_try(&self) -> Vec<&T> {
+        self.by_id.values().filter(|(shown_by, _)| *shown_by == self.this_try).map(|(_, row)| row).collect()
+    }
+}
+
+/// About how much memory a row takes: its text, and a header for each value in it.
+fn bytes_of(row: &impl Serialize) -> usize {
+    let json = serde_json::to_vec(row).unwrap_or_default();
+    json.len() + size_of::<String>() * (1 + json.iter().filter(|byte| **byte == b',').count())
+}
+
+/// Whether the failure may be one of the page's size.
+fn wants_smaller_pages(error: &CallError) -> bool {
+    matches!(error.status, Some(502 | 504)) || error.body.starts_with(REPLY_TOO_LARGE)
 }
 
 impl Api {
-    /// A read with retries. In a scan it is conditional, and a 304 gives what was read before.
-    pub(super) async fn fetch<T: Serialize + DeserializeOwned>(
-        &self,
-        url: &str,
-        caller: As<'_>,
-        budget: Option<&ScanBudget>,
-        read: fn(&Reply) -> Result<T>,
-    ) -> Result<Fetched<T>> {
-        retrying(|| async {
-            let now = self.clock.now();
-            let cached = budget.and_then(|budget| budget.recall(url, now));
-            let cached = cached.and_then(|page| Some((serde_json::from_str(page.content.get()).ok()?, page)));
-            let etag = cached.as_ref().map(|(_, page)| page.etag.as_str());
-            let reply =
-                self.call(Call { method: &Method::GET, url, caller, body: None, etag, budget }).await?;
-            let request_id = reply.request_id().map(String::from);
-            if let Some((content, page)) =
-                cached.filter(|_| reply.response.status() == StatusCode::NOT_MODIFIED)
-            {
-                return Ok(Fetched { content, next: page.next, request_id });
-            }
-            let (content, next) = (read(&reply)?, reply.header("link").and_then(next_link).map(String::from));
-            if let (Some(budget), Some(etag)) = (budget, reply.header("etag"))
-                && let Ok(raw) = serde_json::value::to_raw_value(&content)
-            {
-                budget.remember(
-                    url,
-                    CachedPage { etag: etag.into(), content: raw, next: next.clone(), used_at: now },
-                );
-            }
-            Ok(Fetched { content, next, request_id })
-        })
-        .await
-    }
-
     /// Every page of `path`, which may have a query.
     pub async fn list<T: Listed>(
         &self,
@@ -185,82 +255,91 @@ impl Api {
         caller: As<'_>,
         budget: Option<&ScanBudget>,
     ) -> Listing<T> {
-        let mut size = match self.forge.kind {
-            ForgeKind::Github => LARGE_PAGES,
-            // The server lowers this to its own limit without saying so.
-            ForgeKind::Gitea => "limit=500",
+        let key = caller.cache_key(path);
+        let page_size = if self.forge.kind == ForgeKind::Github { LARGE_PAGE } else { GITEA_PAGE };
+        let afresh = |page_size| Cursor { asked_at: self.clock.now(), page_size, ..Cursor::default() };
+        let resumed = budget.and_then(|budget| budget.etags().resume(&key, self.clock.now()));
+        let (mut cursor, earlier_rows) = resumed.unwrap_or_else(|| (afresh(page_size), Vec::new()));
+
+        let mut rows = Rows { by_id: BTreeMap::new(), this_try: 1, bytes: 0 };
+        let mut listing = Listing {
+            items: Vec::new(),
+            total: None,
+            pages: 0,
+            request_ids: Vec::new(),
+            asked_at: cursor.asked_at,
+            gap: rows.extend(earlier_rows).err(),
         };
-        let mut listing =
-            Listing { items: Vec::new(), total: None, pages: 0, request_ids: Vec::new(), gap: None };
-        let mut items = BTreeMap::new();
-        for _ in 0..TRIES_OF_A_LISTING {
-            let first = format!("{}{}{size}", self.url(path), if path.contains('?') { '&' } else { '?' });
-            let mut this_try = BTreeMap::new();
-            listing.gap = self.read_pages(&first, caller, budget, &mut this_try, &mut listing).await.err();
-            if listing.gap.is_none() {
-                // Rows of an earlier try may have left the list since.
-                items.clear();
-            }
-            items.extend(this_try);
-            match &listing.gap {
-                Some(Gap::Shifted) => {}
+        loop {
+            listing.gap = self.read_pages(path, caller, budget, &mut cursor, &mut rows, &mut listing).await;
+            listing.total = cursor.total.or(listing.total);
+            cursor = match &listing.gap {
+                _ if rows.this_try == MAX_TRIES => break,
+                // A list that takes several scans to read is bound to shift again.
+                Some(Gap::Shifted) if listing.pages >= cursor.pages_read => afresh(cursor.page_size),
                 Some(Gap::Failed { error, .. })
-                    if size == LARGE_PAGES && matches!(error.status, Some(502 | 504)) =>
+                    if cursor.page_size > SMALL_PAGE && wants_smaller_pages(error) =>
                 {
-                    size = SMALL_PAGES
+                    afresh(SMALL_PAGE)
                 }
                 _ => break,
-            }
+            };
+            rows.this_try += 1;
         }
-        Listing { items: items.into_values().collect(), ..listing }
+
+        if let Some(budget) = budget
+            && cursor.pages_read > 0
+            && listing.gap.as_ref().is_some_and(Gap::is_postponement)
+        {
+            budget.etags().suspend(&key, &(&cursor, rows.of_this_try()), self.clock.now());
+        }
+        // Rows of an earlier try may have left the list since.
+        let counts = |shown_by| listing.gap.is_some() || shown_by == rows.this_try;
+        let items = rows.by_id.into_values().filter(|(shown_by, _)| counts(*shown_by));
+        Listing { items: items.map(|(_, row)| row).collect(), ..listing }
     }
 
+    /// Reads from the cursor to the end of the list, or to what keeps it from being complete.
     async fn read_pages<T: Listed>(
         &self,
-        first: &str,
+        path: &str,
         caller: As<'_>,
         budget: Option<&ScanBudget>,
-        items: &mut BTreeMap<T::Id, T>,
+        cursor: &mut Cursor,
+        rows: &mut Rows<T>,
         listing: &mut Listing<T>,
-    ) -> Result<(), Gap> {
-        let numbered = |page: u32| format!("{first}&page={page}");
-        let mut url = if self.forge.kind == ForgeKind::Gitea { numbered(1) } else { first.to_owned() };
-        let mut steady = true;
-        for page in 1..=MOST_PAGES {
-            let fetched = self
-                .fetch(&url, caller, budget, Page::<T>::of)
-                .await
-                .map_err(|error| Gap::Failed { page, error })?;
-            let (total, known) = (fetched.content.total_count, items.len());
-            steady &= page == 1 || total == listing.total;
-            listing.total = total;
+    ) -> Option<Gap> {
+        while cursor.pages_read < MAX_PAGES {
+            let url = self.page_url(path, cursor);
+            let Fetched { content: page, next, request_id } =
+                match self.fetch_page::<T>(&url, caller, budget, cursor.page_size).await {
+                    Ok(fetched) => fetched,
+                    Err(error) => return Some(Gap::Failed { page: cursor.pages_read + 1, error }),
+                };
             listing.pages += 1;
-            listing.request_ids.extend(fetched.request_id);
-            items.extend(fetched.content.items.into_iter().map(|item| (item.id(), item)));
-
-            let next = match self.forge.kind {
-                ForgeKind::Github => {
-                    fetched.next.map(|next| self.own_url(&url, &next).ok_or(Gap::ForeignLink)).transpose()?
-                }
-                // Gitea sends no `Link` here, and a short page proves nothing.
-                ForgeKind::Gitea => (items.len() > known && total.is_none_or(|total| items.len() < total))
-                    .then(|| numbered(page + 1)),
+            listing.request_ids.extend(request_id);
+            let count = page.items.len();
+            let new = match rows.extend(page.items) {
+                Ok(new) => new,
+                Err(gap) => return Some(gap),
             };
-            match (next, total) {
-                (Some(next), _) => url = next,
-                (None, Some(total))
-                    if total > RESULT_CAP
-                        && items.len() <= RESULT_CAP
-                        && page as usize >= RESULT_CAP / 100 =>
-                {
-                    return Err(Gap::Capped);
-                }
-                (None, total) if !steady || total.is_some_and(|total| total != items.len()) => {
-                    return Err(Gap::Shifted);
-                }
-                (None, _) => return Ok(()),
+            cursor.withheld = page.withheld.or(cursor.withheld.take());
+            cursor.link = next.and_then(|next| self.path_of(&url, &next));
+            if let Progress::Ended(gap) = cursor.advance(self.forge.kind, count, new, page.total_count) {
+                return gap;
             }
         }
-        Err(Gap::Endless)
+        Some(Gap::Endless)
+    }
+
+    fn page_url(&self, path: &str, cursor: &Cursor) -> String {
+        let start = format!("{}{}", self.url(path), if path.contains('?') { '&' } else { '?' });
+        let size = cursor.page_size;
+        match (self.forge.kind, &cursor.link, cursor.pages_read + 1) {
+            (ForgeKind::Github, Some(link), _) => self.url(link),
+            (ForgeKind::Github, None, 1) => format!("{start}per_page={size}"),
+            (ForgeKind::Github, None, page) => format!("{start}per_page={size}&page={page}"),
+            (ForgeKind::Gitea, _, page) => format!("{start}limit={size}&page={page}"),
+        }
     }
 }

@@ -1,13 +1,74 @@
 //! Finding the repositories that the config's patterns stand for.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
-use muster_core::config::ForgeKind;
-use muster_core::repo::{Repo, Scope};
+use muster_core::config::{Forge, ForgeKind};
+use muster_core::repo::{Repo, RepoInfo, Scope};
+use serde::{Deserialize, Serialize};
 
+use super::app::no_token;
 use super::wire::Installation;
 use super::{Api, As, Gap, Listing, Reply, Repository, ScanBudget};
-use crate::error::Result;
+use crate::error::{CallError, Failure, Result};
+
+/// Where repositories are looked for. Each source is listed by itself, so that one's trouble is not another's.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum Source {
+    /// For a wildcard in an owner's name: all that the token sees, or the App's installations.
+    Everything,
+    Owner(String),
+}
+
+impl Source {
+    pub fn all_of(forge: &Forge) -> BTreeSet<Self> {
+        let wildcards = forge.repos.iter().filter(|pattern| pattern.contains('*'));
+        wildcards.filter_map(|pattern| Some(pattern.split_once('/')?.0.to_owned().into())).collect()
+    }
+}
+
+impl From<String> for Source {
+    fn from(owner: String) -> Self {
+        if owner.contains('*') { Self::Everything } else { Self::Owner(owner) }
+    }
+}
+
+impl From<Source> for String {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Everything => "*".into(),
+            Source::Owner(owner) => owner,
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Everything => f.write_str("all owners"),
+            Self::Owner(owner) => f.write_str(owner),
+        }
+    }
+}
+
+/// What one source shows.
+#[derive(Default)]
+pub struct Found {
+    /// Those that are listed and not archived.
+    pub repos: Vec<RepoInfo>,
+    /// The listed owners that an App is installed on, each of which is a source in its turn.
+    pub owners: Vec<String>,
+    /// Whether the forge showed any repository, listed or not.
+    pub shows_any: bool,
+    pub gap: Option<Gap>,
+}
+
+impl From<CallError> for Found {
+    fn from(error: CallError) -> Self {
+        Self { gap: Some(error.into()), ..Self::default() }
+    }
+}
 
 impl Api {
     pub async fn repository(&self, repo: &Repo, budget: Option<&ScanBudget>) -> Result<Repository> {
@@ -17,64 +78,89 @@ impl Api {
 
     /// The listed repositories that are not archived, and whatever kept the search from being complete.
     pub async fn discover(&self, budget: Option<&ScanBudget>) -> (BTreeSet<Repo>, Vec<Gap>) {
-        let wildcards = self.forge.repos.iter().filter(|pattern| pattern.contains('*'));
-        let owners: BTreeSet<&str> =
-            wildcards.filter_map(|pattern| Some(pattern.split_once('/')?.0)).collect();
-        let (mut listings, mut gaps) = (Vec::new(), Vec::new());
-        match self.uses_app().await {
-            _ if owners.is_empty() => {}
-            Err(error) => gaps.push(error.into()),
-            Ok(true) => {
-                let installations = self.list::<Installation>("/app/installations", As::App, budget).await;
-                gaps.extend(installations.gap);
-                for installation in installations.items {
-                    let owner = installation.account.login.to_ascii_lowercase();
-                    if installation.suspended_at.is_none()
-                        && Repo::new(&format!("{owner}/x")).is_ok()
-                        && self.forge.lists_owner(&owner)
-                    {
-                        self.installations.learn(&owner, installation.id).await;
-                        listings.push(
-                            self.list("/installation/repositories", As::Owner(&Scope::Org(owner)), budget)
-                                .await,
-                        );
-                    }
-                }
-            }
-            Ok(false) => {
-                for owner in owners {
-                    listings.push(self.repositories_of(owner, budget).await);
-                }
-            }
-        }
-
-        // One that is named in full is scanned even if no list shows it, so that its errors are reported.
+        // One that is named in full is there even if no list shows it, so that its errors are reported.
         let mut repos: BTreeSet<Repo> = self.forge.named_repos().collect();
-        for listing in listings {
-            gaps.extend(listing.gap);
-            let active = listing.items.iter().filter(|found| !found.archived);
-            repos.extend(
-                active
-                    .filter_map(|found| Repo::new(&found.full_name).ok())
-                    .filter(|repo| self.forge.lists(repo)),
-            );
+        let mut gaps = Vec::new();
+        let mut sources = Source::all_of(&self.forge);
+        // `Everything` comes first, so an owner that it adds is listed once.
+        while let Some(source) = sources.pop_first() {
+            let found = self.search(&source, budget).await;
+            repos.extend(found.repos.into_iter().map(|repo| repo.name));
+            sources.extend(found.owners.into_iter().map(Source::Owner));
+            gaps.extend(found.gap);
         }
         (repos, gaps)
     }
 
-    /// From the narrowest list that the token may read: the owner may be a user, or a pattern.
-    async fn repositories_of(&self, owner: &str, budget: Option<&ScanBudget>) -> Listing<Repository> {
-        let caller = As::Owner(&Scope::Instance);
-        if !owner.contains('*') {
-            let listing = self.list(&format!("/orgs/{owner}/repos"), caller, budget).await;
-            if !listing.gap.as_ref().is_some_and(|gap| gap.has_status(&[403, 404])) {
-                return listing;
+    pub async fn search(&self, source: &Source, budget: Option<&ScanBudget>) -> Found {
+        match (self.uses_app().await, source) {
+            (Err(error), _) => error.into(),
+            (Ok(true), Source::Everything) => self.installed_owners(budget).await,
+            (Ok(true), Source::Owner(owner)) => {
+                self.installed_repos(owner, budget).await.unwrap_or_else(Found::from)
             }
+            (Ok(false), Source::Everything) => self.found(self.visible_repos(budget).await),
+            (Ok(false), Source::Owner(owner)) => self.found(self.repos_of(owner, budget).await),
         }
-        let all_visible = match self.forge.kind {
+    }
+
+    fn found(&self, listing: Listing<Repository>) -> Found {
+        let active = listing.items.iter().filter(|found| !found.archived);
+        let repos = active.filter_map(|found| found.info().ok()).filter(|repo| self.forge.lists(&repo.name));
+        Found {
+            repos: repos.collect(),
+            owners: Vec::new(),
+            shows_any: !listing.items.is_empty(),
+            gap: listing.gap,
+        }
+    }
+
+    async fn installed_owners(&self, budget: Option<&ScanBudget>) -> Found {
+        let listing = self.list::<Installation>("/app/installations", As::App, budget).await;
+        let mut owners: Vec<_> =
+            listing.items.iter().map(|found| found.account.login.to_ascii_lowercase()).collect();
+        owners.retain(|owner| Repo::new(&format!("{owner}/x")).is_ok() && self.forge.lists_owner(owner));
+        Found { repos: Vec::new(), shows_any: !owners.is_empty(), owners, gap: listing.gap }
+    }
+
+    async fn installed_repos(&self, owner: &str, budget: Option<&ScanBudget>) -> Result<Found> {
+        // The list's address names no owner, so a token of the name's last holder would list that one's.
+        let installation = self.installation_on(owner, budget).await.map_err(|error| no_token(&error))?;
+        if let Some(since) = installation.suspended_at {
+            let why = format!("GitHub says that the App's installation is suspended since {since}");
+            return Err(CallError::new(Failure::Refused, "list", owner, &why));
+        }
+        self.installations.learn(owner, installation.id, self.clock.now()).await;
+        // Otherwise a scan with one call to spare would never get past the look-up.
+        let budget = budget.map(|budget| budget.with_overdraft(1));
+        let scope = Scope::Org(owner.into());
+        Ok(self.found(self.list("/installation/repositories", As::Owner(&scope), budget.as_ref()).await))
+    }
+
+    /// The owner may be a user, who has no list as an organisation does, and a Gitea token may lack the scope
+    /// for that list. Then all that the token sees is searched, and the refusal stands if the owner is not there.
+    async fn repos_of(&self, owner: &str, budget: Option<&ScanBudget>) -> Listing<Repository> {
+        let of_org = self.list(&format!("/orgs/{owner}/repos"), As::Owner(&Scope::Instance), budget).await;
+        let may_be_elsewhere: &[u16] = match self.forge.kind {
+            ForgeKind::Github => &[404],
+            ForgeKind::Gitea => &[403, 404],
+        };
+        if !of_org.gap.as_ref().is_some_and(|gap| gap.has_status(may_be_elsewhere)) {
+            return of_org;
+        }
+        let budget = budget.map(|budget| budget.with_overdraft(1));
+        let mut visible = self.visible_repos(budget.as_ref()).await;
+        visible.items.retain(|found| found.info().is_ok_and(|repo| repo.name.owner() == owner));
+        // Single sign-on withholds only organisations, and this owner is none.
+        visible.gap.take_if(|gap| matches!(gap, Gap::Withheld(_)));
+        if visible.items.is_empty() && visible.gap.is_none() { of_org } else { visible }
+    }
+
+    async fn visible_repos(&self, budget: Option<&ScanBudget>) -> Listing<Repository> {
+        let path = match self.forge.kind {
             ForgeKind::Github => "/user/repos",
             ForgeKind::Gitea => "/repos/search",
         };
-        self.list(all_visible, caller, budget).await
+        self.list(path, As::Owner(&Scope::Instance), budget).await
     }
 }

@@ -12,7 +12,7 @@ use crate::forge::wire::{WireJob, nullable};
 use crate::forge::{As, Listed, Listing};
 
 /// How far back a Gitea run is looked for.
-const MOST_RUN_PAGES: u32 = 100;
+const MAX_RUN_PAGES: u32 = 100;
 
 #[derive(Serialize, Deserialize)]
 struct LinkedJob {
@@ -82,6 +82,9 @@ impl Dispatcher {
         if self.forge().kind == ForgeKind::Github && link.job.is_some() {
             return self.job_by_id(link).await;
         }
+        if let Some(job) = self.gitea_job_by_id(link).await? {
+            return Ok(job);
+        }
         let listing = self.locate_jobs(link).await?;
         let candidates = listing
             .items
@@ -99,10 +102,24 @@ impl Dispatcher {
         self.api.job(&link.repo, id, None).await?.ok_or_else(|| not_found("job", link))
     }
 
+    /// Newer versions of Gitea put a job's id in its address, and 1.27 lists only a run's newest attempt. Older
+    /// ones put its position there, so the job with that id counts only if it has the same address.
+    async fn gitea_job_by_id(&self, link: &Link) -> Result<Option<Sighting>, Unanswered> {
+        let (Some(run), Some(id)) = (link.run, link.job) else { return Ok(None) };
+        let path = format!("/repos/{}/actions/jobs/{id}", link.repo);
+        let linked: LinkedJob = match self.api.get(&path, As::Owner(&Scope::Repo(link.repo.clone()))).await {
+            Err(error) if error.has_status(&[400, 404]) => return Ok(None),
+            linked => linked?,
+        };
+        let is_linked =
+            |url: String| url.contains(&format!("/actions/runs/{run}/")) && last_number(&url) == Some(id);
+        Ok(linked.html_url.is_some_and(is_linked).then(|| linked.job.sighting(&link.repo)))
+    }
+
     /// Which number an address holds depends on Gitea's version, so the runs' own addresses decide.
     async fn gitea_run(&self, link: &Link, number: u64) -> Result<u64, Unanswered> {
         let scope = Scope::Repo(link.repo.clone());
-        for page in 1..=MOST_RUN_PAGES {
+        for page in 1..=MAX_RUN_PAGES {
             let runs: Runs = match self
                 .api
                 .get(&format!("/repos/{}/actions/runs?limit=50&page={page}", link.repo), As::Owner(&scope))
@@ -122,7 +139,7 @@ impl Dispatcher {
             }
         }
         Err(Unanswered(format!(
-            "the run is not among the newest {MOST_RUN_PAGES} pages of runs in {}, and Muster looks no further",
+            "the run is not among the newest {MAX_RUN_PAGES} pages of runs in {}, and Muster looks no further",
             link.repo
         )))
     }

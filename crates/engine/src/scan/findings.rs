@@ -101,8 +101,8 @@ impl Scan<'_> {
         scope: &Scope,
         run_id: Option<u64>,
         listing: Listing<Sighting>,
-        asked_at: Time,
     ) -> Result<(), Gap> {
+        let asked_at = listing.asked_at;
         let dispatcher = self.dispatcher;
         log_listing(
             "jobs",

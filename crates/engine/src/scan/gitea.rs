@@ -11,9 +11,8 @@ use crate::forge::Gap;
 
 impl Scan<'_> {
     pub(super) async fn list_gitea_jobs(&self, scope: &Scope) -> Result<(), Gap> {
-        let asked_at = self.now();
         let listing = self.dispatcher.api.live_jobs(scope, Some(&self.budget)).await;
-        self.take_in(scope, None, listing, asked_at).await
+        self.take_in(scope, None, listing).await
     }
 
     /// Uses the widest lists that the token may read and that save calls. Returns what they covered.

@@ -105,12 +105,20 @@ impl Scan<'_> {
         // If that page holds every run there is, filters can add nothing.
         let mut found = Ok(());
         for status in statuses.iter().filter(|_| newest.has_older) {
-            let listing = api.runs(repo, status, budget).await;
-            log_listing(&format!("{status} runs"), repo, None, &listing, None);
-            for run in listing.items.iter().filter(|run| newest.ids().all(|id| id != run.id)) {
-                memory.note_run(run, live);
-            }
-            found = found.and(listing.gap.map_or(Ok(()), Err));
+            let mut created_by = None;
+            let gap = loop {
+                let listing = api.runs(repo, status, created_by, budget).await;
+                log_listing(&format!("{status} runs"), repo, None, &listing, None);
+                for run in listing.items.iter().filter(|run| newest.ids().all(|id| id != run.id)) {
+                    memory.note_run(run, live);
+                }
+                let oldest = listing.items.iter().filter_map(|run| parse_time(&run.created_at)).min();
+                if !matches!(listing.gap, Some(Gap::Capped)) || oldest == created_by {
+                    break listing.gap;
+                }
+                created_by = oldest;
+            };
+            found = found.and(gap.map_or(Ok(()), Err));
         }
         if found.is_ok() {
             memory.newest_run = newest.ids().max().unwrap_or(0);
@@ -130,7 +138,7 @@ impl Scan<'_> {
         let deleted = listing.gap.as_ref().is_some_and(|gap| gap.has_status(&[404]));
         let open: Vec<_> =
             listing.items.iter().filter(|job| job.state != JobState::Done).map(|job| job.id).collect();
-        let recorded = self.take_in(&Scope::Repo(repo.clone()), Some(id), listing, asked_at).await;
+        let recorded = self.take_in(&Scope::Repo(repo.clone()), Some(id), listing).await;
         if recorded.is_err() && !deleted {
             return recorded;
         }

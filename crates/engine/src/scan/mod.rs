@@ -69,9 +69,10 @@ impl Dispatcher {
         }
 
         let now = self.now();
-        memory.pages = scan.budget.take_pages(now);
+        memory.pages = std::mem::take(&mut *scan.budget.etags());
+        memory.pages.forget_unused(now);
         memory.generation = claimed.generation + 1;
-        let calls = scan.budget.calls();
+        let calls = scan.budget.take_spent();
         let report = lock(&scan.findings).report(&claimed, &mut memory, self.forge(), calls, started_at);
         tracing::info!(
             repos = report.repos,
@@ -145,12 +146,8 @@ impl Dispatcher {
         if let Some(points) = points {
             self.share_scan_points(None, points, until).await?;
         }
-        let budget = ScanBudget::new(
-            points.unwrap_or(u32::MAX),
-            until,
-            waits.len() as u32,
-            std::mem::take(&mut memory.pages),
-        );
+        let budget = ScanBudget::new(until, std::mem::take(&mut memory.pages));
+        budget.refill(points.unwrap_or(u32::MAX), waits.len() as u32);
         Ok((Scan { dispatcher: self, budget, nudge, tracked, watched, findings: Mutex::default() }, until))
     }
 
@@ -201,7 +198,7 @@ impl Scan<'_> {
         let visits = itinerary.into_iter().map(|(repo, depth)| {
             let mut remembered = memory.repos.get(&repo).cloned().unwrap_or_default();
             async move {
-                if self.budget.are_spent(self.now()) {
+                if self.budget.left(self.now()) == 0 {
                     return None;
                 }
                 let started_at = self.now();
