@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use jiff::tz::TimeZone;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::config::{Architecture, Config, values};
 use crate::runner::Runner;
 use crate::size::INCLUDED_DISK_GIB;
 use crate::time::{Time, hours, minutes};
+
+/// The most that a price or a daily limit may be, in any currency.
+pub(crate) const MAX_AMOUNT: f64 = 1e12;
 
 /// The `[spend]` section.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -72,11 +75,17 @@ impl Default for Prices {
 }
 
 impl Prices {
-    pub(crate) fn are_sane(&self) -> bool {
-        [self.vcpu, self.memory_gb, self.arm_vcpu, self.arm_memory_gb, self.disk_gb, self.public_ip]
-            .iter()
-            .all(|price| price.is_finite() && *price >= 0.0)
-            && (0.0..=1.0).contains(&self.spot_share)
+    /// Each key with its value and the most that it may be.
+    pub(crate) fn with_maximums(&self) -> [(&'static str, f64, f64); 7] {
+        [
+            ("vcpu", self.vcpu, MAX_AMOUNT),
+            ("memory_gb", self.memory_gb, MAX_AMOUNT),
+            ("arm_vcpu", self.arm_vcpu, MAX_AMOUNT),
+            ("arm_memory_gb", self.arm_memory_gb, MAX_AMOUNT),
+            ("disk_gb", self.disk_gb, MAX_AMOUNT),
+            ("public_ip", self.public_ip, MAX_AMOUNT),
+            ("spot_share", self.spot_share, 1.0),
+        ]
     }
 }
 
@@ -109,11 +118,22 @@ pub fn cost(config: &Config, runner: &Runner, from: Time, now: Time) -> f64 {
 pub struct Spend {
     pub day: Time,
     /// By tasks that have ended.
+    #[serde(serialize_with = "storable")]
     pub settled: f64,
     /// By the others, as of `at`, and what they add each hour.
+    #[serde(serialize_with = "storable")]
     pub accrued: f64,
     pub at: Time,
+    #[serde(serialize_with = "storable")]
     pub hourly: f64,
+}
+
+/// DynamoDB refuses a whole item for one number that is NaN, infinite, tiny or longer than 38 digits.
+fn storable<S: Serializer>(amount: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+    const PARTS: f64 = 1e12;
+    const MOST: f64 = 1e24;
+    let rounded = if *amount > 0.0 { (amount.min(MOST) * PARTS).round() / PARTS } else { 0.0 };
+    serializer.serialize_f64(rounded)
 }
 
 impl Spend {

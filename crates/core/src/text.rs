@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
+use crate::time::hours;
+
 /// At most `limit` characters, with an ellipsis where something was cut.
 pub fn bounded(text: &str, limit: usize) -> String {
     match text.char_indices().nth(limit) {
@@ -18,9 +20,20 @@ pub fn span(duration: Duration) -> String {
     exact.split(' ').take(2).collect::<Vec<_>>().join(" ").replace("days", "d").replace("day", "d")
 }
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("give a time of at most 365d with its unit, such as 90s, 5m or 6h")]
+pub struct InvalidSpan;
+
 /// Reads `90s` or `1h 30m` in any letter case, so that `5M` is not five months.
-pub fn parse_span(text: &str) -> Result<Duration, humantime::DurationError> {
-    humantime::parse_duration(&text.trim().to_lowercase())
+/// The result is short enough to add to any clock's time.
+pub fn parse_span(text: &str) -> Result<Duration, InvalidSpan> {
+    // humantime panics on a sum at the edge of 64 bits of seconds, which this few digits cannot reach.
+    const MAX_DIGITS: usize = 11;
+    if text.bytes().filter(u8::is_ascii_digit).count() > MAX_DIGITS {
+        return Err(InvalidSpan);
+    }
+    let duration = humantime::parse_duration(&text.trim().to_lowercase()).ok();
+    duration.filter(|duration| *duration <= hours(365 * 24)).ok_or(InvalidSpan)
 }
 
 /// The candidate that `word` is most likely a slip of, if any is close.

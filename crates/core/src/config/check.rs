@@ -5,6 +5,10 @@ use std::collections::BTreeSet;
 use super::error::{Problem, require};
 use super::repos::Pattern;
 use super::{Config, Forge, ForgeKind, Pool, ScopeLevel, Stack, is_generic_label};
+use crate::spend::MAX_AMOUNT;
+
+/// Every live runner is a record that each pass reads.
+const MAX_RUNNERS: u32 = 10_000;
 
 fn made_of(text: &str, longest: usize, extra: &str) -> bool {
     (1..=longest).contains(&text.len())
@@ -31,15 +35,15 @@ pub(super) fn sections(config: &Config) -> Result<(), Problem> {
     distinct("forges", config.forges.keys())?;
     distinct("pools", config.pools.keys())?;
     require(
-        config.spend.daily_limit.is_none_or(|limit| limit > 0.0),
+        config.spend.daily_limit.is_none_or(|limit| limit > 0.0 && limit <= MAX_AMOUNT),
         "spend.daily_limit",
-        "must be above zero; to stop launching, use `muster pause`",
+        format!("must be above zero and at most {MAX_AMOUNT}; to stop launching, use `muster pause`"),
     )?;
-    require(
-        config.spend.prices.are_sane(),
-        "spend.prices",
-        "no price may be negative, and spot_share is from 0 to 1",
-    )
+    for (name, price, most) in config.spend.prices.with_maximums() {
+        let key = format!("spend.prices.{name}");
+        require((0.0..=most).contains(&price), &key, format!("must be from 0 to {most}"))?;
+    }
+    Ok(())
 }
 
 /// Resource and variable names drop case and punctuation, so names must differ by more.
@@ -138,11 +142,20 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         )?;
     }
     require(
-        pool.max_runners() > 0,
+        (1..=MAX_RUNNERS).contains(&pool.max_runners()),
         "max_runners",
-        "must be at least 1; to stop launching, use `muster pause`",
+        format!("must be at least 1 and at most {MAX_RUNNERS}; to stop launching, use `muster pause`"),
     )?;
-    require(pool.max_runners_per_repo != Some(0), "max_runners_per_repo", "must be at least 1")?;
+    require(
+        pool.max_runners_per_repo.is_none_or(|cap| (1..=MAX_RUNNERS).contains(&cap)),
+        "max_runners_per_repo",
+        format!("must be at least 1 and at most {MAX_RUNNERS}"),
+    )?;
+    require(
+        pool.runner_group_id.is_none_or(|id| (1..=u32::MAX.into()).contains(&id)),
+        "runner_group_id",
+        format!("must be from 1 to {}; it is the number in the address of the group's page", u32::MAX),
+    )?;
     require(
         pool.warm_runners <= pool.max_runners(),
         "warm_runners",
@@ -231,7 +244,11 @@ fn task(pool: &Pool) -> Result<(), Problem> {
         "applies to Fargate only; choose Spot instances in the capacity provider",
     )?;
     if let Some(provider) = &pool.capacity_provider {
-        require(made_of(provider, 255, "-_"), "capacity_provider", "give the provider's name")?;
+        require(
+            made_of(provider, 255, "-_"),
+            "capacity_provider",
+            "give the provider's name, of letters, digits, `-` and `_`",
+        )?;
         require(
             !provider.to_ascii_uppercase().starts_with("FARGATE"),
             "capacity_provider",

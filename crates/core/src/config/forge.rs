@@ -126,9 +126,9 @@ impl Forge {
             "must be from 2s to 60s",
         )?;
         require(
-            self.points_per_minute.is_none_or(|points| points >= 100),
+            self.points_per_minute.is_none_or(|points| (100..=1_000_000).contains(&points)),
             "points_per_minute",
-            "must be at least 100",
+            "must be at least 100 and at most 1000000",
         )
     }
 

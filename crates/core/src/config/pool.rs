@@ -292,6 +292,9 @@ impl Pool {
                 "Fargate offers 20GB to 200GB",
             )?;
         }
+        if self.capacity_provider.is_some() {
+            self.check_instance_sizes()?;
+        }
         let cpu = self.cpu.unwrap_or(2048);
         let wanted = Size {
             cpu,
@@ -330,6 +333,18 @@ impl Pool {
         require(self.max_memory.is_none_or(|mib| mib == needed.memory_mib), "max_memory", &instead)?;
         require(self.max_cpu.is_none_or(|cpu| cpu == needed.cpu), "max_cpu", instead)?;
         self.max_size = Some(needed);
+        Ok(())
+    }
+
+    /// Fargate has its table of sizes. On instances any size will do that ECS accepts and an instance can hold.
+    fn check_instance_sizes(&self) -> Result<(), Problem> {
+        for (key, cpu) in [("cpu", self.cpu), ("max_cpu", self.max_cpu)] {
+            let in_range = cpu.is_none_or(|units| (128..=192 * 1024).contains(&units));
+            require(in_range, key, "must be from 0.125 to 192 vCPUs")?;
+        }
+        for (key, memory) in [("memory", self.memory), ("max_memory", self.max_memory)] {
+            require(memory.is_none_or(|mib| mib <= 4096 * 1024), key, "must be from 256MB to 4096GB")?;
+        }
         Ok(())
     }
 

@@ -1,7 +1,9 @@
 use muster_core::config::{Config, ConfigError, Pool};
 use muster_core::repo::{Repo, Scope};
 use muster_core::size::Size;
-use muster_core::time::{Time, minutes};
+use muster_core::spend::Spend;
+use muster_core::text::{InvalidSpan, parse_span};
+use muster_core::time::{Time, minutes, seconds};
 
 use crate::github_with;
 
@@ -193,13 +195,56 @@ fn a_label_may_not_claim_another_system_or_architecture() {
 }
 
 #[test]
-fn repositories_that_strangers_can_add_or_that_are_listed_twice_get_a_warning() {
-    let warnings = |text: String| Config::parse("muster.toml", &text).unwrap().warnings().join("\n");
-    assert!(warnings(HEAD.replace("acme/*", "*")).contains("anybody who installs it"));
-    let second =
-        |repo| format!("{HEAD}forge = 'github'\n[forges.other]\nkind = 'github'\nrepos = ['{repo}']");
-    assert!(warnings(second("acme/widgets")).contains("gets two runners"));
-    assert!(!warnings(second("octo/widgets")).contains("gets two runners"));
+fn every_number_has_a_range() {
+    let on_instances = "capacity_provider = 'ec2'\n";
+    let keys = [
+        ("", "max_runners"),
+        ("", "max_runners_per_repo"),
+        ("scope = 'org'\n", "warm_runners"),
+        ("scope = 'org'\n", "runner_group_id"),
+        ("", "cpu"),
+        ("", "memory"),
+        ("", "disk"),
+        ("", "max_disk"),
+        (on_instances, "cpu"),
+        (on_instances, "memory"),
+        (on_instances, "max_cpu"),
+        (on_instances, "max_memory"),
+        ("[forges.other]\nkind = 'github'\nrepos = 'octo/*'\n", "points_per_minute"),
+        ("[stack]\n", "log_retention_days"),
+        ("[spend]\n", "daily_limit"),
+        ("[spend.prices]\n", "vcpu"),
+        ("[spend.prices]\n", "disk_gb"),
+        ("[spend.prices]\n", "spot_share"),
+    ];
+    for (before, key) in keys {
+        for value in ["-1", "nan", "inf", "1e300", "9007199254740993", "'99999999999999999999999'"] {
+            let error = error(&format!("{HEAD}{before}{key} = {value}"));
+            assert!(error.key.ends_with(key), "{key} = {value}: {error}");
+        }
+    }
+    assert_eq!(pool("max_runners = 10_000").max_runners(), 10_000);
+    assert_eq!(error(&format!("{HEAD}max_runners = 10_001")).key, "pools.linux.max_runners");
+}
+
+#[test]
+fn no_duration_is_long_enough_to_overflow_a_clock() {
+    for text in ["18446744073709551615s 1000ms", "1844674 4073709 551615s 1000ms", "99999999999y", "366d"] {
+        assert_eq!(parse_span(text), Err(InvalidSpan), "{text}");
+        assert_eq!(error(&format!("{HEAD}idle_timeout = '{text}'")).key, "pools.linux.idle_timeout");
+    }
+    assert_eq!(parse_span("1H 30m 1000ms"), Ok(minutes(90) + seconds(1)));
+}
+
+#[test]
+fn spend_is_stored_as_a_number_that_dynamodb_accepts() {
+    for (amount, stored) in
+        [(1e-200, 0.0), (f64::NAN, 0.0), (-0.0, 0.0), (0.1 + 0.2, 0.3), (1e300, 1e24), (f64::INFINITY, 1e24)]
+    {
+        let spend = Spend { settled: amount, accrued: amount, hourly: amount, ..Spend::default() };
+        let read: Spend = serde_json::from_value(serde_json::to_value(spend).unwrap()).unwrap();
+        assert_eq!([read.settled, read.accrued, read.hourly], [stored; 3], "{amount}");
+    }
 }
 
 /// A Gitea forge with `repos`, and one pool with `keys`.

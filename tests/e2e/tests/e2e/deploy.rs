@@ -111,3 +111,15 @@ async fn the_checkout_around_the_working_directory_comes_first_and_must_be_of_th
         .await
         .expect(2, &["holds Muster 0.0.1"]);
 }
+
+#[tokio::test]
+async fn a_time_too_long_for_a_clock_is_refused_by_every_flag() {
+    let workstation = Workstation::equipped();
+    for flag in
+        ["connect --wait", "connect --overlap", "drain --timeout", "report --since", "local --scan-interval"]
+    {
+        for time in ["18446744073709551615s1000ms", "18446744073709551615s", "400d"] {
+            workstation.run(&format!("{flag} {time}")).await.expect(2, &["give a time"]);
+        }
+    }
+}
