@@ -107,9 +107,11 @@ fn workflow(forge: &Forge, pool: &Pool) -> String {
         ForgeKind::Github => ".github",
         ForgeKind::Gitea => ".gitea",
     };
-    let repo = match forge.named_repos().next() {
+    let repo = match forge.named_repos().find(|repo| pool.lists(repo)) {
         Some(repo) => repo.to_string(),
-        None => format!("a repository of {}", forge.repos[0]),
+        None => {
+            format!("a repository of {}", pool.describe_repos().unwrap_or_else(|| forge.describe_repos()))
+        }
     };
     let private = if pool.allow_public { "" } else { " The repository must be private." };
     let lead =

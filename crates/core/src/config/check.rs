@@ -1,8 +1,9 @@
-//! Settings that cannot work, and settings that work but may surprise.
+//! Settings that cannot work.
 
 use std::collections::BTreeSet;
 
 use super::error::{Problem, require};
+use super::overlap::Overlap;
 use super::repos::Pattern;
 use super::{Config, Forge, ForgeKind, Pool, ScopeLevel, Stack, is_generic_label};
 use crate::spend::MAX_AMOUNT;
@@ -299,49 +300,25 @@ fn task(pool: &Pool) -> Result<(), Problem> {
     Ok(())
 }
 
-impl Config {
-    /// What `muster check` points out about a valid config.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for forge in self.forges.values() {
-            if self.pools_of(forge).next().is_none() {
-                warnings.push(format!("forge {} has no pool, so none of its jobs will run", forge.name));
-            }
-            let loopback = ["http://127.", "http://localhost", "http://[::1]"];
-            if forge.url.starts_with("http:") && !loopback.iter().any(|start| forge.url.starts_with(start)) {
-                warnings.push(format!(
-                    "forge {} is reached without TLS, so its token travels in clear",
-                    forge.name
-                ));
-            }
-            if forge.url == "https://github.com" && forge.owner_patterns().any(|owner| owner.contains('*')) {
-                warnings.push(format!("forge {} serves owners by wildcard, so if its App is public, anybody who installs it gets runners; name each owner in `repos`", forge.name));
-            }
-            for other in self.forges.values().filter(|other| other.name > forge.name && other.overlaps(forge))
-            {
-                warnings.push(format!("forges {} and {} list the same repositories of one server, so a job that both can serve gets two runners; list each repository once", forge.name, other.name));
-            }
-            for pool in self.pools_of(forge) {
-                if pool.scope != ScopeLevel::Repository && !pool.allow_public {
-                    warnings.push(format!("pool {} launches nothing for public repositories, but the forge may still give their jobs to its runners; use repository scope if any repository in reach is public", pool.name));
-                }
-                if (pool.task_role.is_some() || !pool.secrets.is_empty())
-                    && let Some(wildcard) = pool.served().iter().find(|pattern| pattern.as_repo().is_none())
-                {
-                    warnings.push(format!("pool {} has a task_role or secrets, which the jobs of every repository that matches the wildcard \"{wildcard}\" can use; name the repositories in the pool's `repos`", pool.name));
-                }
-                if pool.docker && pool.image.is_none() {
-                    warnings.push(format!("pool {} starts a Docker daemon, which the default image is not equipped for; set `image` to one that is (docs/docker.md)", pool.name));
-                }
-                for other in self.pools_of(forge).filter(|other| other.name > pool.name) {
-                    if let Some(label) =
-                        pool.labels.iter().find(|label| !is_generic_label(label) && other.offers(label))
-                    {
-                        warnings.push(format!("pools {} and {} overlap: a job that asks only for {label:?} can take a runner of either, which costs a spare runner; give each pool labels of its own", pool.name, other.name));
-                    }
-                }
-            }
-        }
-        warnings
+/// Pools that the same job can ask for must be interchangeable, and must belong to the same forge.
+pub(super) fn overlaps(config: &Config) -> Result<(), Problem> {
+    for overlap in config.overlaps() {
+        let Overlap { first, second, label } = overlap;
+        let cause = if first.forge != second.forge {
+            format!(
+                "forges {} and {} are the same server, so a job that asks for it would get two runners",
+                first.forge, second.forge
+            )
+        } else if first.architecture != second.architecture {
+            "the two differ in architecture, so the forge could run a job on the wrong one".into()
+        } else {
+            continue;
+        };
+        let message = format!(
+            "pool {} has the label {label:?} too, and {cause}; give each pool labels of its own, or `repos` of its own",
+            first.name
+        );
+        return Err(Problem::at("labels", message).under("pools", &second.name));
     }
+    Ok(())
 }

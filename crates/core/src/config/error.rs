@@ -74,11 +74,11 @@ impl Problem {
         let mut table = document.as_ref().map(toml::Spanned::get_ref);
         let mut offset = 0;
         for part in &self.path {
-            let Some((key, value)) =
-                table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == part))
-            else {
-                break;
-            };
+            let Some(entries) = table else { break };
+            // The names of sections are in lower case once they are resolved.
+            let exact = entries.iter().find(|(key, _)| key.get_ref() == part);
+            let in_any_case = || entries.iter().find(|(key, _)| key.get_ref().eq_ignore_ascii_case(part));
+            let Some((key, value)) = exact.or_else(in_any_case) else { break };
             offset = key.span().start;
             table = value.get_ref().as_table();
         }

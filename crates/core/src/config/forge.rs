@@ -87,11 +87,6 @@ impl Forge {
         self.list.to_string()
     }
 
-    /// Whether both list some repository of the same server.
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
-        self.url == other.url && !self.list.shared_with(&other.list).is_empty()
-    }
-
     /// The part of each pattern before its slash.
     pub fn owner_patterns(&self) -> impl Iterator<Item = &str> {
         self.repos.iter().filter_map(|pattern| Some(pattern.split_once('/')?.0))

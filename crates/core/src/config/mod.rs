@@ -3,10 +3,12 @@
 mod check;
 mod error;
 mod forge;
+mod overlap;
 mod pool;
 mod repos;
 mod schedule;
 pub(crate) mod values;
+mod warnings;
 
 use std::collections::BTreeMap;
 
@@ -125,6 +127,6 @@ impl Config {
             pool.resolve(name, &self.forges).map_err(|problem| problem.under("pools", name))?;
         }
         self.pools = self.pools.values().map(|pool| (pool.name.clone(), pool.clone())).collect();
-        Ok(())
+        check::overlaps(self)
     }
 }

@@ -202,6 +202,15 @@ impl Pool {
         self.list.shared_with(&self.forge_list)
     }
 
+    pub(super) fn shares_a_repo_with(&self, other: &Self) -> bool {
+        let lists = [&self.list, &self.forge_list, &other.list, &other.forge_list];
+        let theirs = other.served();
+        self.served()
+            .iter()
+            .flat_map(|own| theirs.iter().filter_map(|pattern| own.intersect(pattern)))
+            .any(|both| !lists.iter().any(|list| list.excludes_all(&both)))
+    }
+
     /// Every label that the pool offers: its own, then those that are true of all its runners anyway.
     pub fn runner_labels(&self) -> Vec<String> {
         self.runner_labels.clone()

@@ -130,7 +130,7 @@ impl RepoList {
         self.included.iter().filter(|pattern| !self.excludes_all(pattern))
     }
 
-    fn excludes_all(&self, pattern: &Pattern) -> bool {
+    pub fn excludes_all(&self, pattern: &Pattern) -> bool {
         self.excluded.iter().any(|exclusion| exclusion.covers(pattern))
     }
 

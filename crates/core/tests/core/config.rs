@@ -195,6 +195,59 @@ fn a_label_may_not_claim_another_system_or_architecture() {
 }
 
 #[test]
+fn an_owner_that_a_stranger_can_become_gets_a_warning_on_github_com() {
+    let warnings = |text: &str| Config::parse("muster.toml", text).unwrap().warnings().concat();
+    for repos in ["*", "*/widgets", "acme-*/*"] {
+        let text = HEAD.replace("acme/*", repos);
+        assert!(warnings(&text).contains("name each owner"), "{repos}");
+        assert_eq!(warnings(&text.replace("repos =", "url = 'https://ghe.example.com'\nrepos =")), "");
+    }
+    assert_eq!(warnings(&(HEAD.replace("acme/*", "*") + "repos = 'acme/*'")), "");
+}
+
+#[test]
+fn two_forges_may_not_both_launch_for_one_job() {
+    let with_second = |forge: &str, label: &str| {
+        let second = format!("[forges.other]\nkind = 'github'\n{forge}\n[pools.more]\nforge = 'other'");
+        Config::parse("muster.toml", &format!("{HEAD}forge = 'github'\n{second}\nlabels = '{label}'"))
+    };
+    for forge in ["repos = 'acme/widgets'", "repos = 'acme/*-api'\nurl = 'https://API.github.com/'"] {
+        assert!(with_second(forge, "Fargate").unwrap_err().message.contains("two runners"), "{forge}");
+    }
+    for (forge, label) in [
+        ("repos = 'acme/widgets'", "other"),
+        ("repos = 'octo/widgets'", "fargate"),
+        ("repos = 'acme/*'\nurl = 'https://ghe.example.com'", "fargate"),
+    ] {
+        assert_eq!(with_second(forge, label).unwrap().warnings(), [""; 0], "{forge}");
+    }
+}
+
+#[test]
+fn pools_of_different_architecture_may_not_share_a_label_for_the_same_repository() {
+    let with_arm = |x86: &str, arm: &str| {
+        Config::parse("muster.toml", &format!("{HEAD}{x86}\n[pools.Other]\narchitecture = 'arm64'\n{arm}"))
+    };
+    for arm in ["labels = 'FARGATE'", "labels = ['fargate', 'arm64', 'big']\nrepos = 'acme/widgets'"] {
+        let error = with_arm("", arm).unwrap_err();
+        assert_eq!((error.line, error.key.as_str()), (9, "pools.other.labels"));
+        assert!(error.message.contains("architecture"), "{error}");
+    }
+    assert!(with_arm("", "labels = ['self-hosted', 'linux', 'fargate-arm']").is_ok());
+    assert!(with_arm("repos = '!acme/arm'", "labels = 'fargate'\nrepos = 'acme/arm'").is_ok());
+}
+
+#[test]
+fn a_wider_scope_is_no_cause_for_a_warning_but_a_misspelt_exclusion_and_plain_http_are() {
+    let warnings = |text: String| Config::parse("muster.toml", &text).unwrap().warnings().concat();
+    assert_eq!(warnings(format!("{HEAD}scope = 'org'")), "");
+    assert!(warnings(HEAD.replace("\"acme/*\"", "'acme/*', '!acne/a'")).contains("check the spelling"));
+    let at = |url: &str| warnings(HEAD.replace("repos =", &format!("url = '{url}'\nrepos =")));
+    assert_eq!(at("http://127.0.0.1:3000") + &at("http://localhost") + &at("http://[::1]"), "");
+    assert!(at("http://localhost.example.com").contains("without TLS"));
+}
+
+#[test]
 fn every_number_has_a_range() {
     let on_instances = "capacity_provider = 'ec2'\n";
     let keys = [
