@@ -4,21 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
 use http::Method;
-use muster_core::config::{Forge, ForgeKind};
+use muster_core::config::{Config, Forge, ForgeKind};
 use muster_core::repo::{Repo, Scope};
 use muster_engine::error::{CallError, Failure};
 use muster_engine::forge::{Api, As, Gap};
 use serde_json::json;
 
 use super::check::Finding;
-use super::versions;
+use super::{fallback, versions};
 use crate::connect::app::{self, Grant, Installation, Settings};
 use crate::connect::needs::{self, Access};
 use crate::site::Site;
 use crate::terminal::some_of;
 
 pub const CALLS_AT_ONCE: usize = 4;
-/// How many of each owner's repositories are tried, besides those that the config names.
+/// How many of each owner's repositories are tried, besides those that the config names and one of each pool.
 const SAMPLE: usize = 3;
 
 /// A forge that has accepted the credentials.
@@ -46,7 +46,7 @@ pub async fn sign_in(site: &Site, api: Api) -> (Finding, Result<Reached, CallErr
     };
     let accepted = app.as_ref().map_or("the token".into(), |app| format!("the key of App {}", app.slug));
     let (found, gaps) = api.discover(None).await;
-    let repos = sample(&api.forge, found);
+    let repos = sample(&site.config, &api.forge, &found);
     (Finding::pass(format!("the forge accepts {accepted}")), Ok(Reached { api, app, repos, gaps }))
 }
 
@@ -74,7 +74,9 @@ fn new_token(site: &Site, forge: &Forge) -> String {
     format!("{} and run `{connect}`", needs::token_advice(&site.config, forge))
 }
 
-fn sample(forge: &Forge, found: BTreeSet<Repo>) -> Vec<Repo> {
+fn sample(config: &Config, forge: &Forge, found: &BTreeSet<Repo>) -> Vec<Repo> {
+    let first_of_pools: Vec<_> =
+        config.pools_of(forge).filter_map(|pool| found.iter().find(|repo| pool.lists(repo))).collect();
     let mut taken: BTreeMap<String, usize> = BTreeMap::new();
     let mut among_first = |repo: &Repo| {
         let count = taken.entry(repo.owner().into()).or_default();
@@ -82,8 +84,13 @@ fn sample(forge: &Forge, found: BTreeSet<Repo>) -> Vec<Repo> {
         *count <= SAMPLE
     };
     found
-        .into_iter()
-        .filter(|repo| among_first(repo) || forge.named_repos().any(|named| named == *repo))
+        .iter()
+        .filter(|repo| {
+            among_first(repo)
+                || first_of_pools.contains(repo)
+                || forge.named_repos().any(|named| named == **repo)
+        })
+        .cloned()
         .collect()
 }
 
@@ -130,18 +137,22 @@ impl Need {
     }
 }
 
-pub async fn permissions(site: &Site, Reached { api, app, repos, gaps }: &Reached) -> Vec<Finding> {
+pub async fn permissions(site: &Site, reached: &Reached) -> Vec<Finding> {
+    let Reached { api, app, repos, gaps } = reached;
     let forge = &api.forge;
     let (mut findings, fix) = match app {
         None => (Vec::new(), new_token(site, forge)),
         Some(app) => {
-            let finding = match app::installations(api).await {
+            let findings = match app::installations(api).await {
                 Ok((found, missing)) => {
-                    judge_app(forge, &needs::app_permissions(&site.config, forge), app, &found, &missing)
+                    let needed = needs::app_permissions(&site.config, forge);
+                    let mut findings = vec![judge_app(forge, &needed, app, &found, &missing)];
+                    findings.extend(fallback::examine(site, reached, app, &found).await);
+                    findings
                 }
-                Err(gap) => Finding::unchecked(gap),
+                Err(gap) => vec![Finding::unchecked(gap)],
             };
-            (vec![finding], format!("give the App these repositories at {}", app.installation_page(forge)))
+            (findings, format!("give the App these repositories at {}", app.installation_page(forge)))
         }
     };
     if let Some(gap) = gaps.first() {
@@ -152,14 +163,16 @@ pub async fn permissions(site: &Site, Reached { api, app, repos, gaps }: &Reache
         });
     }
     if repos.is_empty() {
-        let detail = format!("no repository in sight matches {}", forge.repos.join(", "));
+        let detail = format!("no repository in sight matches {}", forge.describe_repos());
         findings.push(Finding::fail(detail, format!("check `repos` in the config, or {fix}")));
         return findings;
     }
 
     let of_jobs: BTreeSet<_> = repos.iter().cloned().map(Scope::Repo).collect();
-    let of_runners: BTreeSet<_> =
-        site.config.pools_of(forge).flat_map(|pool| repos.iter().map(|repo| pool.scope_for(repo))).collect();
+    let pools = site.config.pools_of(forge);
+    let of_runners: BTreeSet<_> = pools
+        .flat_map(|pool| repos.iter().filter(|repo| pool.lists(repo)).map(|repo| pool.scope_for(repo)))
+        .collect();
     let wanted =
         [(Need::ReadJobs, &of_jobs), (Need::ListRunners, &of_runners), (Need::ChangeRunners, &of_runners)];
     for (need, scopes) in wanted.into_iter().filter(|(_, scopes)| !scopes.is_empty()) {

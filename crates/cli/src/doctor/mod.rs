@@ -2,6 +2,7 @@
 
 mod access;
 mod check;
+mod fallback;
 mod functions;
 mod images;
 mod network;

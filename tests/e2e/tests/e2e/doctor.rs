@@ -339,3 +339,28 @@ async fn webhooks_that_never_come_stay_a_warning_after_a_scan_that_finds_nothing
     stack.scan().await;
     stack.doctor().await.expect("deliveries", "warn", &["none has come since"]);
 }
+
+#[tokio::test]
+async fn an_app_needs_to_administer_repositories_only_where_its_runner_group_admits_public_ones() {
+    let github = GithubSite::with_repos(&[REPO]);
+    let stack = deploy(&github, "repos = ['acme/*']", "scope = 'organization'");
+    github.add_app("acme", &stack.webhook_url("github"));
+    let mut permissions =
+        json!({"actions": "read", "metadata": "read", "organization_self_hosted_runners": "write"});
+    let grant = |permissions: &serde_json::Value| {
+        github.edit(|settings| {
+            settings.app = json!({"permissions": permissions});
+            settings.installation = json!({"permissions": permissions});
+        });
+    };
+    grant(&permissions);
+    github.forge.with(|forge, _| forge.settings.group_admits_public = false);
+    connect_app(&stack, "").await.expect(0, &[]);
+    assert!(!stack.doctor().await.with_outcome("warn").contains(&"permissions"));
+
+    github.forge.with(|forge, _| forge.settings.group_admits_public = true);
+    stack.doctor().await.expect("permissions", "warn", &["admits public", "administration: write"]);
+    permissions["administration"] = json!("write");
+    grant(&permissions);
+    assert!(!stack.doctor().await.with_outcome("warn").contains(&"permissions"));
+}
