@@ -113,7 +113,12 @@ impl Rig {
     fn function(&self, programs: &Programs, name: &str, timeout: Duration) -> Result<lambda::Config> {
         let program = std::path::absolute(programs.functions.join(name).join("bootstrap"))?;
         let environment = self.environment.clone();
-        Ok(lambda::Config { environment, timeout, concurrency: 1000, ..lambda::Config::new(name, program) })
+        Ok(lambda::Config {
+            environment,
+            timeout,
+            slots: lambda::Slots::new(1000),
+            ..lambda::Config::new(name, program)
+        })
     }
 
     /// Starts a run, and returns API Gateway's event for each of its jobs' `queued` webhooks.

@@ -22,6 +22,8 @@ use muster_sandbox::aws::{Aws, REGION};
 use muster_sandbox::serve::Server;
 use serde_json::{Value, json};
 
+const ACCOUNT_SETTINGS: &str = "lambda:GetAccountSettings";
+
 type Variables = BTreeMap<String, String>;
 type Handler = Arc<dyn Fn(Value) -> BoxFuture<'static, Result<Value, Failure>> + Send + Sync>;
 
@@ -31,6 +33,8 @@ pub struct Contents {
     /// Each stack's outputs.
     pub stacks: BTreeMap<String, Variables>,
     pub functions: BTreeMap<String, Function>,
+    /// Lambda's concurrent executions that no function has reserved.
+    pub lambda_slots: u32,
     /// Fargate's, by quota code.
     pub quotas: BTreeMap<String, f64>,
     pub subnets: BTreeMap<String, Subnet>,
@@ -87,11 +91,11 @@ struct Shared {
 }
 
 impl AwsAccount {
-    /// A new account: no stack, and 6 vCPUs of each kind.
+    /// No stack, 6 vCPUs of each kind, and Lambda's usual 1,000 concurrent executions.
     pub fn in_front_of(aws: &Aws) -> Self {
         let quotas = ["L-3032A538", "L-36FBB829"].map(|code| (code.into(), 6.0)).into();
         let shared = Arc::new(Shared {
-            contents: Mutex::new(Contents { quotas, ..Contents::default() }),
+            contents: Mutex::new(Contents { quotas, lambda_slots: 1000, ..Contents::default() }),
             sandbox: aws.url(),
             http: reqwest::Client::builder().no_proxy().build().unwrap(),
         });
@@ -175,10 +179,18 @@ impl Shared {
         let (name, action) = match (head.method.as_str(), path.split_once('/')) {
             ("POST", Some((name, "invocations"))) => (name, "lambda:InvokeFunction"),
             ("GET", Some((name, "configuration"))) => (name, "lambda:GetFunctionConfiguration"),
+            ("GET", None) if head.uri.path().starts_with("/2016-08-19/account-settings") => {
+                ("", ACCOUNT_SETTINGS)
+            }
             _ => return refuse(StatusCode::NOT_FOUND, "UnknownOperationException", path.into()),
         };
         if let Some(denial) = self.contents().denial(action) {
             return refuse(StatusCode::FORBIDDEN, "AccessDeniedException", denial);
+        }
+        if action == ACCOUNT_SETTINGS {
+            let slots = self.contents().lambda_slots;
+            let limit = json!({"ConcurrentExecutions": slots, "UnreservedConcurrentExecutions": slots});
+            return axum::Json(json!({"AccountLimit": limit})).into_response();
         }
         let found = self.contents().functions.get(name).map(|f| (f.variables.clone(), f.handler.clone()));
         let Some((variables, handler)) = found else {
@@ -197,6 +209,13 @@ impl Shared {
         let error = match handler(payload).await {
             Ok(result) => return axum::Json(result).into_response(),
             Err(Failure::Error(error)) => error,
+            Err(throttled @ Failure::Throttled) => {
+                return refuse(
+                    StatusCode::TOO_MANY_REQUESTS,
+                    "TooManyRequestsException",
+                    throttled.to_string(),
+                );
+            }
             Err(other) => json!({"errorType": "Runtime.ExitError", "errorMessage": other.to_string()}),
         };
         ([("x-amz-function-error", "Unhandled")], axum::Json(error)).into_response()

@@ -2,6 +2,7 @@
 
 mod access;
 mod check;
+mod concurrency;
 mod fallback;
 mod functions;
 mod images;
@@ -60,9 +61,10 @@ pub async fn examine(site: &Site, forges: &[Forge], connected_at: Option<Time>) 
     let (secrets, reports) = tokio::join!(site.secrets(), functions::Reports::gather(site));
     let connected_at = connected_at.or_else(|| secrets.as_ref().ok().and_then(|(_, written_at)| *written_at));
     let secrets = secrets.map(|(secrets, _)| secrets).map_err(|error| format!("{error:#}"));
-    let (tasks, quotas, network) = tokio::join!(
+    let (tasks, quotas, concurrency, network) = tokio::join!(
         images::recent_tasks(site),
         quota::examine(site, aws),
+        concurrency::examine(site, aws.region()),
         network::examine(site, aws, &reports.resources),
     );
 
@@ -79,7 +81,7 @@ pub async fn examine(site: &Site, forges: &[Forge], connected_at: Option<Time>) 
         }
         checks
     });
-    let of_stack = reports.about_stack(site).into_iter().chain(quotas).chain(network);
+    let of_stack = reports.about_stack(site).into_iter().chain(quotas).chain([concurrency]).chain(network);
     Report::new(of_stack.chain(join_all(each_forge).await.into_iter().flatten()).collect())
 }
 

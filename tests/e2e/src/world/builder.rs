@@ -9,6 +9,7 @@ use muster_engine::aws::Resources;
 use muster_engine::secrets::ForgeSecrets;
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::host::TaskHost;
+use muster_sandbox::aws::lambda::Slots;
 use muster_sandbox::forge::{Forge, ForgeServer, Kind};
 use muster_stack::Bundle;
 use tokio::task::JoinSet;
@@ -31,6 +32,7 @@ pub struct Builder {
     aws: Option<Aws>,
     /// `None` runs the built binaries.
     instances: Option<usize>,
+    lambda_slots: Slots,
     forge_timeout: Duration,
 }
 
@@ -49,6 +51,7 @@ impl Builder {
             webhooks: Webhooks::Deliver,
             aws: None,
             instances: Some(1),
+            lambda_slots: Slots::default(),
             forge_timeout: Deployment::FORGE_TIMEOUT,
         }
     }
@@ -113,6 +116,11 @@ impl Builder {
         Self { instances: None, ..self }
     }
 
+    /// The concurrent executions that the built functions share, in place of a new account's ten.
+    pub fn lambda_slots(self, count: usize) -> Self {
+        Self { lambda_slots: Slots::new(count), ..self }
+    }
+
     /// For one try of a call to the forge. The built functions keep their own.
     pub fn forge_timeout(self, forge_timeout: Duration) -> Self {
         Self { forge_timeout, ..self }
@@ -138,7 +146,7 @@ impl Builder {
 
         let functions = Arc::new(match self.instances {
             Some(count) => Functions::in_process(&aws, &resources, &path, count),
-            None => Functions::built(&aws, &stack),
+            None => Functions::built(&aws, &stack, &self.lambda_slots),
         });
         let post = Arc::new(Post::new(forge.clone(), self.webhooks));
         let mut background = JoinSet::new();

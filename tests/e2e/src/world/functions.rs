@@ -12,7 +12,7 @@ use muster::embedded::{self, Embedded};
 use muster_engine::aws::Resources;
 use muster_engine::transport::Network;
 use muster_sandbox::aws::Aws;
-use muster_sandbox::aws::lambda::{Encoding, Function, Gateway};
+use muster_sandbox::aws::lambda::{self, Encoding, Function, Gateway, Slots};
 use muster_sandbox::forge::Delivery;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -89,11 +89,11 @@ impl Functions {
         })))
     }
 
-    pub(super) fn built(aws: &Aws, stack: &Stack) -> Self {
+    pub(super) fn built(aws: &Aws, stack: &Stack, slots: &Slots) -> Self {
         let function = |id, name| {
             let mut config = stack.function(id, &binaries::function(name), aws);
             config.environment.insert("MUSTER_LOG".into(), "debug".into());
-            Function::new(config).unwrap()
+            Function::new(lambda::Config { slots: slots.clone(), ..config }).unwrap()
         };
         Self::new(Hosting::Built {
             webhook: function(WEBHOOK, "muster-webhook"),
@@ -174,7 +174,7 @@ impl Functions {
         if let Hosting::Built { reconciler, invocations, .. } = &self.hosting {
             let reconciler = reconciler.clone();
             lock(invocations).spawn(async move {
-                reconciler.invoke(&event).await;
+                reconciler.invoke_when_free(&event).await;
                 answer.send(()).ok();
             });
         }

@@ -81,7 +81,7 @@ async fn every_check_passes_once_a_job_has_run_and_none_that_needs_one_before() 
     let ran = stack.run("doctor").await;
     ran.expect(
         0,
-        &["17 passed, 0 warnings, 0 failed.", "version 2.336.0", "the expected sha256:aaa", "Server 3.17.0"],
+        &["18 passed, 0 warnings, 0 failed.", "version 2.336.0", "the expected sha256:aaa", "Server 3.17.0"],
     );
     assert!(ran.text.lines().all(|line| line.len() <= 80 && !line.contains('\x1b')), "{}", ran.text);
     assert_eq!(github.forge.with(|forge, _| forge.runners().count()), 1, "probing registers no runner");
@@ -319,6 +319,7 @@ async fn a_check_that_cannot_be_made_never_passes() {
         "ec2:DescribeRouteTables",
         "ecs:DescribeTaskDefinition",
         "logs:DescribeLogStreams",
+        "lambda:GetAccountSettings",
     ];
     stack.account.edit(|account| account.denied = denied.into());
     let no_secret = Fault::reply(StatusCode::BAD_REQUEST, &[], r#"{"__type": "AccessDeniedException"}"#);
@@ -326,7 +327,7 @@ async fn a_check_that_cannot_be_made_never_passes() {
     let checks = stack.doctor().await;
     assert_eq!(checks.with_outcome("pass"), [""; 0]);
     checks.expect("version", "fail", &["the reconciler failed", "/muster/muster/reconciler"]);
-    for (name, action) in ["quota", "network", "image", "runner"].into_iter().zip(denied) {
+    for (name, action) in ["quota", "network", "image", "runner", "concurrency"].into_iter().zip(denied) {
         checks.expect(name, "unchecked", &[action]);
     }
 }
@@ -338,6 +339,17 @@ async fn webhooks_that_never_come_stay_a_warning_after_a_scan_that_finds_nothing
     stack.scan_until_launch().await;
     stack.scan().await;
     stack.doctor().await.expect("deliveries", "warn", &["none has come since"]);
+}
+
+#[tokio::test]
+async fn an_account_with_few_lambda_slots_is_told_what_that_costs_and_how_to_get_more() {
+    let (_github, stack) = connected_by_token("").await;
+    for (slots, outcome, says) in
+        [(10, "warn", "wait for a scan"), (0, "fail", "L-B99A9384"), (100, "pass", "100")]
+    {
+        stack.account.edit(|account| account.lambda_slots = slots);
+        stack.doctor().await.expect("concurrency", outcome, &[says]);
+    }
 }
 
 #[tokio::test]

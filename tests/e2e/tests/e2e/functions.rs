@@ -13,7 +13,8 @@ use serde_json::Value;
 use crate::intake::undelivered_job;
 
 async fn runs_53_jobs_by_webhook_alone(world: Builder) {
-    let world = world.built_functions().pool("max_runners = 60").start();
+    // The fewest of which `muster doctor` does not warn.
+    let world = world.built_functions().lambda_slots(100).pool("max_runners = 60").start();
     world.push_matrix(53);
     assert_eq!(world.finished().await, Tally::clean(53));
     assert!(world.logged("scanned").is_empty());
@@ -142,4 +143,25 @@ async fn each_sample_event_gets_the_reply_that_the_readme_promises() {
         assert_eq!(&reply, promised, "{file}");
     }
     world.until("the queued job's runner is launched", |world| world.tasks().len() == 1).await;
+}
+
+#[tokio::test]
+async fn a_delivery_that_finds_no_lambda_slot_is_lost_and_a_scan_finds_its_job() {
+    let world = World::github().built_functions().pool("max_runners = 20").start();
+    // Each instance answers, and then holds its slot while it waits for the lease.
+    world.aws.faults().inject("dynamodb:UpdateItem forge lease", usize::MAX, Fault::Hang);
+    let mut jobs = 0;
+    loop {
+        jobs += 1;
+        assert!(jobs <= 100, "no delivery was refused");
+        if world.functions.deliver(&undelivered_job(&world)).await.is_none() {
+            break;
+        }
+    }
+    assert_eq!(world.functions.lambdas().0.cold_starts(), 10);
+
+    world.crash();
+    world.aws.faults().clear();
+    world.scan().await;
+    assert_eq!(world.finished().await, Tally::clean(jobs));
 }

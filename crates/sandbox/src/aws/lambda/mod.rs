@@ -31,8 +31,8 @@ pub struct Config {
     /// Beside `PATH`, `HOME` and the variables that Lambda sets.
     pub environment: BTreeMap<String, String>,
     pub timeout: Duration,
-    /// The most instances at once. Further invocations wait, where Lambda would throttle them.
-    pub concurrency: usize,
+    /// Give the functions of one account clones of the same.
+    pub slots: Slots,
     /// Told to the function, and not enforced.
     pub memory_mb: u32,
 }
@@ -45,9 +45,26 @@ impl Config {
             arguments: Vec::new(),
             environment: BTreeMap::new(),
             timeout: Duration::from_secs(30),
-            concurrency: 10,
+            slots: Slots::default(),
             memory_mb: 128,
         }
+    }
+}
+
+/// An account's limit on concurrent executions. An instance holds a slot until it asks for its next event.
+#[derive(Clone, Debug)]
+pub struct Slots(Arc<Semaphore>);
+
+impl Slots {
+    pub fn new(count: usize) -> Self {
+        Self(Arc::new(Semaphore::new(count)))
+    }
+}
+
+/// What a new account has.
+impl Default for Slots {
+    fn default() -> Self {
+        Self::new(10)
     }
 }
 
@@ -66,6 +83,8 @@ pub enum Failure {
     TimedOut,
     Exited(i32),
     Killed,
+    /// Every slot of the account was taken. Lambda answers 429, and the function never sees the event.
+    Throttled,
     /// The invocation could not be carried out, for this reason.
     Refused(String),
 }
@@ -77,6 +96,7 @@ impl std::fmt::Display for Failure {
             Self::TimedOut => write!(f, "the function timed out"),
             Self::Exited(code) => write!(f, "the function exited with code {code}"),
             Self::Killed => write!(f, "the function was killed"),
+            Self::Throttled => write!(f, "Rate Exceeded."),
             Self::Refused(reason) => f.write_str(reason),
         }
     }
@@ -91,7 +111,6 @@ struct Fleet {
     config: Config,
     directory: TempDir,
     log: File,
-    places: Arc<Semaphore>,
     frozen: Mutex<Vec<Instance>>,
     busy: watch::Sender<usize>,
     kill: watch::Sender<()>,
@@ -105,7 +124,6 @@ impl Function {
         let directory = tempfile::tempdir().context("could not create the function's directory")?;
         let log = File::options().create(true).append(true).open(directory.path().join(LOG));
         Ok(Self(Arc::new(Fleet {
-            places: Arc::new(Semaphore::new(config.concurrency)),
             config,
             directory,
             log: log.context("could not create the function's log")?,
@@ -117,13 +135,25 @@ impl Function {
         })))
     }
 
+    /// A synchronous invocation, as API Gateway makes: with no slot free it is refused.
     /// Returns once the function has answered. Its instance stays busy until it asks for the next event.
     pub async fn invoke(&self, payload: &Value) -> Invocation {
+        match Turn::take(&self.0) {
+            Some(turn) => self.run(turn, payload).await,
+            None => failed(Failure::Throttled),
+        }
+    }
+
+    /// An asynchronous invocation, as EventBridge makes: Lambda keeps the event until a slot is free.
+    pub async fn invoke_when_free(&self, payload: &Value) -> Invocation {
+        self.run(Turn::wait(&self.0).await, payload).await
+    }
+
+    async fn run(&self, turn: Turn, payload: &Value) -> Invocation {
         let payload = Bytes::from(payload.to_string());
         if payload.len() > MAX_PAYLOAD {
             return refused("the payload is larger than 6 MB".into());
         }
-        let turn = Turn::wait(&self.0).await;
         let started = Instant::now();
         let (instance, cold_start) = match self.0.instance() {
             Ok(found) => found,
@@ -177,7 +207,11 @@ impl Drop for Function {
 }
 
 fn refused(reason: String) -> Invocation {
-    Invocation { result: Err(Failure::Refused(reason)), elapsed: Duration::ZERO, cold_start: false }
+    failed(Failure::Refused(reason))
+}
+
+fn failed(failure: Failure) -> Invocation {
+    Invocation { result: Err(failure), elapsed: Duration::ZERO, cold_start: false }
 }
 
 impl Fleet {
@@ -196,14 +230,23 @@ impl Fleet {
 struct Turn {
     fleet: Arc<Fleet>,
     killed: watch::Receiver<()>,
-    place: Option<OwnedSemaphorePermit>,
+    slot: Option<OwnedSemaphorePermit>,
 }
 
 impl Turn {
-    async fn wait(fleet: &Arc<Fleet>) -> Self {
+    fn new(fleet: &Arc<Fleet>, slot: Option<OwnedSemaphorePermit>) -> Self {
         fleet.busy.send_modify(|busy| *busy += 1);
-        let mut turn = Self { fleet: fleet.clone(), killed: fleet.kill.subscribe(), place: None };
-        turn.place = fleet.places.clone().acquire_owned().await.ok();
+        Self { fleet: fleet.clone(), killed: fleet.kill.subscribe(), slot }
+    }
+
+    fn take(fleet: &Arc<Fleet>) -> Option<Self> {
+        let slot = fleet.config.slots.0.clone().try_acquire_owned().ok()?;
+        Some(Self::new(fleet, Some(slot)))
+    }
+
+    async fn wait(fleet: &Arc<Fleet>) -> Self {
+        let mut turn = Self::new(fleet, None);
+        turn.slot = fleet.config.slots.0.clone().acquire_owned().await.ok();
         turn.killed.mark_unchanged();
         turn
     }
@@ -227,6 +270,8 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        // The slot goes first, so that whoever waits for idleness finds it free.
+        self.slot = None;
         self.fleet.busy.send_modify(|busy| *busy -= 1);
     }
 }

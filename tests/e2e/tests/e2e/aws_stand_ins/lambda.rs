@@ -1,6 +1,7 @@
 use std::time::Duration;
 
-use muster_sandbox::aws::lambda::{Config, Encoding, Failure, Function, Gateway};
+use futures::FutureExt;
+use muster_sandbox::aws::lambda::{Config, Encoding, Failure, Function, Gateway, Slots};
 use serde_json::json;
 
 use super::until_dead;
@@ -28,9 +29,9 @@ fn function(change: impl FnOnce(&mut Config)) -> Function {
 
 #[tokio::test]
 async fn an_instance_is_reused_once_it_asks_for_the_next_event() {
-    let function = function(|config| config.concurrency = 1);
+    let function = function(|config| config.slots = Slots::new(1));
     let first = function.invoke(&json!("answer; echo afterwards")).await;
-    let second = function.invoke(&json!("answer error")).await;
+    let second = function.invoke_when_free(&json!("answer error")).await;
 
     assert_eq!((first.cold_start, second.cold_start), (true, false));
     assert_eq!(second.result, Err(Failure::Error(first.result.unwrap())));
@@ -51,6 +52,21 @@ async fn an_instance_that_works_on_after_answering_is_busy_until_killed() {
     until_dead(&busy.to_string()).await;
     until_dead(&other.to_string()).await;
     assert!(function.invoke(&json!("answer")).await.cold_start);
+}
+
+#[tokio::test]
+async fn with_the_accounts_slots_taken_a_request_is_refused_and_an_event_is_kept() {
+    let slots = Slots::new(1);
+    let [one, other] = [(); 2].map(|()| function(|config| config.slots = slots.clone()));
+    let answer = json!("answer");
+    one.invoke(&json!("answer; sleep 600")).await.result.unwrap();
+    assert_eq!(other.invoke(&answer).await.result, Err(Failure::Throttled));
+
+    let mut event = Box::pin(other.invoke_when_free(&answer));
+    assert!((&mut event).now_or_never().is_none());
+    assert_eq!(other.cold_starts(), 0);
+    one.kill_all();
+    event.await.result.unwrap();
 }
 
 #[tokio::test]
