@@ -152,6 +152,11 @@ impl RunTask {
             "startedBy must be at most 128 letters, numbers, hyphens, underscores and forward slashes.",
         )?;
         require(self.group.as_ref().is_none_or(|group| group.len() <= 255), "group is longer than 255.")?;
+        // ECS checks the text before a colon. This is the only prefix that it is known to refuse.
+        require(
+            !self.group.as_ref().is_some_and(|group| group.starts_with("service:")),
+            "Invalid namespace for group.",
+        )?;
         require(self.count.is_none_or(|count| (1..=10).contains(&count)), "count must be between 1 and 10.")?;
         require(
             raw["overrides"].to_string().chars().count() <= MAX_OVERRIDES,

@@ -102,6 +102,7 @@ async fn run_task_refuses_what_ecs_refuses() {
         (ecs.run_with(runner().command("x".repeat(8150))), "8192"),
         (ecs.run_with(runner().name("other")), "not a container"),
         (ecs.run().started_by("muster:prod"), "startedBy"),
+        (ecs.run().group("service:runner"), "namespace for group"),
         (ecs.run().client_token("x".repeat(65)), "clientToken"),
         (ecs.run().tags(tag("build (1, 2)")), "invalid characters"),
         (ecs.run_on("FARGATE_SPOT", 1).launch_type(LaunchType::Fargate), "both"),
