@@ -1,9 +1,9 @@
 //! `muster local`.
 
+mod handover;
 mod secrets;
 mod state;
 
-use std::io::{IsTerminal, stderr, stdin};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,8 +26,10 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::util::SubscriberInitExt;
 
+use self::handover::Handover;
 use self::state::State;
 use crate::config_file;
+use crate::connect::random_secret;
 use crate::embedded::{self, Embedded};
 
 /// The start script gives GitHub's runner 25 seconds to cancel its job.
@@ -63,20 +65,21 @@ fn scan_interval(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
+    let handover = Handover::obtain()?;
     let bundle = config_file::read_bundle(&args.config)?;
     let (network, certificates) = (config_file::network(&bundle)?, bundle.certificates);
     let config = Arc::new(for_this_machine(bundle.config, args.scan_interval));
-    let secrets = secrets::read(&config, |name| std::env::var(name).ok())?;
+    let secrets = secrets::read(&config, |name| handover.variable(name))?;
 
     let state = State::open(&args.config)?;
     let listener = TcpListener::bind(&args.listen).await.with_context(|| {
         format!("cannot listen on {}; give --listen a free address, such as 127.0.0.1:8081", args.listen)
     })?;
-    let mut signals = Signals::new()?;
+    let mut signals = Signals::new(handover.has_terminal)?;
 
     muster_engine::logging::subscriber(std::io::stdout).init();
     warnings(&config).for_each(|warning| tracing::warn!("{warning}"));
-    let aws = Aws::start(ProcessHost::new(&state.task_logs));
+    let aws = Aws::start_private(ProcessHost::new(&state.task_logs), random_secret()?.expose());
     let deployment = Deployment {
         runner_logs: Some(RunnerLogs::Directory(state.task_logs.clone())),
         ..Deployment::new(&state.deployment, &config.stack.name)
@@ -87,7 +90,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let address = listener.local_addr()?;
     let routes = config.forges.keys().map(|forge| format!("http://{address}/webhook/{forge}"));
     let webhooks = routes.collect::<Vec<_>>().join(" ");
-    tracing::info!(%address, webhooks, task_logs = %state.task_logs.display(), "listening");
+    let task_logs = state.task_logs.display();
+    tracing::info!(%address, webhooks, %task_logs, embedded_aws = aws.url(), "listening");
     let service = muster.router().into_make_service_with_connect_info::<SocketAddr>();
     tokio::spawn(axum::serve(listener, service).into_future());
     tokio::select! {
@@ -157,11 +161,11 @@ async fn wind_down(muster: &Embedded, aws: &Aws, config: &Arc<Config>, resources
 struct Signals(Vec<Signal>);
 
 impl Signals {
-    fn new() -> std::io::Result<Self> {
+    fn new(has_terminal: bool) -> std::io::Result<Self> {
         let mut signals = vec![signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
         // With no terminal, as under `nohup`, a hang-up is caught and means nothing.
         let hang_up = signal(SignalKind::hangup())?;
-        signals.extend((stdin().is_terminal() || stderr().is_terminal()).then_some(hang_up));
+        signals.extend(has_terminal.then_some(hang_up));
         Ok(Self(signals))
     }
 

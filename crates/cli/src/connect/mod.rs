@@ -131,7 +131,7 @@ fn workflow(forge: &Forge, pool: &Pool) -> String {
 }
 
 /// 256 random bits, in hex.
-fn random_secret() -> Result<Secret> {
+pub(crate) fn random_secret() -> Result<Secret> {
     let mut bytes = [0; 32];
     aws_lc_rs::rand::fill(&mut bytes).ok().context("the system gave no random numbers")?;
     Ok(hex::encode(bytes).into())

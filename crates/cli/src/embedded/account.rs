@@ -30,7 +30,7 @@ pub fn deploy(
     network: Network,
 ) -> Result<(Embedded, Resources)> {
     let resources = create_stack(aws, config, certificates, deployment)?;
-    // The secrets stay out of the sandbox, which answers any process on this machine, a job included.
+    // The secrets never change during a run, so they need no store.
     let parts = Parts { secrets: Arc::new(secrets), ..resources.parts(config, &sdk(aws), network) };
     let muster = Embedded::new([Engine::new(config.clone(), resources.deployment.clone(), parts)]);
     let target = muster.clone();
@@ -81,7 +81,8 @@ pub fn engine(aws: &Aws, config: &Arc<Config>, resources: &Resources, network: N
 
 /// Takes nothing from the user's AWS or proxy settings, so no call can leave this machine.
 pub fn sdk(aws: &Aws) -> SdkConfig {
-    let credentials = Credentials::new("embedded", "sandbox", None, None, "sandbox");
+    let key_id = aws.private_key_id().unwrap_or("embedded");
+    let credentials = Credentials::new(key_id, "sandbox", None, None, "sandbox");
     SdkConfig::builder()
         .behavior_version(BehaviorVersion::latest())
         .region(Region::new(REGION))

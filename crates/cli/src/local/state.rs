@@ -1,7 +1,8 @@
 //! What outlives a run: the deployment's identity, and the tasks' logs.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -29,7 +30,8 @@ impl State {
         };
 
         let task_logs = directory.join("tasks");
-        fs::create_dir_all(&task_logs).with_context(unusable)?;
+        // The logs hold whatever the jobs print.
+        DirBuilder::new().recursive(true).mode(0o700).create(&task_logs).with_context(unusable)?;
         let file = File::options().read(true).append(true).create(true).open(directory.join("deployment"));
         let mut file = file.with_context(unusable)?;
         match file.try_lock() {

@@ -12,6 +12,7 @@ use http::request::Parts;
 use http::{HeaderValue, StatusCode};
 use jiff::Timestamp;
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 use super::dynamodb::DynamoDb;
 use super::ecs::Ecs;
@@ -59,10 +60,12 @@ pub(super) struct Endpoint {
     pub faults: Faults,
     pub latency: Mutex<HashMap<Service, Duration>>,
     pub calls: Mutex<Option<Vec<Call>>>,
+    /// If set, every other caller is refused.
+    pub private_key_id: Option<String>,
 }
 
 impl Endpoint {
-    pub fn new(host: Arc<dyn TaskHost>) -> Self {
+    pub fn new(host: Arc<dyn TaskHost>, private_key_id: Option<String>) -> Self {
         let s3 = Arc::<S3>::default();
         Self {
             dynamodb: Arc::new(DynamoDb::new()),
@@ -72,6 +75,7 @@ impl Endpoint {
             faults: Faults::default(),
             latency: Mutex::default(),
             calls: Mutex::default(),
+            private_key_id,
         }
     }
 
@@ -82,6 +86,10 @@ impl Endpoint {
     async fn answer(&self, head: Parts, body: Bytes, request_id: &str) -> Response {
         let target = header(&head, "x-amz-target");
         let Some(caller) = caller(&head) else { return unsigned(target.is_some()).map(Into::into) };
+        // Digests are compared, so that the time taken tells nothing of the key.
+        if self.private_key_id.as_ref().is_some_and(|key| Sha256::digest(key) != Sha256::digest(caller)) {
+            return unknown_caller(target.is_some()).map(Into::into);
+        }
         let routed = match target {
             Some(target) => self.route_json(target, &body),
             None => Ok(self.route_s3(&head, body.clone())),
@@ -161,5 +169,18 @@ fn unsigned(json: bool) -> http::Response<Bytes> {
         ApiError::new("MissingAuthenticationTokenException", "Missing Authentication Token").into_response()
     } else {
         s3::error(StatusCode::FORBIDDEN, "AccessDenied", "Access Denied")
+    }
+}
+
+fn unknown_caller(json: bool) -> http::Response<Bytes> {
+    if json {
+        ApiError::new("UnrecognizedClientException", "The security token included in the request is invalid.")
+            .into_response()
+    } else {
+        s3::error(
+            StatusCode::FORBIDDEN,
+            "InvalidAccessKeyId",
+            "The access key id does not exist in our records.",
+        )
     }
 }

@@ -41,8 +41,23 @@ pub struct Aws {
 impl Aws {
     /// Start on a free loopback port, with `host` running the ECS tasks. Needs a Tokio runtime.
     pub fn start(host: impl TaskHost) -> Self {
-        let endpoint = Arc::new(Endpoint::new(Arc::new(host)));
+        Self::serve(Endpoint::new(Arc::new(host), None))
+    }
+
+    /// Like [`start`](Self::start), for an account that holds real credentials. Any process on the machine can
+    /// reach a loopback port, so this one answers only requests that are signed with `access_key_id`.
+    pub fn start_private(host: impl TaskHost, access_key_id: &str) -> Self {
+        Self::serve(Endpoint::new(Arc::new(host), Some(access_key_id.to_owned())))
+    }
+
+    fn serve(endpoint: Endpoint) -> Self {
+        let endpoint = Arc::new(endpoint);
         Self { server: Server::start(endpoint.clone().router()), endpoint }
+    }
+
+    /// The one access key id that a private account answers to.
+    pub fn private_key_id(&self) -> Option<&str> {
+        self.endpoint.private_key_id.as_deref()
     }
 
     pub fn url(&self) -> String {

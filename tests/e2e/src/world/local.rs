@@ -75,6 +75,10 @@ impl Local {
         self.address = listening.await.expect("muster local listens")["address"].as_str().unwrap().into();
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().expect("it is running").id()
+    }
+
     /// As `--local` takes it.
     pub fn address(&self) -> &str {
         &self.address

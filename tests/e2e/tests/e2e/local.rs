@@ -194,3 +194,44 @@ async fn what_a_killed_run_left_is_removed_by_the_next_and_by_nobody_else() {
     ours.start().await;
     eventually(async || (registrations(&forge) == 0).then_some(())).await.expect("its removal");
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn musters_own_environment_shows_no_secret_and_its_process_stays_the_same() {
+    let forge = forge_with_a_job(Kind::Gitea);
+    let mut local = local_for(&forge, "");
+    local.command.env("GITEA_TOKEN", TOKEN).env("GREETING", "hello");
+    local.start().await;
+    until_job_is(JobState::Done(Conclusion::Success), &forge).await;
+
+    match fs::read_to_string(format!("/proc/{}/environ", local.pid())) {
+        // Only root may read it at all.
+        Ok(environment) => {
+            assert!(environment.contains("GREETING=hello"), "{environment}");
+            assert!(!environment.contains(TOKEN) && !environment.contains(WEBHOOK_SECRET), "{environment}");
+        }
+        Err(error) => assert_eq!(error.kind(), std::io::ErrorKind::PermissionDenied),
+    }
+}
+
+#[tokio::test]
+async fn its_aws_stand_ins_answer_no_other_process() {
+    let forge = forge_with_a_job(Kind::Gitea);
+    let mut local = local_for(&forge, "");
+    local.start().await;
+    until_job_is(JobState::Done(Conclusion::Success), &forge).await;
+
+    let url = local.logged("listening")[0]["embedded_aws"].as_str().unwrap().to_owned();
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let call = |target: &str| client.post(&url).header("x-amz-target", target).body("{}");
+    for (request, refusal) in [
+        (client.get(format!("{url}/muster?list-type=2")), "InvalidAccessKeyId"),
+        (call("DynamoDB_20120810.Query"), "UnrecognizedClientException"),
+        (call("AmazonEC2ContainerServiceV20141113.RunTask"), "UnrecognizedClientException"),
+    ] {
+        let signature =
+            "AWS4-HMAC-SHA256 Credential=embedded/20270104/us-east-1/s3/aws4_request, Signature=0";
+        let reply = request.header("authorization", signature).send().await.unwrap().text().await.unwrap();
+        assert!(reply.contains(refusal), "{reply}");
+    }
+}
