@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::needs;
+use crate::doctor::version_numbers;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Hook {
@@ -126,6 +127,20 @@ pub fn path(place: &Scope) -> String {
 pub async fn list(api: &Api, place: &Scope) -> Result<Vec<Hook>, Gap> {
     api.list(&path(place), As::Owner(place), None).await.complete()
 }
+
+/// Whether the forge hides a hook's authorization header, so that a repair cannot send it back and clears it.
+/// Gitea does from 1.27. If its version cannot be read, it may.
+pub async fn hides_authorization(api: &Api) -> bool {
+    if api.forge.kind != ForgeKind::Gitea {
+        return false;
+    }
+    let reply = api.get::<Value>("/version", As::Owner(&Scope::Instance)).await.unwrap_or_default();
+    reply["version"].as_str().and_then(version_numbers).is_none_or(|version| version >= [1, 27, 0])
+}
+
+/// What to tell whoever is about to repair a hook on a forge that [`hides_authorization`].
+pub const AUTHORIZATION_IS_LOST: &str = "Gitea 1.27 and later hide a hook's authorization header, so the \
+    repair drops it; if the hook has one, enter it again on the hook's page afterwards";
 
 /// For a call that carried `secret`, which a refusal may quote.
 pub fn without(secret: &Secret, error: &CallError) -> anyhow::Error {

@@ -26,7 +26,14 @@ pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec
     ours.sort_by_key(|hook| (editable(hook), hook.faults(wanted.events).is_empty()));
     let path_of = |hook: &Hook| format!("{}/{}", hooks::path(place), hook.id);
     let request = request(kind, place, ours.last().cloned().unwrap_or_default(), wanted);
+    let has_hook = !ours.is_empty();
     let send = async |method, path: String| {
+        if has_hook && hooks::hides_authorization(api).await {
+            say(&format!(
+                "The webhook of {place} is about to be repaired. {}.",
+                hooks::AUTHORIZATION_IS_LOST
+            ));
+        }
         let reply = api.send(method, &path, As::Owner(place), Some(&request)).await;
         let saved: Hook = reply.map_err(|error| hooks::without(wanted.secret, &error))?.json()?;
         // Gitea drops an event that it does not know.

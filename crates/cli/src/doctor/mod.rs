@@ -24,6 +24,7 @@ use muster_engine::secrets::Secrets;
 pub use self::check::Report;
 use self::check::{Check, Finding};
 use self::signed::Signed;
+pub(crate) use self::versions::numbers as version_numbers;
 use crate::site::{Choice, Site};
 use crate::{config_file, terminal};
 

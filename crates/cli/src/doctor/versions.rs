@@ -172,7 +172,7 @@ async fn last_printed(site: &Site, aws: &Signed<'_>, pool: &Pool) -> Result<Stri
 }
 
 /// Such as `[1, 25, 5]` from `1.25.5+dev-3`.
-fn numbers(version: &str) -> Option<[u32; 3]> {
+pub fn numbers(version: &str) -> Option<[u32; 3]> {
     let mut parts =
         version.trim().trim_start_matches('v').split(['.', '+', '-']).map(|part| part.parse().ok());
     Some([parts.next()??, parts.next()??, parts.next().flatten().unwrap_or(0)])

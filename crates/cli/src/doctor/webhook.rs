@@ -28,6 +28,8 @@ struct Expected<'a> {
     secrets: &'a [Secret],
     /// The command that repairs a hook.
     connect: String,
+    /// What running that command on an existing hook costs, as the end of a sentence.
+    repair_caveat: String,
 }
 
 #[derive(Deserialize)]
@@ -44,7 +46,13 @@ pub async fn examine(site: &Site, Reached { api, app, .. }: &Reached, secrets: &
         Err(error) => return vec![Finding::unchecked(error)],
     };
     let connect = site.command(&format!("connect {}", forge.name));
-    let expected = Expected { forge, url, events: needs::events(&site.config, forge), secrets, connect };
+    let repair_caveat = if hooks::hides_authorization(api).await {
+        format!(". {}", hooks::AUTHORIZATION_IS_LOST)
+    } else {
+        String::new()
+    };
+    let events = needs::events(&site.config, forge);
+    let expected = Expected { forge, url, events, secrets, connect, repair_caveat };
     let sends = format!("sends {} to {}", expected.events.join(", "), expected.url);
     if let Some(app) = app {
         let finding = match app::webhook_url(api).await {
@@ -96,14 +104,17 @@ impl Expected<'_> {
         }
         if faults.is_empty() && self.forge.kind == ForgeKind::Gitea && !hook.is_marked() {
             let detail = format!("the hook of {place} was made by hand, and Gitea does not show its secret");
-            return Finding::warn(detail, format!("run `{}` to make it anew with the stack's", self.connect));
+            return Finding::warn(
+                detail,
+                format!("run `{}` to make it anew with the stack's{}", self.connect, self.repair_caveat),
+            );
         }
         if faults.is_empty() {
             return Finding::pass("");
         }
         Finding::fail(
             format!("the hook of {place} {}", faults.join(" and ")),
-            format!("run `{}`", self.connect),
+            format!("run `{}`{}", self.connect, self.repair_caveat),
         )
     }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use muster_e2e::deployed::{Deployed, Ran};
 use muster_e2e::gitea::{Gitea, Visibility};
 use muster_e2e::world::eventually;
+use muster_sandbox::serve::Server;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -75,7 +76,9 @@ async fn doctor_catches_an_unticked_event_and_connect_repairs_it_keeping_the_oth
         ["is not active and is not subscribed to workflow_job", "workflow_run", "run `muster connect gitea`"];
     stack.doctor().await.expect("webhook", "fail", &fault);
 
-    stack.run("connect").await.expect(0, &["is repaired"]);
+    let repair = stack.run("connect").await;
+    repair.expect(0, &["is repaired"]);
+    assert!(!repair.text.contains("authorization"), "{}", repair.text);
     let repaired = only_hook(&gitea, PLACE).await;
     assert_eq!((&repaired["id"], settings(&repaired)), (id, settings(&intended)));
     stack.run("connect").await.expect(0, &["is in order"]);
@@ -191,4 +194,40 @@ async fn a_rotation_refuses_no_delivery_even_when_it_is_interrupted() {
     assert_eq!(settings(&only_hook(&gitea, PLACE).await), settings(&before));
     let [new] = stack.secrets("gitea").webhook_secrets.try_into().expect("one secret");
     assert_ne!(new.expose(), old.expose());
+}
+
+/// The real Gitea behind a server that gives its version as 1.27.0.
+fn as_version_1_27(gitea: &Gitea) -> Server {
+    let url = gitea.url().to_owned();
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let forward = async move |head: http::request::Parts, body: bytes::Bytes| {
+        let request = client.request(head.method, format!("{url}{}", head.uri)).headers(head.headers);
+        let reply = request.body(body).send().await.unwrap();
+        (reply.status(), reply.headers().clone(), reply.bytes().await.unwrap())
+    };
+    let version = axum::routing::get(async || axum::Json(json!({"version": "1.27.0"})));
+    Server::start(axum::Router::new().route("/api/v1/version", version).fallback(move |head, body| {
+        let forward = forward.clone();
+        async move { forward(head, body).await }
+    }))
+}
+
+#[tokio::test]
+async fn where_a_repair_drops_the_authorization_header_that_is_said_beforehand() {
+    let gitea = gitea().await;
+    let newer = as_version_1_27(&gitea);
+    let stack = Deployed::new(&format!(
+        "[forges.gitea]\nkind = 'gitea'\nurl = '{}'\nrepos = ['{REPO}']\n[pools.small]\nlabels = ['ecs-small']",
+        newer.url()
+    ));
+    let mentions = |ran: &Ran| ran.text.find("authorization");
+    let installed = stack.connect_with_token("gitea", &gitea.create_token(&["write:repository"]).await).await;
+    installed.expect(0, &["is installed"]);
+    assert_eq!(mentions(&installed), None);
+    assert_eq!(mentions(&stack.run("connect").await), None, "a hook that is in order is left alone");
+
+    edit_hook(&gitea, &only_hook(&gitea, PLACE).await["id"], &["push"], true).await;
+    stack.doctor().await.expect("webhook", "fail", &["authorization header"]);
+    let repaired = stack.run("connect").await;
+    assert!(mentions(&repaired).unwrap() < repaired.text.find("is repaired").unwrap(), "{}", repaired.text);
 }
