@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::cfn::{Template, arn, reference, sub};
 use crate::task::{self, Wiring};
-use crate::{Bundle, Error};
+use crate::{Bundle, Error, roles};
 
 const TASK_DEFINITION_LIMIT: usize = 64 * 1024;
 
@@ -23,7 +23,7 @@ pub fn add(stack: &mut Template, bundle: &Bundle) -> Result<(), Error> {
     for pool in config.pools.values() {
         let wiring = Wiring {
             family: sub(task::family("${AWS::StackName}", pool)),
-            execution_role: arn("ExecutionRole"),
+            execution_role: arn(roles::execution_role(pool)),
             task_role: arn("TaskRole"),
             log_group: reference("RunnerLogs"),
             region: reference("AWS::Region"),

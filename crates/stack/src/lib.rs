@@ -31,7 +31,7 @@ const TEMPLATE_LIMIT: usize = 460_800;
 pub fn template(bundle: &Bundle) -> Result<Value, Error> {
     let config = &bundle.config;
     let mut stack = Template::default();
-    storage::add(&mut stack);
+    storage::add(&mut stack, config);
     let network = network::add(&mut stack, config)?;
     roles::add(&mut stack, config)?;
     cluster::add(&mut stack, bundle)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use muster_core::config::Config;
+use muster_core::config::{Config, Pool};
 use serde_json::{Value, json};
 
 use crate::cfn::{Template, arn, reference, sub};
@@ -10,6 +10,29 @@ use crate::storage::{CACHE, CREDENTIALS, INDEX, objects};
 use crate::{Error, task};
 
 const INLINE_POLICY_LIMIT: usize = 10_240;
+
+const EXECUTION_ROLE: &str = "ExecutionRole";
+const INSTANCE_EXECUTION_ROLE: &str = "InstanceExecutionRole";
+
+/// The logical id of the role with which ECS starts a pool's tasks.
+///
+/// A privileged job can take the credentials of every task on its instance. Pools on instances therefore have a
+/// role apart, which cannot read the secrets of the pools on Fargate.
+pub fn execution_role(pool: &Pool) -> &'static str {
+    if pool.capacity_provider.is_some() { INSTANCE_EXECUTION_ROLE } else { EXECUTION_ROLE }
+}
+
+/// The logical ids of the stack's execution roles.
+pub fn execution_roles(config: &Config) -> Vec<&'static str> {
+    let ids: BTreeSet<_> = config.pools.values().map(execution_role).chain([EXECUTION_ROLE]).collect();
+    ids.into_iter().collect()
+}
+
+/// The ARN of every role that job code can hold.
+pub fn task_roles(config: &Config) -> Vec<Value> {
+    let own: BTreeSet<_> = config.pools.values().filter_map(|pool| pool.task_role.as_deref()).collect();
+    [arn("TaskRole")].into_iter().chain(own.into_iter().map(Value::from)).collect()
+}
 
 pub fn add(stack: &mut Template, config: &Config) -> Result<(), Error> {
     let lambda = json!({
@@ -29,12 +52,19 @@ pub fn add(stack: &mut Template, config: &Config) -> Result<(), Error> {
         .extend([in_cluster(allow(&["ecs:ListTasks"], "*")), allow(&["s3:DeleteObject"], objects(CACHE))]);
 
     // The tasks' roles are shared, so that they outlive a pool that is removed while it has tasks.
-    for (id, trust, statements) in [
+    let mut roles = vec![
         ("WebhookRole", &lambda, function(config, "WebhookLogs")),
         ("ReconcilerRole", &lambda, reconciler),
-        ("ExecutionRole", &tasks, execution(config)),
         ("TaskRole", &tasks, Vec::new()),
-    ] {
+        // It serves every pool, so that a task which is starting survives its pool's move to or from instances.
+        (EXECUTION_ROLE, &tasks, execution(&Vec::from_iter(config.pools.values()))),
+    ];
+    let on_instances: Vec<_> =
+        config.pools.values().filter(|pool| execution_role(pool) == INSTANCE_EXECUTION_ROLE).collect();
+    if !on_instances.is_empty() {
+        roles.push((INSTANCE_EXECUTION_ROLE, &tasks, execution(&on_instances)));
+    }
+    for (id, trust, statements) in roles {
         let empty = statements.is_empty();
         let policy = json!({"Version": "2012-10-17", "Statement": statements});
         const ROOM_FOR_ARNS: usize = 1536;
@@ -93,7 +123,10 @@ fn function(config: &Config, log_group: &str) -> Vec<Value> {
         in_cluster(allow(&["ecs:RunTask"], Value::from_iter(definitions))),
         allow(&["ecs:DescribeTasks", "ecs:StopTask"], ecs("task/${RunnerCluster}/*")),
         when(
-            allow(&["iam:PassRole"], Value::from_iter(passed.chain([arn("ExecutionRole")]))),
+            allow(
+                &["iam:PassRole"],
+                Value::from_iter(passed.chain(execution_roles(config).into_iter().map(arn))),
+            ),
             json!({"StringEquals": {"iam:PassedToService": "ecs-tasks.amazonaws.com"}}),
         ),
     ];
@@ -118,11 +151,10 @@ fn network_interfaces() -> [Value; 2] {
 }
 
 /// What ECS needs to start a task. Containers cannot use this role.
-fn execution(config: &Config) -> Vec<Value> {
-    let pools = || config.pools.values();
-    let secrets = || pools().flat_map(|pool| pool.secrets.values());
+fn execution(pools: &[&Pool]) -> Vec<Value> {
+    let secrets = || pools.iter().flat_map(|pool| pool.secrets.values());
     let of = |service| move |arn: &&String| arn.split(':').nth(2) == Some(service);
-    let images = pools().flat_map(|pool| [&pool.image, &pool.runner_image]).flatten();
+    let images = pools.iter().flat_map(|pool| [&pool.image, &pool.runner_image]).flatten();
     let repositories: BTreeSet<_> = images.filter_map(|image| ecr_repository(image)).collect();
     let login = repositories.iter().map(|_| "*".to_owned()).collect();
 

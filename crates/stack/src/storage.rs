@@ -1,8 +1,13 @@
 //! The table, the bucket and the secret.
+//!
+//! An update must never replace them. So nothing in their definitions depends on the config, and their logical
+//! ids and the table's keys and index stay as they are. Their policies are resources of their own.
 
+use muster_core::config::Config;
 use serde_json::{Value, json};
 
 use crate::cfn::{Template, arn, reference, sub};
+use crate::roles;
 
 pub const INDEX: &str = "shelf";
 pub const CREDENTIALS: &str = "credentials/";
@@ -41,12 +46,13 @@ pub fn objects(prefix: &str) -> Value {
     sub(format!("${{Bucket.Arn}}/{prefix}*"))
 }
 
-pub fn add(stack: &mut Template) {
+pub fn add(stack: &mut Template, config: &Config) {
     let mut table = table_schema();
     table["TimeToLiveSpecification"] = json!({"AttributeName": "expires", "Enabled": true});
     stack.add("Table", "AWS::DynamoDB::Table", table);
 
     add_bucket(stack);
+    add_bucket_policy(stack, config);
 
     let secret = json!({
         "Description": "Muster's forge credentials, written by `muster connect`",
@@ -54,6 +60,19 @@ pub fn add(stack: &mut Template) {
     });
     stack.add("Secret", "AWS::SecretsManager::Secret", secret);
     stack.output("SecretArn", "Holds the forges' credentials", reference("Secret"));
+    // The stack's own task role is granted nothing, so only a pool's role could reach the secret.
+    if config.pools.values().any(|pool| pool.task_role.is_some()) {
+        add_secret_policy(stack, config);
+    }
+}
+
+fn add_secret_policy(stack: &mut Template, config: &Config) {
+    let statement = deny("secretsmanager:*", "*".into(), is_task_role(config));
+    let policy = json!({
+        "SecretId": reference("Secret"),
+        "ResourcePolicy": {"Version": "2012-10-17", "Statement": [statement]},
+    });
+    stack.add("SecretPolicy", "AWS::SecretsManager::ResourcePolicy", policy);
 }
 
 fn add_bucket(stack: &mut Template) {
@@ -77,26 +96,36 @@ fn add_bucket(stack: &mut Template) {
             "LifecycleConfiguration": {"Rules": expiry},
         }),
     );
+}
 
-    // These hold even against a pool's own task role with S3 access to the whole account.
-    let deny = |action: &str, resource: Value, condition: Value| {
-        json!({
-            "Effect": "Deny",
-            "Principal": "*",
-            "Action": action,
-            "Resource": resource,
-            "Condition": condition,
-        })
-    };
+/// An explicit denial holds even against a role with access to the whole account.
+fn deny(action: &str, resource: Value, condition: Value) -> Value {
+    json!({
+        "Effect": "Deny",
+        "Principal": "*",
+        "Action": action,
+        "Resource": resource,
+        "Condition": condition,
+    })
+}
+
+/// A job must be denied every action, or it could delete the policy that denies it the rest.
+fn is_task_role(config: &Config) -> Value {
+    json!({"ArnEquals": {"aws:PrincipalArn": roles::task_roles(config)}})
+}
+
+fn add_bucket_policy(stack: &mut Template, config: &Config) {
     let all_but = |roles: &[&str]| {
         json!({
             "ArnNotEquals": {"aws:PrincipalArn": Value::from_iter(roles.iter().copied().map(arn))},
         })
     };
     let functions = ["WebhookRole", "ReconcilerRole"];
+    let everything = || json!([arn("Bucket"), objects("")]);
     let statements = [
-        deny("s3:*", json!([arn("Bucket"), objects("")]), json!({"Bool": {"aws:SecureTransport": "false"}})),
-        deny("s3:GetObject*", objects(CREDENTIALS), all_but(&["ExecutionRole"])),
+        deny("s3:*", everything(), json!({"Bool": {"aws:SecureTransport": "false"}})),
+        deny("s3:*", everything(), is_task_role(config)),
+        deny("s3:GetObject*", objects(CREDENTIALS), all_but(&roles::execution_roles(config))),
         deny("s3:GetObject*", objects(CACHE), all_but(&functions)),
         deny("s3:PutObject", objects(""), all_but(&functions)),
     ];

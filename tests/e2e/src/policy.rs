@@ -21,9 +21,18 @@ impl Policy {
         Self(statements.cloned().collect())
     }
 
+    /// From a resource's policy document, with every reference resolved.
+    pub fn of_resource(document: &Value) -> Self {
+        Self(each(&document["Statement"]).cloned().collect())
+    }
+
+    /// Whether a statement refuses `access`, whatever else allows it.
+    pub fn denies(&self, access: &Access) -> bool {
+        self.0.iter().any(|rule| rule["Effect"] == "Deny" && covers(rule, access))
+    }
+
     pub fn allows(&self, access: &Access) -> bool {
-        let any = |effect| self.0.iter().any(|rule| rule["Effect"] == effect && covers(rule, access));
-        any("Allow") && !any("Deny")
+        self.0.iter().any(|rule| rule["Effect"] == "Allow" && covers(rule, access)) && !self.denies(access)
     }
 
     /// Each action, with each resource that it is allowed on, that none of `accesses` needed.
@@ -64,8 +73,11 @@ pub fn accesses(caller: &str, calls: &[Call]) -> BTreeSet<Access> {
 fn covers(statement: &Value, access: &Access) -> bool {
     let like = |patterns, text: &str| texts(patterns).any(|pattern| WildMatch::new(pattern).matches(text));
     let holds = |operator: &str, key: &str, wanted| match (operator, access.conditions.get(key)) {
-        ("StringEquals", given) => texts(wanted).any(|wanted| given.is_some_and(|given| given == wanted)),
+        ("StringEquals" | "Bool", given) => {
+            texts(wanted).any(|wanted| given.is_some_and(|given| given == wanted))
+        }
         ("ArnEquals", given) => given.is_some_and(|given| like(wanted, given)),
+        ("ArnNotEquals", given) => !given.is_some_and(|given| like(wanted, given)),
         _ => panic!("the condition operator {operator} is not modelled"),
     };
     like(&statement["Action"], &access.action)

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use muster_e2e::policy::Policy;
 use muster_e2e::stack::{RECONCILER, Stack, WEBHOOK};
 use muster_e2e::tools::root;
 use muster_sandbox::aws::{Access, Aws, host};
@@ -245,4 +246,42 @@ fn a_written_project_builds_its_layer_wherever_it_and_the_checkout_are() {
         contents(&project.join("samconfig.toml"))
             .contains("stack_name = \"ci-runners\"\nregion = \"eu-west-1\"\n")
     );
+}
+
+#[tokio::test]
+async fn no_task_role_can_touch_the_bucket_or_the_secret_however_wide_its_own_permissions() {
+    let stack = created(&every_option());
+    let bucket = Policy::of_resource(&stack.properties("BucketPolicy")["PolicyDocument"]);
+    let secret = Policy::of_resource(&stack.properties("SecretPolicy")["ResourcePolicy"]);
+    let object = format!("{}/cache/github/token", stack.value("Bucket.Arn"));
+    for (policy, action, resource) in [
+        (&bucket, "s3:DeleteBucketPolicy", stack.value("Bucket.Arn")),
+        (&bucket, "s3:ListBucket", stack.value("Bucket.Arn")),
+        (&bucket, "s3:DeleteObject", &object),
+        (&secret, "secretsmanager:GetSecretValue", stack.value("Secret")),
+        (&secret, "secretsmanager:DeleteResourcePolicy", stack.value("Secret")),
+    ] {
+        let denied = |role| policy.denies(&access(action, resource, &[("aws:PrincipalArn", role)]));
+        assert!(denied(stack.value("TaskRole.Arn")), "{action}");
+        assert!(denied("arn:aws:iam::123456789012:role/ci/deploy"), "{action}");
+        assert!(!denied(stack.value("ReconcilerRole.Arn")), "{action}");
+        assert!(!denied("arn:aws:iam::123456789012:role/operator"), "{action}");
+    }
+}
+
+#[tokio::test]
+async fn a_task_on_an_instance_starts_with_a_role_that_cannot_read_the_secrets_of_pools_on_fargate() {
+    let stack = created(&every_option());
+    let role = stack.value("InstanceExecutionRole.Arn");
+    assert_eq!(stack.properties("PoolDockerTask")["ExecutionRoleArn"], role);
+    let npm = "arn:aws:secretsmanager:eu-west-1:123456789012:secret:npm-AbCdEf";
+    let policy = stack.policy("InstanceExecutionRole");
+    assert!(!policy.allows(&access("secretsmanager:GetSecretValue", npm, &[])));
+
+    let credential = format!("{}/credentials/github/one.env", stack.value("Bucket.Arn"));
+    let read = access("s3:GetObject", &credential, &[("aws:PrincipalArn", role)]);
+    let bucket = Policy::of_resource(&stack.properties("BucketPolicy")["PolicyDocument"]);
+    assert!(policy.allows(&read) && !bucket.denies(&read));
+    let pass = access("iam:PassRole", role, &[("iam:PassedToService", "ecs-tasks.amazonaws.com")]);
+    assert!(stack.policy_of(WEBHOOK).allows(&pass));
 }
