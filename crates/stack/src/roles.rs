@@ -150,6 +150,17 @@ fn network_interfaces() -> [Value; 2] {
     [allow(&actions, "*"), when(json!({"Effect": "Deny", "Action": actions, "Resource": "*"}), from_code)]
 }
 
+/// The last three are for a pull-through cache, which creates its repository on the first pull, with the tags of
+/// any creation template. An image's name does not tell whether it comes through one.
+const PULL_IMAGE: [&str; 6] = [
+    "ecr:BatchCheckLayerAvailability",
+    "ecr:BatchGetImage",
+    "ecr:GetDownloadUrlForLayer",
+    "ecr:BatchImportUpstreamImage",
+    "ecr:CreateRepository",
+    "ecr:TagResource",
+];
+
 /// What ECS needs to start a task. Containers cannot use this role.
 fn execution(pools: &[&Pool]) -> Vec<Value> {
     let secrets = || pools.iter().flat_map(|pool| pool.secrets.values());
@@ -165,10 +176,7 @@ fn execution(pools: &[&Pool]) -> Vec<Value> {
         ),
         (&["ssm:GetParameters"], secrets().filter(of("ssm")).map(|arn| leading_fields(arn, 6)).collect()),
         (&["ecr:GetAuthorizationToken"], login),
-        (
-            &["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"],
-            repositories,
-        ),
+        (&PULL_IMAGE, repositories),
     ];
     let always = [
         write_logs("RunnerLogs"),

@@ -157,6 +157,8 @@ async fn ecs_may_fetch_what_the_pools_name_and_no_more() {
         ("secretsmanager:GetSecretValue", "secretsmanager", "secret:npm-AbCdEf", "secret:db-AbCdEf"),
         ("ssm:GetParameters", "ssm", "parameter/ci/licence", "parameter/ci/other"),
         ("ecr:BatchGetImage", "ecr", "repository/ci/runner", "repository/shop"),
+        ("ecr:BatchImportUpstreamImage", "ecr", "repository/ci/runner", "repository/shop"),
+        ("ecr:CreateRepository", "ecr", "repository/ci/runner", "repository/shop"),
         ("ecr:BatchGetImage", "ecr", "repository/mirror/gitea-runner", "repository/mirror"),
     ] {
         let on = |name| access(action, &format!("arn:aws:{service}:eu-west-1:123456789012:{name}"), &[]);
