@@ -287,3 +287,16 @@ async fn a_task_on_an_instance_starts_with_a_role_that_cannot_read_the_secrets_o
     let pass = access("iam:PassRole", role, &[("iam:PassedToService", "ecs-tasks.amazonaws.com")]);
     assert!(stack.policy_of(WEBHOOK).allows(&pass));
 }
+
+/// The fixture is from the first release. A change to it has to be one that CloudFormation makes in place.
+#[test]
+fn no_update_replaces_the_table_the_bucket_or_the_secret() {
+    let deployed = fs::read_to_string(root().join("tests/fixtures/stack/storage.json")).unwrap();
+    let deployed: Value = serde_json::from_str(&deployed).unwrap();
+    for bundle in [bundle("infra/sam/muster.toml"), every_option()] {
+        let template = muster_stack::template(&bundle).unwrap();
+        for id in ["Table", "Bucket", "Secret"] {
+            assert_eq!(template["Resources"][id], deployed[id], "{id}");
+        }
+    }
+}
