@@ -11,6 +11,7 @@ mod project;
 mod roles;
 mod storage;
 mod task;
+mod yaml;
 
 use serde_json::{Value, json};
 
@@ -37,6 +38,7 @@ pub fn template(bundle: &Bundle) -> Result<Value, Error> {
     cluster::add(&mut stack, bundle)?;
     functions::add(&mut stack, config, &network)?;
     monitoring::add(&mut stack, config);
+    stack.resources.values_mut().for_each(yaml::protect_strings);
 
     let mut template = without_nulls(json!({
         "AWSTemplateFormatVersion": "2010-09-09",

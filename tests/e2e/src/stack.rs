@@ -138,15 +138,17 @@ impl Stack {
             Some(("Ref", name)) => self.value(&text(name)).into(),
             Some(("Fn::GetAtt", path)) => self.value(&joined(path, ".")).into(),
             Some(("Fn::Join", parts)) => joined(&parts[1], &text(&parts[0])).into(),
-            Some(("Fn::Sub", pattern)) => self.substitute(&text(pattern)).into(),
+            Some(("Fn::Sub", Value::Array(parts))) => self.substitute(&text(&parts[0]), &parts[1]).into(),
+            Some(("Fn::Sub", pattern)) => self.substitute(&text(pattern), &Value::Null).into(),
             _ => fields.iter().map(|(key, value)| (key.clone(), self.resolve(value))).collect(),
         }
     }
 
-    fn substitute(&self, pattern: &str) -> String {
+    fn substitute(&self, pattern: &str, variables: &Value) -> String {
         let Some((before, rest)) = pattern.split_once("${") else { return pattern.into() };
         let (name, after) = rest.split_once('}').expect("a closing brace");
-        [before, self.value(name), &self.substitute(after)].concat()
+        let value = variables[name].as_str().unwrap_or_else(|| self.value(name));
+        [before, value, &self.substitute(after, variables)].concat()
     }
 }
 

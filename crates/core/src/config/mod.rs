@@ -107,8 +107,9 @@ impl Config {
             ConfigError::in_toml(file, text, Some(error.path().to_string()), error.inner())
         })?;
         config.resolve().map_err(|problem| problem.locate(file, text))?;
-        config.digest =
-            crate::text::fingerprint(&toml::Table::deserialize(read()).map_err(syntax)?.to_string(), 6);
+        let settings = toml::Table::deserialize(read()).map_err(syntax)?.to_string();
+        // The letter keeps YAML from reading a digest such as 727e99976071 as a number.
+        config.digest = format!("c{}", crate::text::fingerprint(&settings, 6));
         Ok(config)
     }
 

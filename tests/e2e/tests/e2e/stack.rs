@@ -6,7 +6,7 @@ use std::process::Command;
 
 use muster_e2e::policy::Policy;
 use muster_e2e::stack::{RECONCILER, Stack, WEBHOOK};
-use muster_e2e::tools::root;
+use muster_e2e::tools::{self, root};
 use muster_sandbox::aws::{Access, Aws, host};
 use muster_stack::{Bundle, Error, START_SCRIPT};
 use serde_json::{Value, json};
@@ -298,5 +298,35 @@ fn no_update_replaces_the_table_the_bucket_or_the_secret() {
         for id in ["Table", "Bucket", "Secret"] {
             assert_eq!(template["Resources"][id], deployed[id], "{id}");
         }
+    }
+}
+
+#[tokio::test]
+async fn no_string_changes_its_type_when_sam_writes_the_template_as_yaml() {
+    let values = "1e3 1E+3 1.5e3 -.5 +.5e3 0o755 -0o7 0x1F 0755 -08 1_000 _ 3.10 7 yes y N off ~ null .inf .NaN \
+                  17:00 2027-01-04 2027-01-04T10:00:00Z = << 727e99976071";
+    let variables = values.split(' ').enumerate().map(|(n, value)| format!("environment.V{n} = '{value}'\n"));
+    let pool =
+        format!("[pools.1e3]\nlabels = 'ci'\nenvironment.Y = 'named'\n{}", String::from_iter(variables));
+    let odd = read(&format!("{FORGE}{pool}"), "").unwrap();
+    let echo = String::from_iter((0..values.split(' ').count()).map(|n| format!("\"$V{n}\" ")));
+    let echoed = in_container(&created(&odd), "Pool1e3Task", &format!("echo {echo} \"$Y\""));
+    assert_eq!(echoed, format!("{values} named\n"));
+
+    // This one's fingerprint is 727e99976071.
+    let sample = fs::read_to_string(root().join("infra/sam/muster.toml")).unwrap();
+    let cap = sample.lines().find(|line| line.starts_with("max_runners")).unwrap();
+    let unlucky = read(&sample.replace(cap, "max_runners = 261"), "").unwrap();
+    assert!(unlucky.config.digest.ends_with("727e99976071"), "{}", unlucky.config.digest);
+
+    let scratch = TempDir::new().unwrap();
+    let template = scratch.path().join("template.json");
+    for bundle in [odd, unlucky, every_option()] {
+        fs::write(&template, muster_stack::render(&bundle).unwrap()).unwrap();
+        let script = root().join("tests/e2e/tests/e2e/stack/retyped_strings.py");
+        let output =
+            Command::new(tools::path("python")).arg("-B").arg(script).arg(&template).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert_eq!(String::from_utf8(output.stdout).unwrap(), "");
     }
 }
