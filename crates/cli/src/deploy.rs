@@ -1,5 +1,7 @@
 //! `muster deploy`.
 
+mod recovery;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
@@ -57,14 +59,14 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
 
     let (sdk, region) =
         stack::sdk_config(args.site.region.as_deref().or(config.stack.region.as_deref())).await?;
-    let steps: [&[&str]; 2] =
-        [&["build"], &["deploy", "--no-confirm-changeset", "--region", region.as_ref()]];
+    let build: &[&str] = &["build"];
+    let deploy: &[&str] = &["deploy", "--no-confirm-changeset", "--region", region.as_ref()];
     let what =
         format!("stack {} to {region}, with the functions built in {}", config.stack.name, source.display());
     if args.dry_run {
         say(&format!("This would deploy {what}:"));
         tell(&format!("  cd {}", quoted(&project)));
-        steps.iter().for_each(|step| tell(&format!("  sam {}", step.join(" "))));
+        [build, deploy].iter().for_each(|step| tell(&format!("  sam {}", step.join(" "))));
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -72,19 +74,25 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
     let provider = sdk.credentials_provider().context(NO_CREDENTIALS)?;
     provider.provide_credentials().await.context(NO_CREDENTIALS)?;
     say(&format!("Deploying {what}. The first build takes several minutes."));
-    for step in steps {
-        let status = Command::new("sam").args(step).current_dir(&project).stdin(Stdio::null()).status();
-        let status = status.context("cannot run sam")?;
-        ensure!(
-            status.success(),
-            "`sam {}` failed in {} ({status}); mend what it reports above, and run `{}` again",
-            step[0],
-            project.display(),
-            args.site.command("deploy")
-        );
-    }
+    let again = args.site.command("deploy");
+    run_sam(build, &project, &again)?;
+    // After the build, so that a failed stack and its events stay to be read until it can be replaced.
+    recovery::delete_if_never_created(&sdk, &config.stack.name).await?;
+    run_sam(deploy, &project, &again)?;
     tell(&format!("Stack {} is deployed.\nNext: {}", config.stack.name, args.site.command("connect")));
     Ok(ExitCode::SUCCESS)
+}
+
+fn run_sam(arguments: &[&str], project: &Path, again: &str) -> Result<()> {
+    let status = Command::new("sam").args(arguments).current_dir(project).stdin(Stdio::null()).status();
+    let status = status.context("cannot run sam")?;
+    ensure!(
+        status.success(),
+        "`sam {}` failed in {} ({status}); mend what it reports above, and run `{again}` again",
+        arguments[0],
+        project.display()
+    );
+    Ok(())
 }
 
 const NO_CREDENTIALS: &str =

@@ -32,6 +32,10 @@ type Handler = Arc<dyn Fn(Value) -> BoxFuture<'static, Result<Value, Failure>> +
 pub struct Contents {
     /// Each stack's outputs.
     pub stacks: BTreeMap<String, Variables>,
+    /// The stacks that are not `CREATE_COMPLETE`, with their status.
+    pub stack_states: BTreeMap<String, &'static str>,
+    /// The logical id of a resource that CloudFormation fails to delete.
+    pub undeletable: Option<&'static str>,
     pub functions: BTreeMap<String, Function>,
     /// Lambda's concurrent executions that no function has reserved.
     pub lambda_slots: u32,
@@ -137,7 +141,7 @@ async fn answer(State(shared): State<Arc<Shared>>, head: Parts, body: Bytes) -> 
     let target = header(&head, "x-amz-target").unwrap_or_default();
     let mut response = match signed_for(&head) {
         None => (StatusCode::FORBIDDEN, "the request is not signed for this Region").into_response(),
-        Some(service @ ("cloudformation" | "ec2")) => query::answer(&shared.contents(), service, &body),
+        Some(service @ ("cloudformation" | "ec2")) => query::answer(&mut shared.contents(), service, &body),
         Some("lambda") => shared.lambda(&head, &body).await,
         Some("ecs") if target.ends_with(".DescribeTasks") => {
             let (head, described) = shared.forward(&head, body).await.into_parts();

@@ -14,13 +14,14 @@ type Form = BTreeMap<String, String>;
 /// The reply's content, or an error's code and message.
 type Answer = Result<String, (&'static str, String)>;
 
-pub fn answer(contents: &Contents, service: &str, body: &[u8]) -> Response {
+pub fn answer(contents: &mut Contents, service: &str, body: &[u8]) -> Response {
     let mut form: Form = form_urlencoded::parse(body).into_owned().collect();
     let [action, version] = ["Action", "Version"].map(|name| form.remove(name).unwrap_or_default());
     let answer = match (contents.denial(&format!("{service}:{action}")), service, &*version, &*action) {
         (Some(denial), "ec2", ..) => Err(("UnauthorizedOperation", denial)),
         (Some(denial), ..) => Err(("AccessDenied", denial)),
         (_, "cloudformation", "2010-05-15", "DescribeStacks") => stacks(contents, &form),
+        (_, "cloudformation", "2010-05-15", "DeleteStack") => delete_stack(contents, &form),
         (_, "ec2", "2016-11-15", "DescribeSubnets") => subnets(contents, form),
         (_, "ec2", "2016-11-15", "DescribeRouteTables") => route_tables(contents, &form),
         (_, "ec2", "2016-11-15", "DescribeSecurityGroups") => security_groups(contents, form),
@@ -40,17 +41,41 @@ pub fn answer(contents: &Contents, service: &str, body: &[u8]) -> Response {
     (status, [("content-type", "text/xml")], format!("<?xml version=\"1.0\"?>\n{xml}")).into_response()
 }
 
+/// `StackName` takes a name or an id.
+fn stack_name(form: &Form) -> &str {
+    let given = form.get("StackName").map_or("", String::as_str);
+    given.split('/').nth(1).unwrap_or(given)
+}
+
+fn delete_stack(contents: &mut Contents, form: &Form) -> Answer {
+    let name = stack_name(form);
+    let forced = form.get("DeletionMode").is_some_and(|mode| mode == "FORCE_DELETE_STACK");
+    if forced && contents.stack_states.get(name) != Some(&"DELETE_FAILED") {
+        return Err(("ValidationError", "only a stack in DELETE_FAILED can be deleted by force".into()));
+    }
+    if contents.undeletable.is_some() && !forced {
+        contents.stack_states.insert(name.into(), "DELETE_FAILED");
+    } else {
+        contents.stacks.remove(name);
+        contents.stack_states.remove(name);
+    }
+    Ok(String::new())
+}
+
 fn stacks(contents: &Contents, form: &Form) -> Answer {
-    let name = form.get("StackName").map_or("", String::as_str);
+    let name = stack_name(form);
     let missing = || ("ValidationError", format!("Stack with id {name} does not exist"));
     let outputs = contents.stacks.get(name).ok_or_else(missing)?.iter();
     let outputs =
         outputs.map(|(key, value)| tag("member", text("OutputKey", key) + &text("OutputValue", value)));
+    let reason =
+        contents.undeletable.map(|id| format!("The following resource(s) failed to delete: [{id}]."));
     let stack = [
         text("StackName", name),
         text("StackId", format!("arn:aws:cloudformation:{REGION}:{ACCOUNT}:stack/{name}/1")),
         text("CreationTime", "2026-01-01T00:00:00Z"),
-        text("StackStatus", "CREATE_COMPLETE"),
+        text("StackStatus", contents.stack_states.get(name).unwrap_or(&"CREATE_COMPLETE")),
+        text("StackStatusReason", reason.unwrap_or_default()),
         tag("Outputs", outputs.collect()),
     ];
     Ok(tag("DescribeStacksResult", tag("Stacks", tag("member", stack.concat()))))

@@ -4,19 +4,27 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
+use muster_e2e::account::AwsAccount;
 use muster_e2e::deployed::{Ran, muster_in};
 use muster_e2e::tools;
+use muster_sandbox::aws::{Aws, REGION, host};
 use tempfile::TempDir;
 use tokio::process::Command;
 
 const CONFIG: &str = "[stack]\nname = 'ci'\nregion = 'eu-west-1'\n\
     [forges.github]\nkind = 'github'\nrepos = ['acme/*']\n[pools.linux]\nlabels = ['fargate']";
 
-struct Workstation(TempDir);
+struct Workstation {
+    home: TempDir,
+    account: AwsAccount,
+    _aws: Aws,
+}
 
 impl Workstation {
     fn with(programs: &[&str]) -> Self {
-        let workstation = Self(tempfile::tempdir().unwrap());
+        let aws = Aws::start(host::idle());
+        let workstation =
+            Self { home: tempfile::tempdir().unwrap(), account: AwsAccount::in_front_of(&aws), _aws: aws };
         fs::write(workstation.path("muster.toml"), CONFIG).unwrap();
         let recorder = tools::root().join("tests/e2e/tests/e2e/deploy/record.sh");
         programs.iter().for_each(|program| symlink(&recorder, workstation.path(program)).unwrap());
@@ -28,13 +36,14 @@ impl Workstation {
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.home.path().join(name)
     }
 
     fn command(&self, arguments: &str) -> Command {
-        let mut command = muster_in(self.0.path(), arguments);
+        let mut command = muster_in(self.home.path(), arguments);
         command
-            .env("PATH", self.0.path())
+            .env("PATH", self.home.path())
+            .env("AWS_ENDPOINT_URL", &self.account.environment()["AWS_ENDPOINT_URL"])
             .env("AWS_ACCESS_KEY_ID", "test")
             .env("AWS_SECRET_ACCESS_KEY", "test");
         command
@@ -42,6 +51,17 @@ impl Workstation {
 
     async fn run(&self, arguments: &str) -> Ran {
         Ran::from(&mut self.command(arguments), "").await
+    }
+
+    /// Deploys over a stack that is in `state`.
+    async fn deploy_over(&self, state: &'static str) -> Ran {
+        self.account.add_stack("ci", []);
+        self.account.edit(|account| account.stack_states.insert("ci".into(), state));
+        self.run(&format!("deploy --region {REGION}")).await
+    }
+
+    fn has_stack(&self) -> bool {
+        self.account.edit(|account| account.stacks.contains_key("ci"))
     }
 
     fn calls(&self) -> Vec<String> {
@@ -110,6 +130,38 @@ async fn the_checkout_around_the_working_directory_comes_first_and_must_be_of_th
     Ran::from(command.current_dir(workstation.path("functions")), "")
         .await
         .expect(2, &["holds Muster 0.0.1"]);
+}
+
+#[tokio::test]
+async fn a_stack_whose_first_deployment_failed_is_deleted_and_no_other() {
+    for (state, is_kept) in [
+        ("ROLLBACK_COMPLETE", false),
+        ("ROLLBACK_FAILED", false),
+        ("CREATE_COMPLETE", true),
+        ("UPDATE_ROLLBACK_COMPLETE", true),
+        ("UPDATE_ROLLBACK_FAILED", true),
+        ("DELETE_FAILED", true),
+    ] {
+        let workstation = Workstation::equipped();
+        workstation.deploy_over(state).await.expect(0, &[]);
+        assert_eq!((workstation.has_stack(), workstation.calls().len()), (is_kept, 2), "{state}");
+    }
+}
+
+#[tokio::test]
+async fn what_a_failed_first_deployment_cannot_delete_is_named_and_does_not_block_the_next() {
+    let workstation = Workstation::equipped();
+    workstation.account.edit(|account| account.undeletable = Some("Bucket"));
+    workstation.deploy_over("ROLLBACK_FAILED").await.expect(0, &["[Bucket]", "is deployed"]);
+    assert!(!workstation.has_stack());
+}
+
+#[tokio::test]
+async fn a_failed_stack_that_may_not_be_deleted_stops_the_deployment() {
+    let workstation = Workstation::equipped();
+    workstation.account.edit(|account| account.denied.insert("cloudformation:DeleteStack"));
+    workstation.deploy_over("ROLLBACK_COMPLETE").await.expect(2, &["cloudformation:DeleteStack"]);
+    assert_eq!(workstation.calls(), ["ci: sam build"]);
 }
 
 #[tokio::test]
