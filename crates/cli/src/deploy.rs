@@ -96,7 +96,7 @@ fn run_sam(arguments: &[&str], project: &Path, again: &str) -> Result<()> {
 }
 
 const NO_CREDENTIALS: &str =
-    "found no AWS credentials; set AWS_PROFILE, or run `aws configure` or `aws sso login`";
+    "found no AWS credentials; set AWS_PROFILE, or run `aws login`, `aws sso login` or `aws configure`";
 
 fn find_source(given: Option<&Path>) -> Result<PathBuf> {
     const VERSION: &str = env!("CARGO_PKG_VERSION");

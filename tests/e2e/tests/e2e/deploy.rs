@@ -8,6 +8,8 @@ use muster_e2e::account::AwsAccount;
 use muster_e2e::deployed::{Ran, muster_in};
 use muster_e2e::tools;
 use muster_sandbox::aws::{Aws, REGION, host};
+use serde_json::json;
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use tokio::process::Command;
 
@@ -130,6 +132,36 @@ async fn the_checkout_around_the_working_directory_comes_first_and_must_be_of_th
     Ran::from(command.current_dir(workstation.path("functions")), "")
         .await
         .expect(2, &["holds Muster 0.0.1"]);
+}
+
+#[tokio::test]
+async fn the_session_that_aws_login_leaves_serves_as_credentials() {
+    const SESSION: &str = "arn:aws:iam::123456789012:user/operator";
+    let workstation = Workstation::equipped();
+    let cache = workstation.path(".aws/login/cache");
+    fs::create_dir_all(&cache).unwrap();
+    fs::write(workstation.path(".aws/config"), format!("[default]\nlogin_session = {SESSION}\n")).unwrap();
+    let deploy = async || {
+        let mut command = workstation.command(&format!("deploy --region {REGION}"));
+        Ran::from(command.env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY"), "").await
+    };
+    deploy().await.expect(2, &["no AWS credentials", "aws login"]);
+
+    let token = json!({
+        "accessToken": {
+            "accessKeyId": "operator",
+            "secretAccessKey": "test",
+            "sessionToken": "test",
+            "accountId": "123456789012",
+            "expiresAt": "2100-01-01T00:00:00Z",
+        },
+        "clientId": "arn:aws:signin:::devtools/same-device",
+        "refreshToken": "unused until the credentials expire",
+        "dpopKey": "unused until the credentials expire",
+    });
+    fs::write(cache.join(format!("{}.json", hex::encode(Sha256::digest(SESSION)))), token.to_string())
+        .unwrap();
+    deploy().await.expect(0, &["is deployed"]);
 }
 
 #[tokio::test]
