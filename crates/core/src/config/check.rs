@@ -311,6 +311,8 @@ pub(super) fn overlaps(config: &Config) -> Result<(), Problem> {
             )
         } else if first.architecture != second.architecture {
             "the two differ in architecture, so the forge could run a job on the wrong one".into()
+        } else if first.task_role != second.task_role || first.secrets != second.secrets {
+            "the two differ in task_role or secrets, so a job could be handed the other pool's".into()
         } else {
             continue;
         };

@@ -238,6 +238,20 @@ fn pools_of_different_architecture_may_not_share_a_label_for_the_same_repository
 }
 
 #[test]
+fn a_pool_with_a_role_or_secrets_shares_a_label_only_with_a_pool_that_has_the_same() {
+    for grant in [
+        "task_role = 'arn:aws:iam::123456789012:role/deploy'",
+        "secrets.KEY = 'arn:aws:ssm:eu-west-1:123456789012:parameter/key'",
+    ] {
+        let deploy = format!("[pools.deploy]\nlabels = ['fargate', 'deploy']\nrepos = 'acme/infra'\n{grant}");
+        let beside = |other: &str| Config::parse("muster.toml", &format!("{HEAD}{other}\n{deploy}"));
+        assert!(beside("").unwrap_err().message.contains("task_role or secrets"), "{grant}");
+        assert!(beside(grant).is_ok(), "{grant}");
+        assert!(beside("repos = '!acme/infra'").is_ok(), "{grant}");
+    }
+}
+
+#[test]
 fn a_wider_scope_is_no_cause_for_a_warning_but_a_misspelt_exclusion_and_plain_http_are() {
     let warnings = |text: String| Config::parse("muster.toml", &text).unwrap().warnings().concat();
     assert_eq!(warnings(format!("{HEAD}scope = 'org'")), "");
