@@ -240,6 +240,30 @@ async fn jobs_shows_the_attempt_that_the_address_names() {
     }
 }
 
+/// Gitea 1.27 lists only a run's newest attempt. The stand-in lists no run at all, so only the id finds the job.
+#[tokio::test]
+async fn why_reads_a_gitea_job_of_an_earlier_attempt_by_its_id() {
+    let world = World::gitea().start();
+    let operator = Operator::of(&world);
+    let runs = format!("{}/{REPO}/actions/runs", world.forge.url());
+    let why_if_job_7_is_at = async |address: &str| {
+        let job = json!({
+            "id": 7, "run_id": 3, "name": "first attempt", "labels": [LABEL],
+            "status": "completed", "conclusion": "failure", "html_url": format!("{runs}/{address}"),
+        });
+        let reply = Fault::reply(StatusCode::OK, &[], job.to_string());
+        world.forge.faults().inject(format!("/repos/{REPO}/actions/jobs/7"), 1, reply);
+        operator.run(&["why", &format!("{runs}/3/jobs/7")]).await
+    };
+    why_if_job_7_is_at("3/jobs/7").await.assert_says(&["Job: first attempt"]);
+
+    // An older Gitea puts positions in an address, so the job with id 7 is another one.
+    for address in ["3/jobs/0", "2/jobs/7"] {
+        let output = why_if_job_7_is_at(address).await;
+        assert!(output.errors.contains("no such run"), "{address}: {}{}", output.text, output.errors);
+    }
+}
+
 #[tokio::test]
 async fn a_stack_that_is_named_is_still_looked_for_in_the_region_of_the_config() {
     let stack = Deployed::new(
