@@ -324,3 +324,31 @@ pub(super) fn overlaps(config: &Config) -> Result<(), Problem> {
     }
     Ok(())
 }
+
+/// A privileged job can take over its instance. There it finds the roles of other tasks, and the execution role
+/// that reads the secrets of every pool on instances.
+pub(super) fn privileged_pools(config: &Config) -> Result<(), Problem> {
+    let on_instances = || config.pools.values().filter(|pool| pool.capacity_provider.is_some());
+    for pool in on_instances().filter(|pool| pool.docker) {
+        for other in on_instances().filter(|other| !other.admits_all_that(pool)) {
+            let has_secret = |arn| pool.secrets.values().any(|own| own == arn);
+            let (grant, remedy) = if !other.secrets.values().all(has_secret) {
+                ("secrets", "move one of the two to a second stack")
+            } else if other.capacity_provider == pool.capacity_provider
+                && other.task_role.is_some()
+                && other.task_role != pool.task_role
+            {
+                ("task_role", "give each pool a capacity provider of its own")
+            } else {
+                continue;
+            };
+            let message = format!(
+                "a privileged job can take over its instance and use the {grant} of pool {}, which does not serve \
+                 all of this pool's repositories; narrow this pool's `repos`, or {remedy}",
+                other.name
+            );
+            return Err(Problem::at("docker", message).under("pools", &pool.name));
+        }
+    }
+    Ok(())
+}

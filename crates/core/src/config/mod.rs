@@ -128,6 +128,7 @@ impl Config {
             pool.resolve(name, &self.forges).map_err(|problem| problem.under("pools", name))?;
         }
         self.pools = self.pools.values().map(|pool| (pool.name.clone(), pool.clone())).collect();
-        check::overlaps(self)
+        check::overlaps(self)?;
+        check::privileged_pools(self)
     }
 }

@@ -211,6 +211,18 @@ impl Pool {
             .any(|both| !lists.iter().any(|list| list.excludes_all(&both)))
     }
 
+    /// Whether every repository that `other` admits may use this pool too.
+    pub(super) fn admits_all_that(&self, other: &Self) -> bool {
+        let lists_all_of = |pattern: &Pattern| {
+            let mut left_out = self.list.excluded.iter().filter_map(|exclusion| exclusion.intersect(pattern));
+            self.list.includes_all(pattern)
+                && left_out.all(|part| other.list.excludes_all(&part) || other.forge_list.excludes_all(&part))
+        };
+        self.forge == other.forge
+            && (self.allow_public || !other.allow_public)
+            && other.served().iter().all(lists_all_of)
+    }
+
     /// Every label that the pool offers: its own, then those that are true of all its runners anyway.
     pub fn runner_labels(&self) -> Vec<String> {
         self.runner_labels.clone()

@@ -252,6 +252,39 @@ fn a_pool_with_a_role_or_secrets_shares_a_label_only_with_a_pool_that_has_the_sa
 }
 
 #[test]
+fn a_privileged_pool_may_not_open_another_pools_role_or_secrets_to_more_repositories() {
+    const ROLE: &str = "task_role = 'arn:aws:iam::123456789012:role/deploy'";
+    const SECRET: &str = "secrets.KEY = 'arn:aws:ssm:eu-west-1:123456789012:parameter/key'";
+    let refusal = |docker: &str, deploy: &str| {
+        let docker = format!("{HEAD}docker = true\ncapacity_provider = 'shared'\n{docker}");
+        let error =
+            Config::parse("muster.toml", &format!("{docker}\n[pools.deploy]\nlabels = 'deploy'\n{deploy}"));
+        error.err().map(|error| error.key)
+    };
+    let refused = Some("pools.linux.docker".to_owned());
+    for grant in [ROLE, SECRET] {
+        let on_shared = |repos: &str| format!("capacity_provider = 'shared'\nrepos = {repos}\n{grant}");
+        for (docker, repos) in [
+            ("", "'acme/infra'"),
+            ("", "'!acme/sandbox'"),
+            ("repos = 'acme/infra'\nallow_public = true", "'acme/infra'"),
+        ] {
+            assert_eq!(refusal(docker, &on_shared(repos)), refused, "{grant}, {docker}, {repos}");
+        }
+        for (docker, repos) in [
+            (grant, "'acme/infra'"),
+            ("repos = 'acme/infra'", "['acme/infra', 'acme/api']"),
+            ("repos = '!acme/sand*'", "'!acme/sandbox'"),
+        ] {
+            assert_eq!(refusal(docker, &on_shared(repos)), None, "{grant}, {docker}, {repos}");
+        }
+        assert_eq!(refusal("", &format!("repos = 'acme/infra'\n{grant}")), None, "{grant} on Fargate");
+    }
+    let apart = |grant| refusal("", &format!("capacity_provider = 'apart'\nrepos = 'acme/infra'\n{grant}"));
+    assert_eq!((apart(ROLE), apart(SECRET)), (None, refused));
+}
+
+#[test]
 fn a_wider_scope_is_no_cause_for_a_warning_but_a_misspelt_exclusion_and_plain_http_are() {
     let warnings = |text: String| Config::parse("muster.toml", &text).unwrap().warnings().concat();
     assert_eq!(warnings(format!("{HEAD}scope = 'org'")), "");
