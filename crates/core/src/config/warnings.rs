@@ -13,7 +13,7 @@ impl Config {
         let of_pairs = self.overlaps().map(|Overlap { first, second, label }| {
             format!(
                 "pools {} and {} overlap: a job that asks only for {label:?} can take a runner of either, \
-                 which costs a spare runner; give each pool labels of its own",
+                 which costs a spare runner and delays the job that it was for; give each pool labels of its own",
                 first.name, second.name
             )
         });
