@@ -6,11 +6,14 @@ use std::fmt;
 use std::ops::{Deref, RangeInclusive};
 
 use crate::allowance::Allowance;
+use crate::exposure::ScopeChecks;
+use crate::format1;
+use crate::health::{PlannerHealth, Unreadable};
 use crate::job::Job;
 use crate::ledger::Ledger;
 use crate::notes::{Push, ScanReport, Switches};
 use crate::runner::Runner;
-use crate::time::{Time, minutes};
+use crate::time::{CLOCKS_DIFFER_BY, Time, minutes};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stored<T> {
@@ -29,6 +32,12 @@ impl<T> Deref for Stored<T> {
 }
 
 impl<T> Stored<T> {
+    /// Whether an answer that was asked for at that time is newer than this record. A record that seems to come
+    /// from the future was written before the clock was set back.
+    pub fn predates(&self, asked_at: Time, now: Time) -> bool {
+        self.written_at <= asked_at || self.written_at > now + CLOCKS_DIFFER_BY
+    }
+
     pub fn with<U>(&self, value: U) -> Stored<U> {
         Stored { version: self.version, written_at: self.written_at, value }
     }
@@ -53,7 +62,7 @@ macro_rules! records {
                 }
             }
 
-            pub fn read<'de, D: serde::Deserializer<'de>>(kind: &str, fields: D) -> Result<Self, D::Error> {
+            fn read<'de, D: serde::Deserializer<'de>>(kind: &str, fields: D) -> Result<Self, D::Error> {
                 match kind {
                     $(stringify!($kind) => serde::Deserialize::deserialize(fields).map(Self::$kind),)*
                     _ => Err(serde::de::Error::custom(format!("unknown kind of record {kind:?}"))),
@@ -81,7 +90,28 @@ macro_rules! records {
     };
 }
 
-records!(Job, Runner, Push, Switches, Allowance, ScanReport, Ledger);
+records!(Job, Runner, Push, Switches, Allowance, ScanReport, Ledger, ScopeChecks, PlannerHealth, Unreadable);
+
+/// The format in which records are written. `docs/architecture.md` describes it.
+pub const FORMAT: u32 = 2;
+
+impl Record {
+    /// Reads a record that was stored in this or an earlier format.
+    pub fn read_format<'de, D: serde::Deserializer<'de>>(
+        format: u32,
+        kind: &str,
+        fields: D,
+    ) -> Result<Self, D::Error> {
+        match (format, kind) {
+            (1, "Ledger") => <format1::Ledger as serde::Deserialize>::deserialize(fields)
+                .map(|old| Ledger::from(old).into()),
+            (1..=FORMAT, _) => Self::read(kind, fields),
+            _ => Err(serde::de::Error::custom(format!(
+                "it is in format {format}, and this version of Muster reads formats up to {FORMAT}"
+            ))),
+        }
+    }
+}
 
 pub type Item = Stored<Record>;
 
@@ -126,6 +156,8 @@ pub mod key {
     pub const ALLOWANCE: &str = "allowance";
     pub const SCAN: &str = "scan";
     pub const LEDGER: &str = "ledger";
+    pub const SCOPE_CHECKS: &str = "scope-checks";
+    pub const PLANNER_HEALTH: &str = "planner-health";
 
     pub fn job(id: u64) -> String {
         format!("job#{id}")
@@ -146,6 +178,9 @@ impl Record {
             Self::Allowance(_) => key::ALLOWANCE.into(),
             Self::ScanReport(_) => key::SCAN.into(),
             Self::Ledger(_) => key::LEDGER.into(),
+            Self::ScopeChecks(_) => key::SCOPE_CHECKS.into(),
+            Self::PlannerHealth(_) => key::PLANNER_HEALTH.into(),
+            Self::Unreadable(item) => item.key.clone(),
         }
     }
 
@@ -155,7 +190,8 @@ impl Record {
             Self::Job(job) => job.is_live(),
             Self::Runner(runner) => !runner.progress.cleaned,
             Self::Push(_) => false,
-            Self::Switches(_) | Self::Allowance(_) => true,
+            Self::Switches(_) | Self::Allowance(_) | Self::ScopeChecks(_) | Self::PlannerHealth(_) => true,
+            Self::Unreadable(item) => item.live,
             Self::ScanReport(_) | Self::Ledger(_) => return None,
         };
         Some(if live { Place::Live(written_at) } else { Place::Closed(Reverse(written_at)) })
@@ -170,6 +206,10 @@ pub struct Facts {
     pub pushes: BTreeMap<String, Push>,
     pub switches: Stored<Switches>,
     pub allowance: Stored<Allowance>,
+    pub scope_checks: Stored<ScopeChecks>,
+    pub planner_health: Stored<PlannerHealth>,
+    /// The live ones, by key.
+    pub unreadable: BTreeMap<String, Stored<Unreadable>>,
 }
 
 impl Facts {
@@ -180,14 +220,23 @@ impl Facts {
                 map.insert(key, new);
             }
         }
+        fn replace_if_newer<T>(old: &mut Stored<T>, new: Stored<T>) {
+            if old.version < new.version {
+                *old = new;
+            }
+        }
+        self.unreadable.retain(|key, old| old.version >= item.version || *key != item.key());
         let stamp = item.with(());
         match item.value {
             Record::Job(job) => keep_newest(&mut self.jobs, job.id, stamp.with(job)),
             Record::Runner(runner) => keep_newest(&mut self.runners, runner.name.clone(), stamp.with(runner)),
             Record::Push(push) => drop(self.pushes.insert(push.id.clone(), push)),
-            Record::Switches(new) if stamp.version > self.switches.version => self.switches = stamp.with(new),
-            Record::Allowance(new) if stamp.version > self.allowance.version => {
-                self.allowance = stamp.with(new)
+            Record::Switches(new) => replace_if_newer(&mut self.switches, stamp.with(new)),
+            Record::Allowance(new) => replace_if_newer(&mut self.allowance, stamp.with(new)),
+            Record::ScopeChecks(new) => replace_if_newer(&mut self.scope_checks, stamp.with(new)),
+            Record::PlannerHealth(new) => replace_if_newer(&mut self.planner_health, stamp.with(new)),
+            Record::Unreadable(new) if new.live => {
+                keep_newest(&mut self.unreadable, new.key.clone(), stamp.with(new))
             }
             _ => {}
         }

@@ -201,7 +201,8 @@ impl Job {
             Self { conclusion: answer.conclusion.clone(), ..self.advanced(answer) }
         };
         job.doubt = self.doubt.filter(|doubt| {
-            let confirmed = job.state >= JobState::Running
+            let confirmed = job.state == JobState::Done
+                || (job.state == JobState::Running && job.runner.is_some())
                 || (job.state, doubt.hinted) == (JobState::Queued, JobState::Queued);
             forge == ForgeKind::Github && !confirmed && now < doubt.since + API_LAG
         });

@@ -84,6 +84,10 @@ pub enum Scope {
 }
 
 impl Scope {
+    pub fn repo(&self) -> Option<&Repo> {
+        if let Self::Repo(repo) = self { Some(repo) } else { None }
+    }
+
     pub fn contains(&self, repo: &Repo) -> bool {
         match self {
             Self::Repo(own) => own == repo,
@@ -118,5 +122,27 @@ impl fmt::Display for Scope {
             Self::Org(org) => write!(f, "{org}/*"),
             Self::Instance => f.write_str("*/*"),
         }
+    }
+}
+
+/// Identifies a scope through renames and transfers, in a fixed size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ScopeId(i64);
+
+impl ScopeId {
+    pub fn of_repo(id: u64) -> Self {
+        Self(id as i64)
+    }
+
+    /// For a scope whose id is not known. These are negative, so that they cannot meet a repository's.
+    pub fn of_name(scope: &Scope) -> Self {
+        Self(-1 - crate::text::stable_hash(&scope.to_string()) as i64)
+    }
+}
+
+impl fmt::Display for ScopeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

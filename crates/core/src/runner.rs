@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::repo::Scope;
+use crate::repo::{Repo, Scope};
 use crate::size::Size;
-use crate::text::{bounded, fingerprint};
+use crate::text::{bounded, fingerprint, stable_hash};
 use crate::time::{Time, minutes, seconds};
 
 /// Makes and recognises the names of one deployment's runners on one forge.
@@ -54,9 +54,14 @@ impl Limits {
         seconds(self.2)
     }
 
-    /// How long a started runner may take to pick up a queued job, or to exit after a finished one.
+    /// How long a started runner may take to pick up a queued job.
     pub fn pickup(self) -> Duration {
-        self.boot() / 4
+        (self.boot() / 4).min(self.idle())
+    }
+
+    /// For a runner that should not hold its place for much longer than it takes to be given a job.
+    pub fn with_short_idle(self) -> Self {
+        Self(self.0, self.1.min(self.0 / 3), self.2)
     }
 
     /// The start script's idle timer on GitHub, which leaves Muster time to deregister first.
@@ -102,6 +107,7 @@ pub enum Cause {
     Config,
     RegistrationRefused,
     RegistrationUnknown,
+    RepositoryChanged,
     RateLimited,
     Abandoned,
 }
@@ -141,6 +147,7 @@ impl Cause {
             Self::Config => "AWS refused the launch",
             Self::RegistrationRefused => "the forge refused to register a runner",
             Self::RegistrationUnknown => "the forge did not confirm the registration",
+            Self::RepositoryChanged => "the repository is not as Muster knew it",
             Self::RateLimited => "the forge's rate limit was reached",
             Self::Abandoned => "the launch was cut short",
         }
@@ -171,6 +178,8 @@ impl End {
 pub struct TaskSighting {
     pub arn: String,
     pub started_at: Option<Time>,
+    /// When its container exited or was told to. ECS takes up to a minute from then to call the task stopped.
+    pub exited_at: Option<Time>,
     /// Set once it has stopped.
     pub end: Option<End>,
 }
@@ -191,14 +200,37 @@ pub struct Runner {
     pub serial: u64,
     pub pool: String,
     pub scope: Scope,
+    /// The forge's id for the scope, if that is a repository. Records of format 1 have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repo_id: Option<u64>,
     pub labels: Vec<String>,
     pub size: Size,
     pub spot: bool,
     pub purpose: Purpose,
     pub limits: Limits,
     pub reserved_at: Time,
+    /// The ledger's [`skipped_seconds`](crate::ledger::ClockWatch::skipped_seconds) at that time.
+    #[serde(default)]
+    pub skipped_seconds: u64,
     #[serde(default)]
     pub progress: Progress,
+}
+
+/// The job that a runner took. The job's own record may expire, or come to name another runner.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub job: u64,
+    pub repo: Repo,
+    pub at: Time,
+}
+
+/// How the forge listed a runner that had been given no job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Presence {
+    Online,
+    Offline,
+    Absent,
 }
 
 /// What has become of a reservation. Fields only ever get set.
@@ -217,7 +249,20 @@ pub struct Progress {
     /// When the API was last asked whether it has taken one of its scope's queued jobs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub audited_at: Option<Time>,
-    /// The forge refused to deregister it because it has a job.
+    /// As of that time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub presence: Option<Presence>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assignment: Option<Assignment>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exited_at: Option<Time>,
+    /// ECS throttled its launch several times over.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub throttled: bool,
+    /// Its repository has been moved, or made public, so that its pool no longer allows it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub revoked: bool,
+    /// The forge has said that it has a job.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub found_busy: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -233,7 +278,15 @@ pub struct Progress {
 /// How long ECS may go on denying a task that exists.
 const TASK_VISIBLE_WITHIN: Duration = minutes(10);
 
+/// An exit this soon after the start shows that the runner did not wait for a job.
+const PROMPT_EXIT: Duration = seconds(10);
+
 impl Runner {
+    /// Stands for its name in the ledger.
+    pub fn id(&self) -> u64 {
+        stable_hash(&self.name)
+    }
+
     pub fn state(&self) -> RunnerState {
         match (&self.progress.end, &self.progress.task) {
             (Some(end), _) if end.cause.was_online() => RunnerState::Finished,
@@ -261,18 +314,37 @@ impl Runner {
             progress.launched_at.get_or_insert(now);
             (progress.end, progress.cleaned) = (None, false);
         }
-        progress.started_at = progress.started_at.or(task.started_at);
-        if progress.end.is_none() {
-            progress.end.clone_from(&task.end);
-            let idled_out_at = progress.started_at.map(|at| at + self.limits.idle() / 2);
-            if let Some(end) = &mut progress.end
-                && end.cause == Cause::Idle
-                && !progress.deregistered
-                && Some(end.at) < idled_out_at
-            {
-                end.cause = Cause::Dismissed;
-            }
+        // A start before the reservation shows that ECS's clock is behind ours, so the timers count from now.
+        let started_at = task.started_at.map(|at| if at < self.reserved_at { now } else { at });
+        progress.started_at = progress.started_at.or(started_at);
+        progress.exited_at = progress.exited_at.or(task.exited_at);
+        if let (None, Some(end)) = (&progress.end, &task.end) {
+            progress.end = Some(end.clone());
+            self.progress.end = Some(End { cause: self.explain(end.cause), ..end.clone() });
         }
+    }
+
+    /// ECS knows only how the task ended. What Muster did and saw can tell why.
+    fn explain(&self, cause: Cause) -> Cause {
+        let progress = &self.progress;
+        let was_retired = progress.deregistered && progress.assignment.is_none();
+        match (cause, progress.presence) {
+            (Cause::Stopped | Cause::CouldNotStart, Some(Presence::Offline)) if was_retired => {
+                Cause::NeverOnline
+            }
+            (Cause::Stopped, Some(Presence::Online)) if was_retired => Cause::Idle,
+            // GitHub removes idle runners by itself now and then, which is no fault unless it comes at once.
+            (Cause::Idle, _) if !progress.deregistered && self.exited_at_once() => Cause::Dismissed,
+            _ => cause,
+        }
+    }
+
+    pub fn exited_at_once(&self) -> bool {
+        let progress = &self.progress;
+        let exited_at = progress.exited_at.or(progress.end.as_ref().map(|end| end.at));
+        exited_at.zip(progress.started_at).is_some_and(|(exited_at, started_at)| {
+            exited_at.since(started_at) < PROMPT_EXIT.min(self.limits.idle() / 2)
+        })
     }
 
     /// Ends a launch that has no task. One that has a task is ended by ECS alone.

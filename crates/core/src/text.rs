@@ -53,6 +53,11 @@ pub fn fingerprint(text: &str, bytes: usize) -> String {
     hex::encode(&Sha256::digest(text)[..bytes])
 }
 
+/// Stands for `text` in stored data, in a fixed size. Its 48 bits survive any reader of JSON numbers.
+pub fn stable_hash(text: &str) -> u64 {
+    Sha256::digest(text)[..6].iter().fold(0, |hash, byte| hash << 8 | u64::from(*byte))
+}
+
 /// Such as `1 job` or `3 jobs`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

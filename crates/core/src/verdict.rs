@@ -2,15 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::brake::{Brake, Step};
 use crate::config::ForgeKind;
-use crate::job::{JobState, Sighting};
+use crate::job::{Job, JobState, LEFT_BEHIND, Sighting};
 use crate::notes::ScanReport;
 use crate::plan::{Input, Plan, Wait};
 use crate::route::{Refusal, route};
 use crate::runner::{Cause, Runner};
 use crate::text::{count, span};
 use crate::time::{Time, seconds};
+use crate::trouble;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -25,7 +25,7 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    fn fine(code: &str, summary: impl Into<String>, next_step: impl Into<String>) -> Self {
+    pub(crate) fn fine(code: &str, summary: impl Into<String>, next_step: impl Into<String>) -> Self {
         Self {
             code: code.into(),
             summary: summary.into(),
@@ -35,11 +35,11 @@ impl Verdict {
         }
     }
 
-    fn stuck(code: &str, summary: impl Into<String>, next_step: impl Into<String>) -> Self {
+    pub(crate) fn stuck(code: &str, summary: impl Into<String>, next_step: impl Into<String>) -> Self {
         Self { needs_attention: true, ..Self::fine(code, summary, next_step) }
     }
 
-    fn retrying_at(self, at: Time) -> Self {
+    pub(crate) fn retrying_at(self, at: Time) -> Self {
         Self { retry_at: Some(at), ..self }
     }
 }
@@ -49,6 +49,7 @@ impl Verdict {
 pub struct Case<'a> {
     pub job: &'a Sighting,
     pub public: bool,
+    pub record: Option<&'a Job>,
     /// The record of the runner that took it, if that is one of ours.
     pub runner: Option<&'a Runner>,
     /// The plan's reason, if the table has the job as queued.
@@ -65,10 +66,20 @@ pub fn judge(case: Case<'_>, input: Input<'_>, plan: &Plan) -> Verdict {
             "The job is not asking for a runner yet: it awaits an approval, a concurrency group or the jobs that it needs.",
             "Approve it, or look at those jobs, on the run's page. It gets a runner as soon as it is released.",
         ),
+        JobState::Queued if case.record.is_some_and(|job| job.conclusion.as_deref() == Some(LEFT_BEHIND)) => {
+            Verdict::stuck(
+                "run_finished",
+                "The job's run is over, so the forge will give the job to no runner, although it still calls it queued.",
+                "See why the run ended on its page, and run it again.",
+            )
+        }
         JobState::Queued => {
             match (route(input.config, input.forge, &job.repo, case.public, &job.labels), case.wait) {
                 (Err(refusal), _) => refused(&refusal, input),
-                (Ok(route), Some(wait)) => waiting(wait, &route.pool.name, input, plan),
+                (Ok(route), Some(wait)) => match &input.facts.planner_health.failure {
+                    Some(failure) if !matches!(wait, Wait::Paired { .. }) => trouble::cannot_plan(failure),
+                    _ => waiting(wait, &route.pool.name, input, plan),
+                },
                 (Ok(route), None) if input.facts.switches.is_paused(&route.pool.name) => {
                     waiting(&Wait::Paused, &route.pool.name, input, plan)
                 }
@@ -165,7 +176,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
     let settings = input.config.pools.get(pool);
     let never_given = match input.forge.kind {
         ForgeKind::Github => {
-            "That is as it should be under `max-parallel`. Otherwise check that the runner group admits this repository and workflow, that `runs-on` names no other group, and githubstatus.com."
+            "That is as it should be under `max-parallel` or `concurrency`. Otherwise check that the runner group admits this repository and workflow, that `runs-on` names no other group, and githubstatus.com."
         }
         ForgeKind::Gitea => {
             "Check that Actions is switched on for the repository. Before 1.27 Gitea can also overlook an idle runner; queueing any job wakes it."
@@ -173,7 +184,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
     };
     match wait {
         Wait::Refused(refusal) => refused(refusal, input),
-        Wait::Launching | Wait::Pacing => Verdict::fine("launching", format!("A runner of pool {pool} is about to be launched for it."), "Nothing: runners are launched 20 a second, oldest job first."),
+        Wait::Launching | Wait::Pacing => Verdict::fine("launching", format!("A runner of pool {pool} is about to be launched for it."), "Nothing: runners are launched up to 20 a second, and repositories take turns."),
         Wait::Paired { runner } => {
             let state = match input.facts.runners.get(runner).and_then(|runner| runner.progress.started_at) {
                 Some(_) => "has started and should take it any moment",
@@ -188,7 +199,12 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
             "Raise spend.daily_limit and deploy, or wait for the next day. `muster report` shows where it went.",
         )
         .retrying_at(*until),
-        Wait::Braked { brake } => braked(&plan.ledger.brakes[*brake]),
+        Wait::Breaker(position) => trouble::breaker(&plan.ledger.breakers[*position]),
+        Wait::BootsOverdue => Verdict::stuck(
+            "boots_overdue",
+            format!("The last runners of pool {pool} for this repository should be online by now, and are not."),
+            "Muster launches more once they have come online or failed. Read their tasks' logs, and raise boot_timeout if boots are just slow.",
+        ),
         Wait::PoolFull => Verdict::stuck(
             "pool_full",
             format!("Pool {pool} is at its cap of {}.", count(settings.map_or(0, |pool| pool.max_runners()) as usize, "runner")),
@@ -203,46 +219,16 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
             Verdict::stuck("rate_limited", "The forge's rate limit allows no more registrations for now.", "It passes by itself. If it keeps happening, look for other users of the same token.").retrying_at(*until)
         }
         Wait::Expired => Verdict::stuck("expired", "The job has been queued for over a day, after which GitHub gives it to no runner.", "Cancel the run, and run it again."),
-        Wait::PassedOver => Verdict::stuck("passed_over", "Runners with the job's labels have started, and the forge has given it to none of them.", never_given),
-        Wait::Parked { until } => Verdict::stuck("unservable", "The job is unservable: several runners idled out without the forge giving it to them.", never_given).retrying_at(*until),
+        Wait::Withheld { unservable, retry_at } => {
+            let (code, summary) = if *unservable {
+                ("unservable", "The job is unservable: several runners stood idle without the forge giving it to them.")
+            } else {
+                ("passed_over", "Runners with the job's labels have started, and the forge has given it to none of them.")
+            };
+            let next_step = format!("{never_given} After a fix, `muster resume {pool}` tries again at once.");
+            Verdict { retry_at: *retry_at, ..Verdict::stuck(code, summary, next_step) }
+        }
     }
-}
-
-/// What is wrong while a brake holds, and how to put it right.
-pub fn braked(brake: &Brake) -> Verdict {
-    let next_step = match brake.last.cause {
-        Cause::Quota => {
-            "Ask for more Fargate vCPUs in Service Quotas (L-3032A538; a new account has 6). Until then jobs start as others end."
-        }
-        Cause::NoCapacity => "It usually passes. Subnets in more zones, with free addresses, make it rarer.",
-        Cause::Throttled | Cause::Transient | Cause::RegistrationUnknown => {
-            "It usually passes; Muster keeps trying."
-        }
-        Cause::Config => "Fix what AWS names and deploy; `muster doctor` checks the usual causes.",
-        Cause::RegistrationRefused => {
-            "Give the token or App the right to manage runners there; `muster doctor` names what is missing."
-        }
-        Cause::TooOld => "Point the pool at an image with a current runner, and deploy.",
-        Cause::NeverOnline => "Check that the subnets can reach the forge, and read the task's log.",
-        Cause::Abandoned => "Look for timeouts and crashes in the functions' logs.",
-        _ => "Read the task's log, and check the pool's image, secrets and memory.",
-    };
-    let code = match (brake.is_open_breaker(), brake.last.cause) {
-        (true, _) => "breaker_open",
-        (_, Cause::Quota) => "quota",
-        _ => "retrying",
-    };
-    let state = match (&brake.step, brake.is_open_breaker()) {
-        (step, true) => format!("The breaker on {step} is open after {} failures", brake.failures),
-        (Step::Boot(pool), _) => format!("A task of pool {pool} failed"),
-        (step, _) => format!("Muster is holding back {step}"),
-    };
-    Verdict::stuck(
-        code,
-        format!("{state}: {} ({}).", brake.last.cause.describe(), brake.last.detail),
-        next_step,
-    )
-    .retrying_at(brake.until)
 }
 
 fn after_start(job: &Sighting, runner: Option<&Runner>) -> Verdict {

@@ -2,6 +2,7 @@
 
 use async_trait::async_trait;
 use muster_core::runner::{Cause, End, Runner, TaskSighting};
+use muster_core::stop::TaskPhase;
 use muster_core::text::fingerprint;
 use muster_core::time::Time;
 use serde::Deserialize;
@@ -83,9 +84,21 @@ impl Task {
         }
     }
 
-    /// False for any status that is not known to come before the container starts.
-    pub fn is_pending(&self) -> bool {
-        self.started_at.is_none() && matches!(self.last_status.as_str(), "PROVISIONING" | "PENDING")
+    /// `None` for a status that tells neither whether the container has started nor whether it has exited.
+    pub fn phase(&self) -> Option<TaskPhase> {
+        match self.last_status.as_str() {
+            _ if self.stopping_at.is_some() || self.exit_code().is_some() => Some(TaskPhase::Stopping),
+            "DEACTIVATING" | "STOPPING" | "DEPROVISIONING" | "STOPPED" | "DELETED" => {
+                Some(TaskPhase::Stopping)
+            }
+            status if status == "RUNNING" || self.started_at.is_some() => Some(TaskPhase::Running),
+            "PROVISIONING" | "PENDING" => Some(TaskPhase::Pending),
+            _ => None,
+        }
+    }
+
+    fn exit_code(&self) -> Option<i32> {
+        self.containers.iter().find(|container| container.name == CONTAINER)?.exit_code
     }
 
     pub fn sighting(&self, now: Time) -> TaskSighting {
@@ -93,16 +106,13 @@ impl Task {
         TaskSighting {
             arn: self.task_arn.clone(),
             started_at: self.started_at.map(Time::from).or((self.last_status == "RUNNING").then_some(now)),
+            exited_at: self.stopping_at.map(Time::from),
             end: stopped.then(|| self.end(self.stopped_at.map_or(now, Time::from))),
         }
     }
 
     fn end(&self, at: Time) -> End {
-        let exit_code = self
-            .containers
-            .iter()
-            .find(|container| container.name == CONTAINER)
-            .and_then(|container| container.exit_code);
+        let exit_code = self.exit_code();
         let reasons = self
             .stopped_reason
             .iter()

@@ -7,6 +7,7 @@ use muster_core::runner::Namer;
 use muster_core::time::Time;
 use tokio::sync::Mutex;
 
+use crate::access::AccessAnswers;
 use crate::bucket::Bucket;
 use crate::clock::Clock;
 use crate::compute::Compute;
@@ -25,6 +26,7 @@ pub(crate) struct Dispatcher {
     pub compute: Arc<dyn Compute>,
     pub bucket: Arc<dyn Bucket>,
     pub clock: Clock,
+    pub access: AccessAnswers,
     pub view: Mutex<View>,
     /// Held by whoever is reading the table into the view.
     pub refreshing: Mutex<()>,
@@ -55,6 +57,7 @@ impl Dispatcher {
             compute: parts.compute.clone(),
             bucket: parts.bucket.clone(),
             clock: parts.clock,
+            access: AccessAnswers::default(),
             view: Mutex::default(),
             refreshing: Mutex::default(),
             scan_memory: std::sync::Mutex::default(),

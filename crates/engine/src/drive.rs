@@ -7,6 +7,7 @@ use futures::future::{BoxFuture, join};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use muster_core::facts::{Stored, key};
+use muster_core::health::{PlanFailure, PlannerHealth};
 use muster_core::ledger::Ledger;
 use muster_core::plan::{Plan, plan};
 use muster_core::time::{Time, seconds};
@@ -14,9 +15,8 @@ use tracing::Instrument;
 
 use crate::dispatcher::Dispatcher;
 use crate::error::Result;
-use crate::store::{Lease, Put};
+use crate::store::{LEASE, Lease, Put};
 
-const LEASE: Duration = seconds(10);
 const MOST_FAILED_PASSES: u32 = 3;
 /// Each pass reads the last seconds' writes again, so a pass for each event would cost the square of the load.
 /// The holder therefore keeps the lease for a moment after a long read, and takes what comes meanwhile in one pass.
@@ -37,6 +37,8 @@ impl Nudge {
 struct Pass {
     plan: Plan,
     release_at: Time,
+    /// The table says that no pass can plan, and this one did.
+    ends_failure: bool,
 }
 
 enum Step {
@@ -105,6 +107,7 @@ impl Dispatcher {
                     match outcome {
                         Ok(Some(pass)) => {
                             (alarm, failures) = (pass.plan.next_at, 0);
+                            steps.extend(pass.ends_failure.then(|| self.note_health(None).boxed()));
                             steps.extend(self.actions(pass.plan));
                         }
                         // Another planner's ledger came first, or another planner has the lease.
@@ -112,6 +115,10 @@ impl Dispatcher {
                         Err(error) => {
                             tracing::error!(%error, "could not plan");
                             failures += 1;
+                            if failures == MOST_FAILED_PASSES {
+                                let failure = PlanFailure { since: self.now(), error: error.to_string() };
+                                steps.push(self.note_health(Some(failure)).boxed());
+                            }
                             alarm = Some(self.now() + seconds(1)).filter(|at| *at < until);
                         }
                     }
@@ -162,10 +169,24 @@ impl Dispatcher {
             plan.ledger.wake_at = plan.next_at;
         }
         let unchanged = plan.ledger == picture.ledger.value;
+        let ends_failure = picture.facts().planner_health.failure.is_some();
         drop(picture);
         let stored = unchanged
             || matches!(self.table.put(version, std::mem::take(&mut plan.ledger)).await?, Put::Written(_));
-        Ok(stored.then(|| Box::new(Pass { plan, release_at })))
+        Ok(stored.then(|| Box::new(Pass { plan, release_at, ends_failure })))
+    }
+
+    /// Lets `status`, `why` and the alarm know whether plans can be stored.
+    async fn note_health(&self, failure: Option<PlanFailure>) -> Step {
+        let note = |health: &mut PlannerHealth| {
+            let since = health.failure.as_ref().map(|earlier| earlier.since);
+            health.failure =
+                failure.clone().map(|new| PlanFailure { since: since.unwrap_or(new.since), ..new });
+        };
+        if let Err(error) = self.table.edit(key::PLANNER_HEALTH, note).await {
+            tracing::warn!(%error, "could not note the planner's health");
+        }
+        Step::Acted { again: false }
     }
 
     async fn release(&self, lease: Option<Lease>, at: Option<Time>) -> Step {
@@ -187,8 +208,7 @@ impl Dispatcher {
             .launches
             .into_iter()
             .map(move |runner| async move { !self.launch(runner).await || backlogged }.boxed());
-        let chores = self.chores(plan.chores);
-        launches.chain(chores).map(|action| {
+        launches.chain(self.carry_out(plan.actions)).map(|action| {
             async {
                 let again = action.await;
                 if again {

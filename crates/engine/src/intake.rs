@@ -1,8 +1,9 @@
 //! Answering a webhook delivery with one write, and what is left to do afterwards.
 
 use http::StatusCode;
-use muster_core::facts::Stored;
-use muster_core::job::{Job, JobState, Sighting, Source};
+use muster_core::facts::key;
+use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
+use muster_core::ledger::Ledger;
 use muster_core::notes::Push;
 use muster_core::repo::RepoInfo;
 use muster_core::route::route;
@@ -49,7 +50,18 @@ pub struct Answer {
 #[derive(Debug)]
 pub struct FollowUp {
     forge: String,
-    doubt: Option<(Box<Stored<Job>>, JobState)>,
+    work: Work,
+}
+
+#[derive(Debug)]
+enum Work {
+    Plan,
+    /// Have the API asked whether this job is in this state.
+    Doubt(u64, JobState),
+    /// Note that a webhook has come for this job, which a scan found first.
+    Confirm(u64),
+    /// A job has ended, which changes the plan only if the forge may release another in its place.
+    PlanIfWithheld,
 }
 
 impl Answer {
@@ -62,8 +74,8 @@ impl Answer {
         Self { status, ..Self::new(Decision::Rejected, reason) }
     }
 
-    fn then_plan(self, dispatcher: &Dispatcher) -> Self {
-        Self { follow_up: Some(FollowUp { forge: dispatcher.name().into(), doubt: None }), ..self }
+    fn then(self, work: Work, dispatcher: &Dispatcher) -> Self {
+        Self { follow_up: Some(FollowUp { forge: dispatcher.name().into(), work }), ..self }
     }
 
     pub fn body(&self) -> String {
@@ -88,12 +100,13 @@ impl Engine {
     /// Plans and launches. It starts no new pass after `until`.
     pub async fn follow_up(&self, follow_up: FollowUp, until: Time) {
         let Some(dispatcher) = self.dispatchers.get(&follow_up.forge) else { return };
-        if let Some((record, hinted)) = follow_up.doubt
-            && let Err(error) = dispatcher.record_doubt(*record, hinted).await
-        {
-            tracing::warn!(%error, "could not note a doubt; the next scan will settle it");
+        let plans = dispatcher.prepare_follow_up(follow_up.work).await.unwrap_or_else(|error| {
+            tracing::warn!(%error, "could not follow a delivery up; the next scan will");
+            true
+        });
+        if plans {
+            dispatcher.settle(until).await;
         }
-        dispatcher.settle(until).await;
         // Now, so that no delivery has to wait for it.
         if let Err(error) = self.secrets.of(&follow_up.forge, REFRESH_AFTER).await {
             tracing::warn!(%error, "could not refresh the secret");
@@ -170,44 +183,75 @@ impl Dispatcher {
         };
 
         let news = Job::new(sighting, repo, Source::Webhook, self.now());
-        let state = news.state.as_str();
-        Ok(match (self.table.store.advance_job(self.name(), &news, self.now()).await?, news.state) {
-            (Advance::Applied { .. }, JobState::Queued) => {
-                Answer::new(Decision::Queued, format!("the job is queued for pool {pool}")).then_plan(self)
+        let (state, doubt) = (news.state.as_str(), Work::Doubt(news.id, news.state));
+        let recorded = match news.state {
+            JobState::Queued => Answer::new(Decision::Queued, format!("the job is queued for pool {pool}")),
+            _ => Answer::new(Decision::Recorded, format!("the job is {state}")),
+        };
+        let (answer, work) = match self.table.store.advance_job(self.name(), &news, self.now()).await? {
+            Advance::Applied { was } => {
+                let work = match (was, news.state) {
+                    // GitHub can leave the runner's name out, and the runner would then pass for a spare.
+                    (_, JobState::Running) if news.runner.is_none() => Some(doubt),
+                    (_, JobState::Queued | JobState::Running) | (Some(JobState::Queued), _) => {
+                        Some(Work::Plan)
+                    }
+                    (Some(JobState::Running), _) => Some(Work::PlanIfWithheld),
+                    _ => on_our_runner.then_some(Work::Plan),
+                };
+                (recorded, work)
             }
-            (Advance::Applied { was }, now) => {
-                let answer = Answer::new(Decision::Recorded, format!("the job is {state}"));
-                let changes_the_plan = now == JobState::Running
-                    || was == Some(JobState::Queued)
-                    || (was != Some(JobState::Running) && on_our_runner);
-                if changes_the_plan { answer.then_plan(self) } else { answer }
+            // The delivery could also be a late one about the job that had the id before.
+            Advance::Refused(record) if record.is_replaced_by(&news) => {
+                self.table.put(record.version, news).await?;
+                (recorded, Some(doubt))
             }
-            (Advance::Refused(record), hinted) if record.is_put_in_doubt_by(&news, self.forge().kind) => {
+            Advance::Refused(record) if record.is_put_in_doubt_by(&news, self.forge().kind) => {
                 let reason = format!(
                     "the job is recorded as {}, so Muster asks the API whether it is {state} now",
                     record.state.as_str()
                 );
-                Answer {
-                    follow_up: Some(FollowUp { forge: self.name().into(), doubt: Some((record, hinted)) }),
-                    ..Answer::new(Decision::Checking, reason)
-                }
+                (Answer::new(Decision::Checking, reason), Some(doubt))
             }
-            (Advance::Refused(record), _) => {
-                let answer = Answer::new(
-                    Decision::Duplicate,
-                    format!("the job is already recorded as {}", record.state.as_str()),
-                );
-                // Whoever recorded it may have died before launching.
-                if record.state == JobState::Queued { answer.then_plan(self) } else { answer }
+            Advance::Refused(record) => {
+                let reason = format!("the job is already recorded as {}", record.state.as_str());
+                let work = match record.heard_at {
+                    None => Some(Work::Confirm(record.id)),
+                    // Whoever recorded it may have died before launching.
+                    Some(_) => (record.state == JobState::Queued).then_some(Work::Plan),
+                };
+                (Answer::new(Decision::Duplicate, reason), work)
             }
+        };
+        Ok(match work {
+            Some(work) => answer.then(work, self),
+            None => answer,
         })
+    }
+
+    /// Returns whether there is reason to plan.
+    async fn prepare_follow_up(&self, work: Work) -> Result<bool> {
+        let now = self.now();
+        match work {
+            Work::Plan => {}
+            Work::Doubt(id, hinted) => {
+                let doubt = Some(Doubt { since: now, hinted });
+                self.edit_job(id, |job| (job.doubt, job.heard_at) = (doubt, job.heard_at.or(Some(now))))
+                    .await?;
+            }
+            Work::Confirm(id) => self.edit_job(id, |job| job.heard_at = job.heard_at.or(Some(now))).await?,
+            Work::PlanIfWithheld => {
+                return Ok(!self.table.get_or_default::<Ledger>(key::LEDGER).await?.holdbacks.is_empty());
+            }
+        }
+        Ok(true)
     }
 
     async fn take_push(&self, push: Push) -> Result<Answer> {
         let mut pools = self.config.pools_of(self.forge());
-        let pool =
-            pools.find(|pool| pool.prewarm.matches(&push.git_ref) && (pool.allow_public || !push.public));
-        let Some(pool) = pool.filter(|_| self.forge().lists(&push.repo)) else {
+        let Some(pool) =
+            pools.find(|pool| pool.prewarm.matches(&push.git_ref) && pool.admits(&push.repo, push.public))
+        else {
             return Ok(Answer::new(
                 Decision::Ignored,
                 "no pool pre-warms for this; runners are launched by workflow_job events",
@@ -218,7 +262,7 @@ impl Dispatcher {
                 Decision::Recorded,
                 format!("pool {} pre-warms a runner, unless one is waiting", pool.name),
             )
-            .then_plan(self),
+            .then(Work::Plan, self),
             Put::Conflict(_) => Answer::new(Decision::Duplicate, "this push is already recorded"),
         })
     }

@@ -16,6 +16,7 @@ use crate::store::Put;
 const PAUSES_IF_UNANSWERED: [u64; 3] = [200, 700, 2000];
 /// A burst runs at ECS's full rate, so some calls are throttled. To give one up would hold back all the others.
 const PAUSES_IF_THROTTLED: [u64; 10] = [150, 150, 250, 250, 400, 400, 700, 700, 1000, 2000];
+const TRIES_THAT_SHOW_A_LOWER_RATE: usize = 4;
 
 /// By then an event or a sweep has put any task that an unanswered try started on the runner's record.
 const TASK_SHOWS_WITHIN: Duration = Duration::from_secs(90);
@@ -31,8 +32,8 @@ impl Dispatcher {
     }
 
     async fn try_launch(&self, mut runner: Runner) -> Result<bool> {
-        if let Err((cause, error)) = self.prepare(&mut runner).await {
-            runner.fail_launch(&self.failed(&runner, cause, &error.to_string()));
+        if let Err((cause, detail)) = self.prepare(&mut runner).await {
+            runner.fail_launch(&self.failed(&runner, cause, &detail));
         }
         // RunTask is sent only by whoever wins this write, so a reservation without a record has no task.
         match self.table.put(0, runner.clone()).await? {
@@ -45,20 +46,28 @@ impl Dispatcher {
         }
     }
 
-    /// Registers the runner, and puts its credential where only its task's execution role reads.
-    async fn prepare(&self, runner: &mut Runner) -> Result<(), (Cause, CallError)> {
-        let group = self.config.pools.get(&runner.pool).and_then(|pool| pool.runner_group_id);
-        let registration = self.api.register(runner, group).await.map_err(|error| match error.failure {
-            Failure::RateLimited(_) => (Cause::RateLimited, error),
-            // A 409 says that the name is taken, so an earlier try got through.
-            Failure::Refused if !error.has_status(&[409]) => (Cause::RegistrationRefused, error),
-            _ => (Cause::RegistrationUnknown, error),
-        })?;
+    /// Confirms that it may be launched, registers the runner, and puts its credential where only its task's execution role reads.
+    async fn prepare(&self, runner: &mut Runner) -> Result<(), (Cause, String)> {
+        let confirmed = self.confirm_access(runner).await;
+        // No registration was asked for, so none has to be looked for.
+        runner.progress.deregistered = confirmed.is_err();
+        if let Some(reason) = confirmed.map_err(registration_failure)? {
+            return Err((Cause::RepositoryChanged, reason));
+        }
+        let pool = &self.config.pools[&runner.pool];
+        let registration =
+            self.api.register(runner, pool.runner_group_id).await.map_err(registration_failure)?;
         runner.progress.registration = Some(registration.id);
-        let file = format!("MUSTER_CREDENTIAL={}\n", registration.credential.expose());
+        let mut file = format!("MUSTER_CREDENTIAL={}\n", registration.credential.expose());
+        if runner.limits.idle() < pool.limits().idle() {
+            file += &format!("MUSTER_SHORT_IDLE_TIMEOUT={}\n", runner.limits.idle().as_secs());
+        }
         let stored = self.bucket.put(&credential_key(self.name(), &runner.name), file.into()).await;
         stored.map_err(|error| {
-            (if error.failure == Failure::Refused { Cause::Config } else { Cause::Transient }, error)
+            (
+                if error.failure == Failure::Refused { Cause::Config } else { Cause::Transient },
+                error.to_string(),
+            )
         })
     }
 
@@ -67,7 +76,14 @@ impl Dispatcher {
         let too_late = |runner: &Runner| runner.should_be_visible(self.now() + minutes(2));
         match self.table.get::<Runner>(&key::runner(name)).await? {
             Some(record) if record.state() == RunnerState::Reserved && !too_late(&record) => {
-                self.start(record, true).await.map(drop)
+                match self.confirm_access(&mut record.value.clone()).await? {
+                    None => self.start(record, true).await.map(drop),
+                    // An earlier try may have started a task, so the place is kept until a sweep has shown none.
+                    Some(_) => self
+                        .edit_known_runner(Some(record), |runner| runner.progress.revoked = true)
+                        .await
+                        .map(drop),
+                }
             }
             _ => Ok(()),
         }
@@ -94,11 +110,13 @@ impl Dispatcher {
             match (outcome, pause.map(Duration::from_millis)) {
                 (Launch::Started(arn), _) => {
                     tracing::info!(runner = record.name, pool = record.pool, scope = %record.scope, purpose = ?record.purpose, task = arn, "launched");
-                    let (task, now) = (TaskSighting { arn, started_at: None, end: None }, self.now());
-                    return self
-                        .edit_known_runner(Some(record), |runner| runner.observe(&task, now))
-                        .await
-                        .map(|_| true);
+                    let task = TaskSighting { arn, started_at: None, exited_at: None, end: None };
+                    let (now, tries) = (self.now(), PAUSES_IF_THROTTLED.len() - throttled.len());
+                    let launched = |runner: &mut Runner| {
+                        runner.observe(&task, now);
+                        runner.progress.throttled |= tries > TRIES_THAT_SHOW_A_LOWER_RATE;
+                    };
+                    return self.edit_known_runner(Some(record), launched).await.map(|_| true);
                 }
                 (Launch::Unknown(error) | Launch::Refused(Cause::Throttled, error), Some(pause)) => {
                     tracing::warn!(runner = record.name, %error, "repeating RunTask");
@@ -123,4 +141,14 @@ impl Dispatcher {
         tracing::warn!(runner = runner.name, pool = runner.pool, ?cause, error = detail, "launch failed");
         End::new(self.now(), cause, detail)
     }
+}
+
+fn registration_failure(error: CallError) -> (Cause, String) {
+    let cause = match error.failure {
+        Failure::RateLimited(_) => Cause::RateLimited,
+        // A 409 says that the name is taken, so an earlier try got through.
+        Failure::Refused if !error.has_status(&[409]) => Cause::RegistrationRefused,
+        _ => Cause::RegistrationUnknown,
+    };
+    (cause, error.to_string())
 }

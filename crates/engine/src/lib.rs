@@ -3,10 +3,12 @@
 //! [`Engine`] has one entry for each thing that can happen: a webhook delivery, a task event, the schedule,
 //! and an operator's request.
 
+mod access;
+mod actions;
+mod audit;
 #[cfg(feature = "aws")]
 pub mod aws;
 pub mod bucket;
-mod chores;
 pub mod clock;
 pub mod compute;
 pub mod delivery;
@@ -21,12 +23,14 @@ mod launch;
 pub mod logging;
 pub mod metrics;
 pub mod operator;
+mod recent;
 mod reconcile;
 mod record;
 mod scan;
 pub mod secrets;
 pub mod store;
 mod sweep;
+mod teardown;
 pub mod transport;
 mod view;
 

@@ -2,8 +2,9 @@
 
 use futures::future::{join, join_all};
 use muster_core::facts::key;
+use muster_core::ledger::Ledger;
 use muster_core::notes::{ScanReport, Switches};
-use muster_core::plan::{PoolTally, failing_cleanups, tally};
+use muster_core::plan::{PoolTally, tally};
 use muster_core::time::{Time, minutes};
 
 use crate::Engine;
@@ -62,6 +63,11 @@ impl Dispatcher {
             if !self.sweep_tasks().await? {
                 return Ok(Metrics::default());
             }
+        }
+        // A table that starts afresh may have lost runners, which must count before the scan finds their jobs.
+        // If this fails, the sweep below reports it.
+        if self.table.get_or_default::<Ledger>(key::LEDGER).await?.serial == 0 {
+            self.sweep_tasks().await.ok();
         }
         let (failed_sweeps, found) =
             join(self.sweep(nudge), self.scan_repeatedly(scans_before, until, nudge)).await;
@@ -129,8 +135,9 @@ impl Dispatcher {
                 .swept_at
                 .or(scan.first_scan_at)
                 .map_or(0, |at| input.now.since(at).as_secs()),
-            open_breakers: input.ledger.brakes.iter().filter(|brake| brake.is_open_breaker()).count() as u32,
-            failed_cleanups: failing_cleanups(input.ledger),
+            open_breakers: input.ledger.breakers.iter().filter(|breaker| breaker.is_open()).count() as u32
+                + u32::from(facts.planner_health.failure.is_some()),
+            failed_cleanups: input.ledger.failing_cleanups(),
             allowance_left: facts.allowance.tightest(input.now).map(|account| account.remaining),
             spend_limit_reached: self
                 .config

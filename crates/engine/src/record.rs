@@ -2,7 +2,7 @@
 
 use muster_core::allowance::Allowance;
 use muster_core::facts::{Stored, key};
-use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
+use muster_core::job::{Job, JobState, Sighting, Source};
 use muster_core::repo::RepoInfo;
 use muster_core::runner::Runner;
 use muster_core::time::Time;
@@ -30,7 +30,7 @@ impl Dispatcher {
         let (kind, now) = (self.forge().kind, self.now());
         let answer = Job::new(answer, repo, Source::Scan, now);
         let corrected = |record: Option<&Stored<Job>>| match record {
-            Some(record) => (record.written_at <= asked_at).then(|| record.corrected(&answer, kind, now)),
+            Some(record) => record.predates(asked_at, now).then(|| record.corrected(&answer, kind, now)),
             None => Some(answer.clone()),
         };
         Ok(self.table.update(known, corrected).await?.map(|written| written.value))
@@ -52,9 +52,14 @@ impl Dispatcher {
             || self.view.lock().await.facts.runners.get(name).is_some_and(|runner| !runner.progress.cleaned)
     }
 
-    pub async fn record_doubt(&self, record: Stored<Job>, hinted: JobState) -> Result<()> {
-        let doubt = Some(Doubt { since: self.now(), hinted });
-        self.table.update(Some(record), |record| Some(Job { doubt, ..record?.value.clone() })).await.map(drop)
+    /// Edits a job's record, if it has one.
+    pub async fn edit_job(&self, id: u64, mut edit: impl FnMut(&mut Job)) -> Result<()> {
+        let edited = |record: Option<&Stored<Job>>| {
+            let mut job = record?.value.clone();
+            edit(&mut job);
+            Some(job)
+        };
+        self.table.update(self.table.get(&key::job(id)).await?, edited).await.map(drop)
     }
 
     /// Edits a runner's record, if it has one. Returns whether that changed it.

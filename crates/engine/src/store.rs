@@ -1,11 +1,12 @@
 //! The table, as the engine needs it. Each forge has its own partition.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use muster_core::facts::{Item, Kind, Place, Stored};
+use muster_core::facts::{Item, Kind, Place, Record, Stored};
 use muster_core::job::{Job, JobState};
-use muster_core::time::Time;
+use muster_core::time::{CLOCKS_DIFFER_BY, Time, seconds};
 
 use crate::error::{CallError, Failure, Result};
 
@@ -30,6 +31,14 @@ pub struct Lease {
     pub marks: u64,
 }
 
+pub const LEASE: Duration = seconds(10);
+
+/// The ends of the leases that are in force. One that ends later was taken before the clock was set back.
+pub fn leases_in_force(now: Time) -> RangeInclusive<Time> {
+    Time(now.0 + 1)..=now + LEASE + CLOCKS_DIFFER_BY
+}
+
+/// An item that cannot be decoded is returned as [`Record::Unreadable`].
 #[async_trait]
 pub trait Store: Send + Sync {
     /// In one write: stores `news` if the job is unknown, or [`Job::advanced`] if [`Job::accepts`] it.
@@ -43,7 +52,7 @@ pub trait Store: Send + Sync {
     /// That part of the index, read consistently and in its order.
     async fn range(&self, forge: &str, places: RangeInclusive<Place>) -> Result<Vec<Item>>;
 
-    /// Takes the lease if it is free or has run out, and otherwise leaves a mark for its holder.
+    /// Takes the lease if it is free or not among the [`leases_in_force`], and otherwise leaves a mark for its holder.
     async fn acquire(&self, forge: &str, holder: u64, now: Time, until: Time) -> Result<Option<Lease>>;
 
     /// Returns whether there is something new to plan.
@@ -76,10 +85,16 @@ impl Table {
         Ok(self.get(key).await?.unwrap_or_default())
     }
 
-    /// Writes `value` in place of version `replacing`, which is 0 for a new record.
+    /// Writes `value` in place of version `replacing`, which is 0 for a new record. An item that cannot be read
+    /// counts as none, so that work on its job or runner can go on.
     pub async fn put<T: Kind>(&self, replacing: u64, value: T) -> Result<Put<Stored<T>>> {
         let item = Stored { version: replacing + 1, written_at: self.clock.now(), value: value.into() };
-        Ok(match self.store.put(&self.forge, item).await? {
+        let mut put = self.store.put(&self.forge, item.clone()).await?;
+        if let Put::Conflict(Some(Stored { version, value: Record::Unreadable(old), .. })) = &put {
+            tracing::warn!(key = old.key, error = old.error, "replacing an item that cannot be read");
+            put = self.store.put(&self.forge, Stored { version: version + 1, ..item }).await?;
+        }
+        Ok(match put {
             Put::Written(item) => typed(item).map_or(Put::Conflict(None), Put::Written),
             Put::Conflict(current) => Put::Conflict(current.and_then(typed)),
         })

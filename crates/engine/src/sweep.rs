@@ -21,6 +21,7 @@ impl Dispatcher {
         let (listed, picture) = try_join(self.compute.list(), self.picture()).await?;
         let runners: Vec<_> =
             picture.facts().runners.values().filter(|runner| runner.holds_place()).cloned().collect();
+        let skipped_seconds = picture.ledger.clock.skipped_seconds;
         drop(picture);
 
         let arns: BTreeSet<_> = listed
@@ -39,7 +40,7 @@ impl Dispatcher {
             };
             news |= match record {
                 Some(record) => self.record_task(record, &task).await?,
-                None => self.adopt(owner.runner, owner.pool, &task).await?,
+                None => self.adopt(owner.runner, owner.pool, &task, skipped_seconds).await?,
             };
         }
 
@@ -69,7 +70,7 @@ impl Dispatcher {
 
     /// An orphan may be running a job, so it is not stopped here. With a record, it counts toward the cap
     /// and ends by the same rules as any other task.
-    async fn adopt(&self, name: &str, pool: &str, task: &Task) -> Result<bool> {
+    async fn adopt(&self, name: &str, pool: &str, task: &Task, skipped_seconds: u64) -> Result<bool> {
         tracing::warn!(runner = name, task = task.task_arn, "adopting a task that the table does not know");
         let settings = self.config.pools.get(pool).cloned().unwrap_or_else(Pool::default);
         let created_at = task.created_at.map_or(self.now(), Time::from);
@@ -78,12 +79,14 @@ impl Dispatcher {
             serial: 0,
             pool: pool.into(),
             scope: Scope::Instance,
+            repo_id: None,
             labels: Vec::new(),
             size: settings.size,
             spot: false,
             purpose: Purpose::Adopted,
             limits: settings.limits(),
             reserved_at: created_at,
+            skipped_seconds,
             progress: Progress::default(),
         };
         runner.observe(&task.sighting(self.now()), created_at);

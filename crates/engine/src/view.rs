@@ -35,8 +35,10 @@ pub(crate) struct View {
 }
 
 impl View {
-    fn full_read_due(&self) -> Time {
-        self.read_fully_at + FULL_READ_EVERY * (1 + self.facts.jobs.len() / JOBS_PER_FULL_READ) as u32
+    /// After the clock is set back, new writes are stamped before the last read.
+    fn can_be_updated(&self, now: Time) -> bool {
+        let interval = FULL_READ_EVERY * (1 + self.facts.jobs.len() / JOBS_PER_FULL_READ) as u32;
+        (self.read_at..self.read_fully_at + interval).contains(&now)
     }
 
     /// The cap must not rest on clocks, so a gap in the serials forces a full read.
@@ -100,7 +102,7 @@ impl Dispatcher {
     async fn refreshed_view(&self, ledger: &Ledger) -> Result<MutexGuard<'_, View>> {
         let _turn = self.refreshing.lock().await;
         let now = self.now();
-        let mut current = now < self.view.lock().await.full_read_due();
+        let mut current = self.view.lock().await.can_be_updated(now);
         if current {
             let since = self.view.lock().await.read_at - WRITE_LAG;
             let news = self.table.range(Place::written_since(since, since)).await?;

@@ -4,7 +4,7 @@ use muster_core::config::Config;
 use muster_core::facts::{Item, Record, Stored};
 use muster_core::job::{Job, JobState, Sighting, Source};
 use muster_core::repo::{Repo, RepoInfo};
-use muster_core::runner::{Namer, Progress, Purpose, Runner};
+use muster_core::runner::{Assignment, Namer, Progress, Purpose, Runner};
 use muster_core::time::{Time, hours};
 use serde_json::{Value, json};
 
@@ -23,17 +23,20 @@ pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at:
         serial: id,
         pool: pool.name.clone(),
         scope: pool.scope_for(&repo),
+        repo_id: None,
         labels: labels.clone(),
         size: pool.size,
         spot: false,
         purpose: Purpose::Job(id),
         limits: pool.limits(),
         reserved_at: at,
+        skipped_seconds: 0,
         progress: Progress {
             registration: Some(id),
             task: Some(format!("arn:aws:ecs:us-east-1:123456789012:task/{NAME}/{id:032x}")),
             launched_at: Some(at),
             started_at: started.then_some(at),
+            assignment: started.then(|| Assignment { job: id, repo: repo.clone(), at }),
             credential_deleted: started,
             ..Progress::default()
         },

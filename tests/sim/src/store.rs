@@ -9,7 +9,7 @@ use muster_core::facts::{Item, Place, Record, Stored, key};
 use muster_core::job::{Job, JobState};
 use muster_core::time::{Time, seconds};
 use muster_engine::error::Result;
-use muster_engine::store::{Advance, Lease, Put, Store};
+use muster_engine::store::{Advance, Lease, Put, Store, leases_in_force};
 
 use crate::conditions::millis;
 use crate::link::{Link, Mishap, Service};
@@ -107,7 +107,7 @@ impl Partition {
 
     fn acquire(&mut self, holder: u64, now: Time, until: Time) -> Option<Lease> {
         self.marks += 1;
-        self.lease.take_if(|(_, held_until)| *held_until <= now);
+        self.lease.take_if(|(_, held_until)| !leases_in_force(now).contains(held_until));
         (self.lease.get_or_insert((holder, until)).0 == holder).then_some(Lease { holder, marks: self.marks })
     }
 

@@ -176,19 +176,21 @@ fn judge_scan(scan: &ScanReport, connected_at: Option<Time>, now: Time, log: &st
 }
 
 fn judge_launches(status: &ForgeStatus, resume: &str) -> Finding {
-    let breaker = status.brakes.iter().find(|brake| brake.code == "breaker_open");
+    // The scan has a finding of its own.
+    let mut faults = status.faults.iter().filter(|fault| fault.code != "no_scan");
+    let lasting = faults.clone().find(|fault| ["breaker_open", "cannot_plan"].contains(&fault.code.as_str()));
     let stopped: Vec<_> = status
         .pools
         .iter()
         .filter(|pool| pool.position != Position::Running)
         .map(|pool| &pool.name)
         .collect();
-    match (breaker, status.brakes.first()) {
-        (Some(breaker), _) => Finding::fail(&breaker.summary, &breaker.next_step),
+    match (lasting, faults.next().or(status.notices.first())) {
+        (Some(fault), _) => Finding::fail(&fault.summary, &fault.next_step),
         _ if !stopped.is_empty() => {
             Finding::warn(format!("paused: {}", some_of(stopped)), format!("run `{resume}`"))
         }
-        (_, Some(brake)) => Finding::warn(&brake.summary, &brake.next_step),
+        (_, Some(verdict)) => Finding::warn(&verdict.summary, &verdict.next_step),
         _ => Finding::pass("no pool is paused or held back by failures"),
     }
 }

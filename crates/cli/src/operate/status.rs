@@ -12,12 +12,10 @@ use crate::terminal::{paragraph, plain, table};
 
 /// Show the pools, the forges and the running version
 #[derive(clap::Args)]
-#[command(
-    after_help = "Exits with 1 if launches are being held back by failures, or a scan reports a problem.
+#[command(after_help = "Exits with 1 unless Muster can see its repositories, plan and launch.
 
 Example:
-  muster status --watch"
-)]
+  muster status --watch")]
 pub struct Args {
     /// Show it afresh every two seconds, until interrupted
     #[arg(long)]
@@ -32,7 +30,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         let status: Status = target.ask(&Request::Status).await?;
         args.common.show(&status, render)?;
         return Ok(exit_code(
-            status.forges.iter().any(|forge| !forge.brakes.is_empty() || !forge.scan.problems.is_empty()),
+            status.forges.iter().any(|forge| !forge.faults.is_empty() || !forge.scan.problems.is_empty()),
         ));
     }
     let screen = console::Term::stdout();
@@ -71,7 +69,8 @@ pub(super) fn render(status: &Status) -> String {
 fn pool_row(pool: &PoolStatus) -> Vec<String> {
     let tally = &pool.tally;
     let state = match pool.position {
-        _ if tally.cap == 0 => "removed",
+        Position::Running if tally.cap == 0 => "removed",
+        _ if tally.cap == 0 => "removed, paused",
         Position::Running => "running",
         Position::Paused => "paused",
         Position::Draining if tally.is_empty() => "drained",
@@ -88,7 +87,7 @@ fn pool_row(pool: &PoolStatus) -> Vec<String> {
 
 fn forge_lines(forge: &ForgeStatus, now: Time) -> Vec<String> {
     let ago = |at: Option<Time>| at.map_or("never".into(), |at| format!("{} ago", span(now.since(at))));
-    let field = |name: &str, text: &str| paragraph(&format!("  {name:<15}"), text);
+    let field = |name: &str, text: &str| paragraph(&format!("  {name:<14} "), text);
     let scan = &forge.scan;
     let reach = match scan.last_scan_at {
         Some(_) => format!(
@@ -123,15 +122,15 @@ fn forge_lines(forge: &ForgeStatus, now: Time) -> Vec<String> {
             )
         }));
     }
-    for brake in &forge.brakes {
-        let retry = brake
+    for verdict in forge.faults.iter().chain(&forge.notices) {
+        let retry = verdict
             .retry_at
             .filter(|at| *at > now)
             .map(|at| format!(" Next try in {}.", span(at.since(now))))
             .unwrap_or_default();
         lines.push(field(
-            &brake.code.replace('_', " "),
-            &format!("{} {}{retry}", brake.summary, brake.next_step),
+            &verdict.code.replace('_', " "),
+            &format!("{} {}{retry}", verdict.summary, verdict.next_step),
         ));
     }
     lines

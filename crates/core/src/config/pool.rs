@@ -177,6 +177,20 @@ impl Pool {
         }
     }
 
+    /// Whether the pool, as it is now configured, would register runners for a whole organisation or instance.
+    pub fn serves_all_of(&self, scope: &Scope) -> bool {
+        match (self.scope, scope) {
+            (ScopeLevel::Organization, Scope::Org(org)) => {
+                let all = Pattern::all_of(org);
+                [&self.forge_list, &self.list]
+                    .iter()
+                    .all(|list| list.includes_all(&all) && list.contains_any(&all))
+            }
+            (ScopeLevel::Instance, Scope::Instance) => true,
+            _ => false,
+        }
+    }
+
     /// Whether both the forge's `repos` and the pool's allow `repo`.
     pub fn lists(&self, repo: &Repo) -> bool {
         self.forge_list.contains(repo) && self.list.contains(repo)

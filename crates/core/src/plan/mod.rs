@@ -1,28 +1,39 @@
 //! The planner: from what is known of one forge to what should be done, and why each job waits.
 
-mod account;
-mod chores;
+mod access;
+mod actions;
+mod admission;
+mod agenda;
+mod audit;
+mod breakers;
+mod endings;
 mod fleet;
-mod gate;
 mod launch;
+mod pacing;
 mod queue;
+mod scope_ids;
 mod tally;
+mod teardown;
+mod trials;
+mod turns;
+mod warm;
 mod withheld;
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-pub use self::chores::{Chore, MOST_RUNS_PER_AUDIT, RunJobs, StopReason, failing_cleanups};
+pub use self::actions::Action;
+pub use self::audit::{Audit, MAX_RUNS_PER_AUDIT, RunJobs};
 use self::fleet::Fleet;
 use self::queue::Queue;
+use self::scope_ids::ScopeIds;
 pub use self::tally::{PoolTally, tally};
+use crate::capabilities::Capabilities;
 use crate::config::{Config, Forge};
 use crate::facts::Facts;
 use crate::ledger::Ledger;
 use crate::route::Refusal;
 use crate::runner::{Namer, Runner};
-use crate::time::{Time, seconds};
+use crate::time::{Time, minutes, seconds};
 
 /// How long a launch is left to the function that reserved it.
 pub const LAUNCH_CLAIM: Duration = seconds(30);
@@ -44,6 +55,10 @@ impl Input<'_> {
     pub fn spent_today(&self, ledger: &Ledger) -> f64 {
         ledger.spend.total(self.config.spend.day(self.now).0, self.now) + self.spent_elsewhere
     }
+
+    fn capabilities(&self) -> Capabilities {
+        self.forge.kind.capabilities()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -51,7 +66,7 @@ pub struct Plan {
     /// To be stored before anything else here is acted on.
     pub ledger: Ledger,
     pub launches: Vec<Runner>,
-    pub chores: Vec<Chore>,
+    pub actions: Vec<Action>,
     /// One reason for every queued job, by job id.
     pub waits: Vec<(u64, Wait)>,
     /// When time alone will change the plan.
@@ -61,8 +76,7 @@ pub struct Plan {
 }
 
 /// Why a queued job has not started.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "wait", rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Wait {
     /// This plan launches a runner for it.
     Launching,
@@ -75,10 +89,10 @@ pub enum Wait {
     SpendLimit {
         until: Time,
     },
-    /// `brake` is a position in the plan's ledger.
-    Braked {
-        brake: usize,
-    },
+    /// The breaker at this position in the plan's ledger holds it back.
+    Breaker(usize),
+    /// Several runners in a row for its scope are overdue, and have neither come online nor failed.
+    BootsOverdue,
     PoolFull,
     RepoFull,
     RateLimited {
@@ -86,27 +100,44 @@ pub enum Wait {
     },
     /// Other launches are ahead of it.
     Pacing,
-    /// Queued for longer than GitHub lets a job be.
+    /// Queued for longer than the forge lets a job be.
     Expired,
-    /// Runners that could take it are up, and the forge has not given it to them.
-    PassedOver,
-    Parked {
-        until: Time,
+    /// The forge did not give it to an idle runner that could have taken it.
+    Withheld {
+        unservable: bool,
+        retry_at: Option<Time>,
     },
 }
 
 pub fn plan(input: Input<'_>) -> Plan {
     let mut plan = Plan { ledger: input.ledger.clone(), ..Plan::default() };
-    let mut fleet = Fleet::survey(input);
-    let mut queue = Queue::gather(input, &mut plan);
+    let scope_ids = ScopeIds::new(input);
+    let mut fleet = Fleet::survey(input, &scope_ids);
+    let mut queue = Queue::gather(input, &scope_ids, &mut plan);
 
-    account::for_endings(input, &fleet, &queue, &mut plan.ledger);
-    withheld::set_aside(input, &mut fleet, &mut queue, &mut plan);
+    update_ledger(input, &fleet, &mut plan.ledger);
+    breakers::close_recovered(&fleet, &queue, &mut plan.ledger, input.now);
+    endings::count(input, &fleet, &mut plan.ledger);
+    let limits = withheld::update_holdbacks(input, &fleet, &mut queue, &mut plan.ledger);
     queue.pair(input, &mut fleet, &mut plan);
-    withheld::limit_replacements(input, &fleet, &mut queue, &mut plan);
-    let wanting_places = launch::for_the_unpaired(input, &fleet, &queue, &mut plan);
-    chores::that_are_due(input, &fleet, &queue, wanting_places, &mut plan);
+    withheld::hold_back(limits, &mut queue, &mut plan);
+    let shortfall = launch::plan_launches(input, &fleet, &queue, &scope_ids, &mut plan);
+    actions::plan_actions(input, &fleet, &queue, shortfall, &mut plan);
     plan
+}
+
+/// Brings the parts of the ledger up to date that depend only on the time and the records.
+fn update_ledger(input: Input<'_>, fleet: &Fleet<'_>, ledger: &mut Ledger) {
+    let Input { facts, now, .. } = input;
+    ledger.reservations.retain(|runner| !facts.runners.contains_key(&runner.name));
+    // The ledger starts afresh if it was lost or cannot be read.
+    ledger.serial = ledger.serial.max(fleet.members.last().map_or(0, |member| member.runner.serial));
+    ledger.points.forget_old(now);
+    ledger.clock.record_pass(fleet.holding_places().next().is_some(), now);
+    let heard_at = facts.jobs.values().filter_map(|job| job.heard_at).max();
+    if heard_at > ledger.last_webhook.map(|last| last + minutes(1)) {
+        ledger.last_webhook = heard_at;
+    }
 }
 
 impl Plan {

@@ -1,106 +1,155 @@
 //! The queued jobs, and their one-to-one pairing with spare runners.
 
-use std::time::Duration;
-
 use foldhash::HashMap;
 
 use super::fleet::{Fleet, Member};
+use super::scope_ids::ScopeIds;
 use super::{Input, Plan, Wait};
 use crate::config::ForgeKind;
-use crate::job::{Job, JobState, Source};
-use crate::repo::Scope;
+use crate::job::{Job, JobState};
+use crate::repo::{Scope, ScopeId};
 use crate::route::{Refusal, Route, route};
-use crate::runner::Runner;
-use crate::time::{Time, hours};
+use crate::text::stable_hash;
+use crate::time::Time;
 
-/// GitHub fails a job that has been queued for a day, though its API can go on calling it queued.
-const GITHUB_GIVES_UP: Duration = hours(25);
-
-/// What a group of interchangeable jobs needs of a runner.
-pub(super) struct Demand<'a> {
+/// What a runner is launched with.
+pub(super) struct Spec<'a> {
     pub route: Route<'a>,
     pub scope: Scope,
+    pub scope_id: ScopeId,
+    /// `None` in a wider scope than a repository.
+    pub repo_id: Option<u64>,
+    /// It gets these as well as the pool's.
     pub labels: &'a [String],
+}
+
+/// A group of interchangeable jobs, and the runner that they need.
+pub(super) struct Demand<'a> {
+    pub spec: Spec<'a>,
     /// Oldest first.
     pub jobs: Vec<&'a Job>,
 }
 
 impl Demand<'_> {
-    pub fn is_met_by(&self, runner: &Runner, forge: ForgeKind) -> bool {
-        runner.scope == self.scope
-            && self.labels.iter().all(|label| runner.labels.iter().any(|own| forge.same_label(own, label)))
+    pub fn is_met_by(&self, member: &Member<'_>, forge: ForgeKind) -> bool {
+        let has = |label: &String| member.runner.labels.iter().any(|own| forge.same_label(own, label));
+        member.scope == self.spec.scope_id && self.spec.labels.iter().all(has)
     }
+
+    /// Identifies the demand in the ledger, in a fixed size whatever its labels are.
+    pub fn key(&self) -> u64 {
+        let Spec { route, scope_id, labels, .. } = &self.spec;
+        stable_hash(&format!("{}\n{scope_id}\n{}", route.pool.name, labels.join("\n")))
+    }
+}
+
+/// A job that has no reason to wait yet.
+#[derive(Clone, Copy)]
+pub(super) struct Entry<'a> {
+    pub job: &'a Job,
+    /// The position of its demand.
+    pub demand: usize,
+    pub withheld: bool,
 }
 
 pub(super) struct Queue<'a> {
     pub demands: Vec<Demand<'a>>,
-    /// Jobs that have no reason to wait yet, oldest first, each with the position of its demand.
-    pub unpaired: Vec<(&'a Job, usize)>,
+    /// Oldest first.
+    pub unpaired: Vec<Entry<'a>>,
 }
 
 impl<'a> Queue<'a> {
-    pub fn gather(input: Input<'a>, plan: &mut Plan) -> Self {
-        let (mut demands, mut line, mut earliest) = (Vec::new(), Vec::new(), Time(i64::MAX));
+    pub fn gather(input: Input<'a>, scope_ids: &ScopeIds<'_>, plan: &mut Plan) -> Self {
+        let mut queue = Self { demands: Vec::new(), unpaired: Vec::new() };
         let mut routed: HashMap<_, Result<usize, Refusal>> = HashMap::default();
         let mut positions = HashMap::default();
+        let mut line = Vec::new();
+        let mut earliest = Time(i64::MAX);
         for job in input.facts.jobs.values().rev().filter(|job| job.state == JobState::Queued) {
             earliest = earliest.min(job.since);
-            if input.forge.kind == ForgeKind::Github && input.now > job.since + GITHUB_GIVES_UP {
+            if input.capabilities().queue_expiry.is_some_and(|expiry| input.now > job.since + expiry) {
                 plan.waits.push((job.id, Wait::Expired));
                 continue;
             }
-            let demand = routed.entry((&job.repo, job.public, &job.labels)).or_insert_with(|| {
-                let route = route(input.config, input.forge, &job.repo, job.public, &job.labels)?;
-                let scope = route.pool.scope_for(&job.repo);
-                Ok(*positions.entry((&route.pool.name, scope.clone(), &job.labels)).or_insert_with(|| {
-                    demands.push(Demand { route, scope, labels: &job.labels, jobs: Vec::new() });
-                    demands.len() - 1
-                }))
-            });
+            let demand =
+                routed.entry((&job.repo, job.repo_id, job.public, &job.labels)).or_insert_with(|| {
+                    let spec = spec_for(job, input, scope_ids)?;
+                    Ok(*positions.entry((&spec.route.pool.name, spec.scope_id, &job.labels)).or_insert_with(
+                        || {
+                            queue.demands.push(Demand { spec, jobs: Vec::new() });
+                            queue.demands.len() - 1
+                        },
+                    ))
+                });
             match demand {
-                // A job that a scan found late does not go behind those that the forge made after it, which have higher ids.
-                Ok(demand) if job.found_by == Source::Scan => line.push((earliest, &job.value, *demand)),
-                Ok(demand) => line.push((job.since, &job.value, *demand)),
+                Ok(demand) => {
+                    // A job that was found late does not go behind those that the forge made after it, which
+                    // have higher ids.
+                    let place = if job.heard_at == Some(job.since) { job.since } else { earliest };
+                    line.push((place, Entry { job, demand: *demand, withheld: false }));
+                }
                 Err(refusal) => plan.waits.push((job.id, Wait::Refused(refusal.clone()))),
             }
         }
         line.reverse();
-        line.sort_by_key(|(since, ..)| *since);
-        line.iter().for_each(|&(_, job, demand)| demands[demand].jobs.push(job));
-        Self { demands, unpaired: line.into_iter().map(|(_, job, demand)| (job, demand)).collect() }
+        line.sort_by_key(|(place, _)| *place);
+        for (_, entry) in line {
+            queue.demands[entry.demand].jobs.push(entry.job);
+            queue.unpaired.push(entry);
+        }
+        queue
     }
 
-    /// Each job takes a runner made for its needs if there is one, and only then one that merely covers them.
+    /// Each job takes a runner that was made for its needs if there is one, and only then one that merely covers
+    /// them. Withheld jobs take what is left, so that no other job has to wait for them.
     pub fn pair(&mut self, input: Input<'_>, fleet: &mut Fleet<'a>, plan: &mut Plan) {
-        let mut spares: HashMap<&Scope, Vec<usize>> = HashMap::default();
+        let mut spares: HashMap<ScopeId, Vec<usize>> = HashMap::default();
         for (position, member) in fleet.members.iter().enumerate().filter(|(_, member)| member.is_spare()) {
-            spares.entry(&member.runner.scope).or_default().push(position);
+            spares.entry(member.scope).or_default().push(position);
         }
-        for exact in [true, false] {
-            // A spare that a demand has once skipped stays useless to it, so each goes through them once.
-            let mut candidates: Vec<_> =
-                self.demands.iter().map(|demand| spares.get(&demand.scope).into_iter().flatten()).collect();
-            self.unpaired.retain(|&(job, position)| {
-                let demand = &self.demands[position];
-                let suits = |member: &Member<'_>| {
-                    let runner = member.runner;
-                    let made_for_it = || {
-                        runner.pool == demand.route.pool.name
-                            && runner.labels.iter().all(|own| {
-                                demand.route.pool.labels.contains(own) || demand.labels.contains(own)
-                            })
+        for withheld in [false, true] {
+            if !self.unpaired.iter().any(|entry| entry.withheld == withheld) {
+                continue;
+            }
+            for exact in [true, false] {
+                // A spare that a demand has once skipped stays useless to it, so each goes through them once.
+                let spares_of = |demand: &Demand<'_>| spares.get(&demand.spec.scope_id).into_iter().flatten();
+                let mut candidates: Vec<_> = self.demands.iter().map(spares_of).collect();
+                self.unpaired.retain(|entry| {
+                    if entry.withheld != withheld {
+                        return true;
+                    }
+                    let demand = &self.demands[entry.demand];
+                    let suits = |member: &Member<'_>| {
+                        member.paired.is_none()
+                            && demand.is_met_by(member, input.forge.kind)
+                            && (!exact || is_made_for(member, &demand.spec))
+                            && !member.passed_over(entry.job)
                     };
-                    member.paired.is_none()
-                        && demand.is_met_by(runner, input.forge.kind)
-                        && (!exact || made_for_it())
-                };
-                let Some(&spare) = candidates[position].find(|spare| suits(&fleet.members[**spare])) else {
-                    return true;
-                };
-                fleet.members[spare].paired = Some(job);
-                plan.waits.push((job.id, Wait::Paired { runner: fleet.members[spare].runner.name.clone() }));
-                false
-            });
+                    let Some(&spare) = candidates[entry.demand].find(|spare| suits(&fleet.members[**spare]))
+                    else {
+                        return true;
+                    };
+                    let member = &mut fleet.members[spare];
+                    member.paired = Some(entry.job);
+                    plan.waits.push((entry.job.id, Wait::Paired { runner: member.runner.name.clone() }));
+                    false
+                });
+            }
         }
     }
+}
+
+fn spec_for<'a>(job: &'a Job, input: Input<'a>, scope_ids: &ScopeIds<'_>) -> Result<Spec<'a>, Refusal> {
+    let route = route(input.config, input.forge, &job.repo, job.public, &job.labels)?;
+    let scope = input.facts.scope_checks.scope_for(route.pool, &job.repo);
+    let repo_id = scope.repo().and(job.repo_id);
+    Ok(Spec { route, scope_id: scope_ids.of(&scope, repo_id), scope, repo_id, labels: &job.labels })
+}
+
+fn is_made_for(member: &Member<'_>, spec: &Spec<'_>) -> bool {
+    let Route { pool, size } = spec.route;
+    member.runner.pool == pool.name
+        && member.runner.size == size
+        && member.runner.labels.iter().all(|own| spec.labels.contains(own) || pool.offers(own))
 }

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::fleet::{Fleet, Role};
 use super::queue::Queue;
+use super::scope_ids::ScopeIds;
 use super::{Input, Plan};
+use crate::notes::Switches;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolTally {
@@ -40,19 +42,27 @@ pub fn tally(input: Input<'_>) -> BTreeMap<String, PoolTally> {
         .pools_of(input.forge)
         .map(|pool| (pool.name.clone(), PoolTally { cap: pool.max_runners(), ..PoolTally::default() }))
         .collect();
-    for demand in Queue::gather(input, &mut Plan::default()).demands {
-        let pool = pools.entry(demand.route.pool.name.clone()).or_default();
+    // A pause outlasts its pool, and would otherwise be lost without a word when the pool is renamed.
+    let switches = &input.facts.switches;
+    for name in switches.paused.union(&switches.draining).filter(|name| *name != Switches::ALL) {
+        pools.entry(name.clone()).or_default();
+    }
+    let scope_ids = ScopeIds::new(input);
+    for demand in Queue::gather(input, &scope_ids, &mut Plan::default()).demands {
+        let pool = pools.entry(demand.spec.route.pool.name.clone()).or_default();
         pool.queued += demand.jobs.len();
         let longest = demand.jobs.iter().map(|job| input.now.since(job.since).as_secs()).max().unwrap_or(0);
         pool.oldest_wait_seconds = pool.oldest_wait_seconds.max(longest);
     }
-    for member in Fleet::survey(input).members.iter().filter(|member| !member.runner.progress.cleaned) {
+    for member in
+        Fleet::survey(input, &scope_ids).members.iter().filter(|member| !member.runner.progress.cleaned)
+    {
         let pool = pools.entry(member.runner.pool.clone()).or_default();
         *match member.role {
             Role::Starting | Role::Late => &mut pool.starting,
-            Role::Idle | Role::PassedOver => &mut pool.idle,
+            Role::Idle => &mut pool.idle,
             Role::Busy => &mut pool.busy,
-            Role::Leaving => &mut pool.stopping,
+            Role::Leaving | Role::Revoked => &mut pool.stopping,
             Role::Unexplained | Role::Ended => &mut pool.cleaning,
         } += 1;
     }

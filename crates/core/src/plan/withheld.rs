@@ -1,127 +1,184 @@
-//! Jobs that the forge calls queued and gives to no idle runner: Actions may be off, a runner group may not
-//! admit them, or `max-parallel` may hold them back.
+//! Finds the jobs that the forge withholds, and keeps their launches within their [`Holdback`].
 
-use foldhash::HashMap;
+use std::collections::BTreeMap;
 
-use super::account::STRIKES_TO_PARK;
-use super::fleet::{Fleet, Member, Role};
-use super::queue::{Demand, Queue};
+use foldhash::{HashMap, HashSet};
+
+use super::fleet::{Fleet, Role};
+use super::queue::Queue;
 use super::{Input, Plan, Wait};
+use crate::holdback::Holdback;
 use crate::job::{Job, JobState};
 use crate::ledger::Ledger;
-use crate::time::{Time, minutes};
+use crate::repo::Repo;
+use crate::time::Time;
 
-/// Once this many runners pass a demand over, fresh ones are tried only this many at a time.
-const FEW: usize = 3;
+/// A holdback takes about 110 bytes.
+const MAX_HOLDBACKS: usize = 500;
+const MAX_COUNTED_MISSES: usize = 2000;
 
-/// The oldest job that was still queued at `known_at`, though the member had had the time to take it.
-pub(super) fn passed_over_by<'a>(
-    member: &Member<'_>,
-    known_at: Time,
-    queue: &Queue<'a>,
-    input: Input<'_>,
-    ledger: &Ledger,
-) -> Option<&'a Job> {
-    let demands = queue.demands.iter().filter(|demand| demand.is_met_by(member.runner, input.forge.kind));
-    demands
-        .filter_map(|demand| {
-            demand.jobs.iter().copied().find(|job| parked_until(job, ledger, input.now).is_none())
-        })
-        .filter(|job| member.pickup_due(job).is_some_and(|due| due <= known_at))
-        .min_by_key(|job| job.since)
+/// What one demand's withheld jobs may have in this pass.
+pub(super) struct Limit {
+    /// How many of them may have a runner set aside or launched.
+    runners: usize,
+    jobs: usize,
+    wait: Wait,
 }
 
-fn parked_until(job: &Job, ledger: &Ledger, now: Time) -> Option<Time> {
-    ledger.strikes.get(&job.id).map(|strikes| strikes.parked_until).filter(|until| *until > now)
-}
-
-/// Before pairing: stops counting on runners that take no job, and on jobs that are parked.
-pub(super) fn set_aside(input: Input<'_>, fleet: &mut Fleet<'_>, queue: &mut Queue<'_>, plan: &mut Plan) {
-    for member in fleet.members.iter_mut().filter(|member| member.role == Role::Idle) {
-        if member
-            .runner
-            .progress
-            .audited_at
-            .is_some_and(|at| passed_over_by(member, at, queue, input, &plan.ledger).is_some())
-        {
-            member.role = Role::PassedOver;
-        }
-    }
-    if plan.ledger.strikes.is_empty() {
-        return;
-    }
-
-    // Under `max-parallel`, each job that ends lets another of its run go.
-    let mut turns: HashMap<u64, usize> = HashMap::default();
-    for job in input
-        .facts
-        .jobs
-        .values()
-        .filter(|job| job.state == JobState::Done && input.now < job.since + minutes(2))
-    {
-        *turns.entry(job.run_id).or_default() += 1;
-    }
-    queue.unpaired.retain(|(job, _)| {
-        let Some(until) = parked_until(job, &plan.ledger, input.now) else { return true };
-        if let Some(turns) = turns.get_mut(&job.run_id).filter(|turns| **turns > 0) {
-            *turns -= 1;
-            return true;
-        }
-        plan.look_again(until);
-        plan.waits.push((job.id, Wait::Parked { until }));
-        false
-    });
-}
-
-/// After pairing: holds back the replacement of runners that pass jobs over, unless fresh ones do better.
-pub(super) fn limit_replacements(
+/// Marks the withheld jobs in the queue, and returns their limits by the position of their demand.
+pub(super) fn update_holdbacks(
     input: Input<'_>,
     fleet: &Fleet<'_>,
     queue: &mut Queue<'_>,
-    plan: &mut Plan,
-) {
-    let passing_over: Vec<_> =
-        fleet.members.iter().filter(|member| member.role == Role::PassedOver).collect();
-    if passing_over.is_empty() {
-        return;
+    ledger: &mut Ledger,
+) -> HashMap<usize, Limit> {
+    let mut known = std::mem::take(&mut ledger.holdbacks);
+    let misses = find_misses(input, fleet, queue, &mut known, ledger);
+    if known.is_empty() {
+        return HashMap::default();
     }
-    let mut holds: Vec<_> =
-        queue.demands.iter().map(|demand| hold(demand, &passing_over, fleet, input, &plan.ledger)).collect();
-    queue.unpaired.retain(|&(job, position)| {
-        let Some((count, witness)) = holds[position].as_mut().filter(|(count, _)| *count > 0) else {
-            return true;
-        };
-        if witness.pickup_due(job) > witness.runner.progress.audited_at {
-            return true;
+
+    let activity = Activity::of(input, fleet);
+    let mut holdbacks = Vec::new();
+    for (position, demand) in queue.demands.iter().enumerate() {
+        let key = demand.key();
+        let Some(mut holdback) = known.remove(&key) else { continue };
+        let jobs: Vec<_> = demand.jobs.iter().copied().filter(|job| holdback.covers(job.since)).collect();
+        if jobs.is_empty() {
+            continue;
         }
-        *count -= 1;
-        plan.waits.push((job.id, Wait::PassedOver));
-        false
-    });
+        let running = activity.running_beside(&jobs);
+        if let Some(count) = misses.get(&position).filter(|count| **count > 0) {
+            holdback.record_misses(*count, running, input.now);
+        }
+        holdback.advance(running, activity.last_end_beside(&jobs), input.now);
+        let wait =
+            Wait::Withheld { unservable: holdback.is_unservable(), retry_at: holdback.next_trial_at() };
+        let runners = holdback.limit().saturating_sub(running) as usize;
+        holdbacks.push((position, key, holdback, Limit { runners, jobs: jobs.len(), wait }));
+    }
+    // Beyond the bound, the demands that were tried longest ago are tried again.
+    holdbacks.sort_by_key(|(_, _, holdback, _)| std::cmp::Reverse(holdback.missed_at()));
+    holdbacks.truncate(MAX_HOLDBACKS);
+
+    let by_demand: HashMap<_, _> =
+        holdbacks.iter().map(|(position, _, holdback, _)| (*position, holdback)).collect();
+    for entry in &mut queue.unpaired {
+        entry.withheld =
+            by_demand.get(&entry.demand).is_some_and(|holdback| holdback.covers(entry.job.since));
+    }
+    let mut limits = HashMap::default();
+    for (position, key, holdback, limit) in holdbacks {
+        ledger.holdbacks.insert(key, holdback);
+        limits.insert(position, limit);
+    }
+    limits
 }
 
-/// How many of the demand's jobs get no further runner, and the runner most lately found to pass them over.
-fn hold<'a>(
-    demand: &Demand<'_>,
-    passing_over: &[&'a Member<'a>],
-    fleet: &Fleet<'_>,
+/// Extends the holdbacks over the jobs that idle runners were not given. Returns, by the position of each demand,
+/// how many such runners are new.
+fn find_misses(
     input: Input<'_>,
-    ledger: &Ledger,
-) -> Option<(usize, &'a Member<'a>)> {
-    let meets = |member: &&Member<'_>| demand.is_met_by(member.runner, input.forge.kind);
-    let passing_over: Vec<_> = passing_over.iter().copied().filter(meets).collect();
-    let audited_at = |member: &&Member<'_>| member.runner.progress.audited_at;
-    // Runners that have idled out since the job was last parked were tries too.
-    let gone =
-        ledger.strikes.get(&demand.jobs.first()?.id).map_or(0, |strikes| strikes.count % STRIKES_TO_PARK)
-            as usize;
-    let first_found_at =
-        passing_over.iter().filter_map(audited_at).min().filter(|_| passing_over.len() + gone >= FEW)?;
-    let is_fresh = |member: &&Member<'_>| {
-        member.runner.reserved_at >= first_found_at
-            && matches!(member.role, Role::Starting | Role::Idle | Role::PassedOver)
-    };
-    let tries_left = FEW.saturating_sub(gone + fleet.members.iter().filter(meets).filter(is_fresh).count());
-    let held = passing_over.len().min(demand.jobs.len()).saturating_sub(tries_left);
-    Some((held, passing_over.into_iter().max_by_key(audited_at)?))
+    fleet: &Fleet<'_>,
+    queue: &Queue<'_>,
+    holdbacks: &mut BTreeMap<u64, Holdback>,
+    ledger: &mut Ledger,
+) -> HashMap<usize, u32> {
+    let mut misses: HashMap<usize, u32> = HashMap::default();
+    ledger.counted_misses.clear();
+    for member in fleet.members.iter().filter(|member| !member.runner.progress.cleaned) {
+        let was_counted = input.ledger.counted_misses.contains(&member.id);
+        let mut missed = was_counted;
+        // What a runner showed before it left still holds, but it says nothing more.
+        let through = member.passed_over_through().filter(|_| member.role == Role::Idle || !was_counted);
+        let demands = queue.demands.iter().enumerate().take(if through.is_some() { usize::MAX } else { 0 });
+        for (position, demand) in demands.filter(|(_, demand)| demand.is_met_by(member, input.forge.kind)) {
+            let Some(newest) =
+                demand.jobs.iter().filter(|job| member.passed_over(job)).map(|job| job.since).max()
+            else {
+                continue;
+            };
+            missed = true;
+            let is_new = !holdbacks.contains_key(&demand.key());
+            // An operator has asked for a new try if a runner that was counted has no holdback any more.
+            if is_new && was_counted {
+                continue;
+            }
+            let holdback = holdbacks.entry(demand.key()).or_default();
+            holdback.extend(newest);
+            if was_counted {
+                continue;
+            }
+            let count = misses.entry(position).or_default();
+            if !input.capabilities().overlooks_idle_runners {
+                *count += 1;
+            } else if member.runner.reserved_at >= holdback.missed_at() {
+                // Runners that were up together can all be overlooked for one reason, which a fresh one escapes.
+                *count = 1;
+            }
+        }
+        if missed && ledger.counted_misses.len() < MAX_COUNTED_MISSES {
+            ledger.counted_misses.insert(member.id);
+        }
+    }
+    misses
+}
+
+/// What the jobs around the withheld ones are doing.
+struct Activity<'a> {
+    running_by_run: HashMap<u64, u32>,
+    last_end_by_repo: HashMap<&'a Repo, Time>,
+}
+
+impl<'a> Activity<'a> {
+    fn of(input: Input<'a>, fleet: &Fleet<'_>) -> Self {
+        let mut activity = Self { running_by_run: HashMap::default(), last_end_by_repo: HashMap::default() };
+        for job in fleet.holding_places().filter_map(|member| member.job) {
+            *activity.running_by_run.entry(job.run_id).or_default() +=
+                u32::from(job.state == JobState::Running);
+        }
+        for job in input.facts.jobs.values().filter(|job| job.state == JobState::Done) {
+            let last_end = activity.last_end_by_repo.entry(&job.repo).or_default();
+            *last_end = job.since.max(*last_end);
+        }
+        activity
+    }
+
+    /// How many jobs of the same runs as `jobs` are running.
+    fn running_beside(&self, jobs: &[&Job]) -> u32 {
+        let runs: HashSet<_> = jobs.iter().map(|job| job.run_id).collect();
+        runs.iter().filter_map(|run| self.running_by_run.get(run)).sum()
+    }
+
+    /// When a job of the same repositories as `jobs` last ended.
+    fn last_end_beside(&self, jobs: &[&Job]) -> Option<Time> {
+        jobs.iter().filter_map(|job| self.last_end_by_repo.get(&job.repo)).max().copied()
+    }
+}
+
+/// After pairing: takes the withheld jobs that are beyond their limit out of the queue.
+pub(super) fn hold_back(mut limits: HashMap<usize, Limit>, queue: &mut Queue<'_>, plan: &mut Plan) {
+    if limits.is_empty() {
+        return;
+    }
+    let mut unpaired: HashMap<usize, usize> = HashMap::default();
+    for entry in queue.unpaired.iter().filter(|entry| entry.withheld) {
+        *unpaired.entry(entry.demand).or_default() += 1;
+    }
+    for (position, limit) in &mut limits {
+        let paired = limit.jobs - unpaired.get(position).unwrap_or(&0);
+        limit.runners = limit.runners.saturating_sub(paired);
+    }
+    queue.unpaired.retain(|entry| {
+        let Some(limit) = limits.get_mut(&entry.demand).filter(|_| entry.withheld) else { return true };
+        if limit.runners > 0 {
+            limit.runners -= 1;
+            return true;
+        }
+        if let Wait::Withheld { retry_at: Some(at), .. } = limit.wait {
+            plan.look_again(at);
+        }
+        plan.waits.push((entry.job.id, limit.wait.clone()));
+        false
+    });
 }

@@ -6,6 +6,7 @@ mod links;
 mod planner;
 mod report;
 mod routing;
+mod stopping;
 
 use muster_core::config::Config;
 

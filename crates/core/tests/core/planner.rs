@@ -5,8 +5,9 @@ use muster_core::config::Config;
 use muster_core::facts::{Facts, Record, Stored};
 use muster_core::job::{Job, JobState};
 use muster_core::ledger::Ledger;
-use muster_core::plan::{Chore, Input, Plan, StopReason, Wait, plan};
-use muster_core::runner::{Cause, End, Namer, Runner, TaskSighting};
+use muster_core::plan::{Action, Input, Plan, Wait, plan};
+use muster_core::runner::{Cause, End, Namer, Presence, Runner, TaskSighting};
+use muster_core::stop::StopReason;
 use muster_core::time::{Time, hours, minutes, seconds};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -68,7 +69,10 @@ impl Desk {
         let launches = self.plan().launches;
         for mut runner in launches.clone() {
             runner.progress.registration = Some(runner.serial);
-            runner.observe(&TaskSighting { arn: runner.name.clone(), started_at: None, end: None }, self.now);
+            runner.observe(
+                &TaskSighting { arn: runner.name.clone(), started_at: None, exited_at: None, end: None },
+                self.now,
+            );
             self.write(runner);
         }
         launches.into_iter().map(|runner| runner.name).collect()
@@ -82,6 +86,28 @@ impl Desk {
 
     fn boot(&mut self, name: &str) {
         self.edit(name, |runner, now| runner.progress.started_at = Some(now));
+    }
+
+    /// An audit finds the runner online, and with no job.
+    fn find_idle(&mut self, name: &str) {
+        self.edit(name, |runner, now| {
+            (runner.progress.audited_at, runner.progress.presence) = (Some(now), Some(Presence::Online));
+        });
+    }
+
+    /// Plans each minute, as the schedule does, and returns why tasks were to be stopped.
+    fn stops_within(&mut self, time: Duration) -> Vec<StopReason> {
+        let mut reasons = Vec::new();
+        for _ in 0..time.as_secs() / 60 {
+            self.wait(minutes(1));
+            let actions = self.plan().actions.into_iter();
+            reasons.extend(
+                actions.filter_map(
+                    |action| if let Action::Stop(_, reason) = action { Some(reason) } else { None },
+                ),
+            );
+        }
+        reasons
     }
 
     fn end(&mut self, name: &str, cause: Cause) {
@@ -105,8 +131,8 @@ fn an_idle_runner_is_looked_into_before_it_is_replaced() {
     desk.boot(&runner);
     desk.wait(seconds(31));
     let plan = desk.plan();
-    assert!(plan.launches.is_empty() && matches!(plan.chores[..], [Chore::Audit { .. }]), "{plan:?}");
-    desk.edit(&runner, |runner, now| runner.progress.audited_at = Some(now));
+    assert!(plan.launches.is_empty() && matches!(plan.actions[..], [Action::Audit(_)]), "{plan:?}");
+    desk.find_idle(&runner);
     assert_eq!(desk.launch().len(), 1);
 }
 
@@ -117,7 +143,7 @@ fn a_runner_that_ran_an_unknown_job_holds_up_its_scope_until_it_is_read() {
     let runner = desk.launch().remove(0);
     desk.end(&runner, Cause::RanJob);
     let plan = desk.plan();
-    assert!(plan.launches.is_empty() && matches!(plan.chores[..], [Chore::Audit { .. }]), "{plan:?}");
+    assert!(plan.launches.is_empty() && matches!(plan.actions[..], [Action::Audit(_)]), "{plan:?}");
     desk.wait(minutes(1));
     assert_eq!(desk.launch().len(), 1, "but not for ever");
 }
@@ -131,8 +157,8 @@ fn a_runner_that_keeps_dying_before_any_job_opens_the_breaker() {
             let runner = desk.launch().remove(0);
             desk.end(&runner, cause);
         }
-        assert_eq!(desk.plan().waits, [(1, Wait::Braked { brake: 0 })], "{cause:?}");
-        assert!(desk.ledger.brakes[0].is_open_breaker());
+        assert_eq!(desk.plan().waits, [(1, Wait::Breaker(0))], "{cause:?}");
+        assert!(desk.ledger.breakers[0].is_open());
     }
 }
 
@@ -156,40 +182,40 @@ fn a_runner_that_two_jobs_name_is_busy_while_either_runs() {
     desk.boot(&runner);
     desk.start(1, &runner);
     desk.write(Job { runner: Some(runner), ..job(2, "acme/a", &["ecs"], JobState::Done, desk.now) });
-    desk.wait(minutes(1));
-    assert_eq!(desk.plan().chores, []);
+    assert_eq!(desk.stops_within(minutes(10)), []);
 }
 
 #[test]
-fn a_matrix_that_the_forge_holds_back_gets_three_fresh_runners_and_a_new_job_its_own() {
+fn a_matrix_that_the_forge_holds_back_gets_no_second_wave_and_a_new_job_its_own() {
     let mut desk = Desk::new("max_runners = 100");
     (1..=20).for_each(|id| desk.queue(id, "acme/a"));
-    let mut waves = Vec::new();
-    for _ in 0..4 {
-        let runners = desk.launch();
-        runners.iter().for_each(|runner| desk.boot(runner));
-        desk.wait(seconds(31));
-        runners
-            .iter()
-            .for_each(|runner| desk.edit(runner, |runner, now| runner.progress.audited_at = Some(now)));
-        waves.push(runners.len());
-    }
-    assert_eq!(waves, [20, 3, 0, 0]);
+    let runners = desk.launch();
+    runners.iter().for_each(|runner| desk.boot(runner));
+    desk.wait(seconds(31));
+    runners.iter().for_each(|runner| desk.find_idle(runner));
+    let plan = desk.plan();
+    let retired = plan.actions.iter().filter(|action| matches!(action, Action::Retire(_))).count();
+    assert_eq!((runners.len(), retired, plan.launches.len()), (20, 20, 0));
+
+    runners.iter().for_each(|runner| desk.end(runner, Cause::Idle));
     desk.queue(21, "acme/a");
-    assert_eq!(desk.plan().wait_of(21), Some(&Wait::Launching));
+    let plan = desk.plan();
+    assert_eq!((plan.wait_of(21), plan.launches.len()), (Some(&Wait::Launching), 1));
 }
 
 #[test]
-fn a_job_is_parked_even_if_the_api_cannot_be_read_and_let_go_when_another_of_its_run_ends() {
+fn a_job_is_held_back_even_if_the_api_cannot_be_read_and_tried_sooner_when_another_job_ends() {
     let mut desk = Desk::new("");
     desk.queue(1, "acme/a");
-    for _ in 0..3 {
+    for _ in 0..2 {
         let runner = desk.launch().remove(0);
         desk.boot(&runner);
         desk.wait(minutes(5));
         desk.end(&runner, Cause::Idle);
     }
-    assert!(matches!(desk.plan().waits[..], [(1, Wait::Parked { .. })]));
+    let retry_at = Some(desk.now + minutes(2));
+    assert_eq!(desk.plan().waits, [(1, Wait::Withheld { unservable: true, retry_at })]);
+    desk.wait(minutes(1));
     desk.write(job(2, "acme/a", &["ecs"], JobState::Done, desk.now));
     assert_eq!(desk.plan().waits, [(1, Wait::Launching)]);
 }
@@ -202,25 +228,40 @@ fn a_job_too_large_for_the_quota_does_not_hold_up_smaller_ones() {
     refused.fail_launch(&End::new(desk.now, Cause::Quota, ""));
     desk.write(refused);
     desk.queue(2, "acme/a");
-    assert_eq!(desk.plan().waits, [(1, Wait::Braked { brake: 0 }), (2, Wait::Launching)]);
+    assert_eq!(desk.plan().waits, [(1, Wait::Breaker(0)), (2, Wait::Launching)]);
 }
 
 #[test]
-fn the_ledger_fits_one_item_when_every_repository_fails() {
+fn a_thousand_failing_repositories_share_a_few_trials_fit_the_ledger_and_let_a_healthy_one_through() {
     let mut desk = Desk::new("");
     (0..1000).for_each(|id| desk.queue(id, &format!("acme/repository-number-{id}")));
     desk.config.forges.get_mut("github").unwrap().points_per_minute = None;
-    for _ in 0..100 {
-        for mut runner in desk.plan().launches {
-            runner.fail_launch(&End::new(desk.now, Cause::RegistrationRefused, &"x".repeat(1000)));
-            let muster_core::runner::Purpose::Job(id) = runner.purpose else { panic!() };
-            desk.facts.jobs.remove(&id);
-            desk.write(runner);
+    let refuse_for = |desk: &mut Desk, count| {
+        let mut refused = 0;
+        for _ in 0..count {
+            let plan = desk.plan();
+            for mut runner in plan.launches {
+                if runner.scope.to_string() == "acme/healthy" {
+                    return None;
+                }
+                runner.fail_launch(&End::new(desk.now, Cause::RegistrationRefused, &"x".repeat(1000)));
+                desk.write(runner);
+                refused += 1;
+            }
+            for action in plan.actions {
+                let Action::CleanUp { runner, .. } = action else { continue };
+                desk.edit(&runner.name, |runner, _| runner.progress.cleaned = true);
+            }
+            desk.wait(seconds(1));
         }
-        desk.wait(seconds(1));
-    }
-    assert!(desk.facts.jobs.is_empty());
-    assert!(serde_json::to_vec(&desk.ledger).unwrap().len() < 400_000);
+        Some(refused)
+    };
+    refuse_for(&mut desk, 60);
+
+    assert!(refuse_for(&mut desk, 60).unwrap() <= 31);
+    assert!(serde_json::to_vec(&desk.ledger).unwrap().len() < 200_000);
+    desk.queue(1000, "acme/healthy");
+    assert_eq!(refuse_for(&mut desk, 3), None, "the healthy repository got no launch");
 }
 
 #[test]
@@ -230,10 +271,45 @@ fn a_busy_runner_is_stopped_only_past_its_time_limit() {
     let runner = desk.launch().remove(0);
     desk.boot(&runner);
     desk.start(1, &runner);
-    desk.wait(hours(1) + minutes(7));
-    assert_eq!(desk.plan().chores, [], "the job may have begun in the runner's last idle second");
-    desk.wait(minutes(5));
-    assert!(matches!(desk.plan().chores[..], [Chore::Stop(_, StopReason::PastTimeLimit)]));
+    assert_eq!(
+        desk.stops_within(hours(1) + minutes(10)),
+        [],
+        "the job may have begun in its last idle second"
+    );
+    assert_eq!(desk.stops_within(minutes(1)), [StopReason::PastTimeLimit]);
+}
+
+#[test]
+fn a_runner_that_took_a_job_is_no_spare_when_the_jobs_record_is_gone() {
+    let mut desk = Desk::new("");
+    desk.queue(1, "acme/a");
+    let runner = desk.launch().remove(0);
+    desk.boot(&runner);
+    desk.start(1, &runner);
+    let [Action::Assign(_, assignment)] = &desk.plan().actions[..] else { panic!("the job is not stored") };
+    desk.edit(&runner, |runner, _| runner.progress.assignment = Some(assignment.clone()));
+    desk.facts.jobs.clear();
+    desk.queue(2, "acme/a");
+    assert_eq!(desk.plan().waits, [(2, Wait::Launching)]);
+}
+
+#[test]
+fn only_a_runner_that_is_dismissed_within_seconds_of_its_start_counts_toward_the_breaker() {
+    for (lived, opens) in [(seconds(3), true), (seconds(20), false)] {
+        let mut desk = Desk::new("warm_runners = 1\nrepos = [\"acme/a\"]");
+        for _ in 0..3 {
+            let name = desk.launch().remove(0);
+            let started_at = Some(desk.now);
+            desk.wait(lived);
+            let exited_at = Some(desk.now);
+            desk.wait(seconds(40));
+            let end = Some(End::new(desk.now, Cause::Idle, ""));
+            let task = TaskSighting { arn: name.clone(), started_at, exited_at, end };
+            desk.edit(&name, |runner, now| runner.observe(&task, now));
+        }
+        desk.plan();
+        assert_eq!(desk.ledger.breakers.iter().any(|breaker| breaker.is_open()), opens, "{lived:?}");
+    }
 }
 
 #[test]

@@ -12,14 +12,14 @@ use aws_sdk_dynamodb::operation::put_item::PutItemError;
 use aws_sdk_dynamodb::operation::update_item::UpdateItemError;
 use aws_sdk_dynamodb::operation::update_item::builders::UpdateItemFluentBuilder;
 use aws_sdk_dynamodb::types::{ReturnValue, ReturnValuesOnConditionCheckFailure};
-use muster_core::facts::{Item, Place, Record, key as record_key};
+use muster_core::facts::{Item, Place, Record, Stored, key as record_key};
 use muster_core::job::{Job, JobState};
 use muster_core::time::{Time, seconds};
 
 use super::item::{Attributes, decode, encode, key, number, read_number, text};
 use super::{call_error, timeouts};
 use crate::error::{CallError, Failure, Result};
-use crate::store::{Advance, Lease, Put, Store};
+use crate::store::{Advance, Lease, Put, Store, leases_in_force};
 
 const LEASE_KEY: &str = "lease";
 
@@ -39,17 +39,18 @@ impl Dynamo {
             // Those timeouts come sooner.
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
             .retry_config(
-                RetryConfig::standard().with_max_attempts(4).with_initial_backoff(Duration::from_millis(50)),
+                // A partition that is throttled has more capacity in the next second.
+                RetryConfig::standard()
+                    .with_max_attempts(8)
+                    .with_initial_backoff(Duration::from_millis(50))
+                    .with_max_backoff(seconds(1)),
             );
         Self { client: Client::from_conf(config.build()), table: table.into() }
     }
 
-    fn unreadable(&self, why: impl ToString) -> CallError {
-        CallError::new(Failure::Refused, "decode", &self.table, &why.to_string())
-    }
-
-    fn decode(&self, attributes: Attributes) -> Result<Item> {
-        decode(attributes).map_err(|why| self.unreadable(why))
+    fn encode(&self, record: &Record, written_at: Time) -> Result<Attributes> {
+        encode(record, written_at)
+            .map_err(|error| CallError::new(Failure::Refused, "encode", &self.table, &error.to_string()))
     }
 
     fn update(&self, forge: &str, sort_key: &str) -> UpdateItemFluentBuilder {
@@ -68,16 +69,6 @@ impl Dynamo {
             },
         }
     }
-
-    fn job_in(&self, attributes: Attributes) -> Result<muster_core::facts::Stored<Job>> {
-        let item = self.decode(attributes)?;
-        let stamp = item.with(());
-        Ok(stamp.with(
-            item.value
-                .try_into()
-                .map_err(|()| self.unreadable("a job's key holds another kind of record"))?,
-        ))
-    }
 }
 
 #[async_trait]
@@ -85,9 +76,7 @@ impl Store for Dynamo {
     async fn advance_job(&self, forge: &str, news: &Job, now: Time) -> Result<Advance> {
         let mut request = self.update(forge, &record_key::job(news.id)).return_values(ReturnValue::AllOld);
         let mut assignments = Vec::new();
-        for (name, value) in
-            encode(&Record::Job(news.clone()), now).map_err(|error| self.unreadable(error))?
-        {
+        for (name, value) in self.encode(&Record::Job(news.clone()), now)? {
             assignments.push(match name.as_str() {
                 "first_seen" | "found_by" => format!("#{name} = if_not_exists(#{name}, :{name})"),
                 _ => format!("#{name} = :{name}"),
@@ -112,17 +101,30 @@ impl Store for Dynamo {
             .update_expression(format!("SET {} REMOVE doubt ADD version :one", assignments.join(", ")))
             .condition_expression(condition)
             .expression_attribute_values(":one", number(1));
-        Ok(match self.send(request).await? {
-            Ok(old) if old.is_empty() => Advance::Applied { was: None },
-            Ok(old) => Advance::Applied { was: Some(self.job_in(old)?.state) },
-            Err(current) => Advance::Refused(Box::new(self.job_in(current)?)),
-        })
+        match self.send(request).await? {
+            Ok(old) => {
+                Ok(Advance::Applied { was: Job::try_from(decode(old).value).ok().map(|job| job.state) })
+            }
+            Err(current) => match decode(current) {
+                Stored { version, written_at, value: Record::Job(value) } => {
+                    Ok(Advance::Refused(Box::new(Stored { version, written_at, value })))
+                }
+                unreadable => {
+                    let item = Stored {
+                        version: unreadable.version + 1,
+                        written_at: now,
+                        value: news.clone().into(),
+                    };
+                    self.put(forge, item).await.map(|_| Advance::Applied { was: None })
+                }
+            },
+        }
     }
 
     async fn put(&self, forge: &str, item: Item) -> Result<Put<Item>> {
         // The SDK may repeat a write that got through, and that must not look like losing to another writer.
         let writer = fastrand::u64(..1 << 63);
-        let mut attributes = encode(&item.value, item.written_at).map_err(|error| self.unreadable(error))?;
+        let mut attributes = self.encode(&item.value, item.written_at)?;
         attributes.extend(key(forge, &item.key()));
         attributes.extend([("version".into(), number(item.version)), ("writer".into(), number(writer))]);
         let request = self.client.put_item().table_name(&self.table).set_item(Some(attributes));
@@ -144,7 +146,7 @@ impl Store for Dynamo {
         };
         match failed.item.clone() {
             Some(current) if read_number(&current, "writer") == Some(writer) => Ok(Put::Written(item)),
-            current => Ok(Put::Conflict(current.map(|current| self.decode(current)).transpose()?)),
+            current => Ok(Put::Conflict(current.map(decode))),
         }
     }
 
@@ -157,7 +159,7 @@ impl Store for Dynamo {
             .consistent_read(true);
         let output =
             request.send().await.map_err(|error| call_error("dynamodb:GetItem", &self.table, &error))?;
-        output.item.map(|attributes| self.decode(attributes)).transpose()
+        Ok(output.item.map(decode))
     }
 
     async fn range(&self, forge: &str, places: RangeInclusive<Place>) -> Result<Vec<Item>> {
@@ -175,9 +177,7 @@ impl Store for Dynamo {
         while let Some(page) =
             pages.try_next().await.map_err(|error| call_error("dynamodb:Query", &self.table, &error))?
         {
-            for attributes in page.items.unwrap_or_default() {
-                items.push(self.decode(attributes)?);
-            }
+            items.extend(page.items.into_iter().flatten().map(decode));
         }
         Ok(items)
     }
@@ -198,10 +198,15 @@ impl Store for Dynamo {
             ))
             .await?,
         );
-        if read_number(&lease, "held_until").is_some_and(|held_until: i64| held_until <= now.0) {
+        let in_force = leases_in_force(now);
+        if read_number(&lease, "held_until").is_some_and(|held_until| !in_force.contains(&Time(held_until))) {
             let take_over = ask("holder = :holder, held_until = :until")
-                .condition_expression("attribute_not_exists(holder) OR held_until <= :now");
-            lease = either(self.send(take_over.expression_attribute_values(":now", number(now.0))).await?);
+                .condition_expression(
+                    "attribute_not_exists(holder) OR held_until < :first OR held_until > :last",
+                )
+                .expression_attribute_values(":first", number(in_force.start().0))
+                .expression_attribute_values(":last", number(in_force.end().0));
+            lease = either(self.send(take_over).await?);
         }
         Ok(read_number(&lease, "marks")
             .filter(|_| read_number(&lease, "holder") == Some(holder))

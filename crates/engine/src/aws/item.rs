@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use aws_sdk_dynamodb::types::AttributeValue;
-use muster_core::facts::{Item, Place, Record, Stored};
+use muster_core::facts::{FORMAT, Item, Place, Record, Stored};
+use muster_core::health::Unreadable;
+use muster_core::text::bounded;
 use muster_core::time::{Time, hours};
 
 pub type Attributes = HashMap<String, AttributeValue>;
-
-const FORMAT: u32 = 1;
 
 /// Long enough for a weekly report, and short enough for a partition's 10 GB.
 const KEEP_CLOSED: Duration = hours(8 * 24);
@@ -49,20 +49,18 @@ pub fn encode(record: &Record, written_at: Time) -> Result<Attributes, serde_dyn
     Ok(attributes)
 }
 
-pub fn decode(attributes: Attributes) -> Result<Item, String> {
-    let string =
-        |name: &str| attributes.get(name).and_then(|value| value.as_s().ok()).cloned().unwrap_or_default();
-    let (key, kind) = (string("sk"), string("kind"));
-    let (Some(FORMAT), Some(version), Some(written_at)) = (
-        read_number(&attributes, "format"),
-        read_number(&attributes, "version"),
-        read_number(&attributes, "written_at"),
-    ) else {
-        return Err(format!(
-            "item {key} is not in format {FORMAT}; if a newer Muster wrote it, deploy that version again"
-        ));
-    };
+/// An item that cannot be read is no error, or it would stop every read of its forge.
+pub fn decode(attributes: Attributes) -> Item {
+    let string = |name: &str| attributes.get(name).and_then(|value| value.as_s().ok()).cloned();
+    let (key, kind, pool) =
+        (string("sk").unwrap_or_default(), string("kind").unwrap_or_default(), string("pool"));
+    let live = string("shelf").is_some_and(|shelf| shelf.starts_with("live#"));
+    let format = read_number(&attributes, "format").unwrap_or(0);
+    let version = read_number(&attributes, "version").unwrap_or(0);
+    let written_at = Time(read_number(&attributes, "written_at").unwrap_or(0));
     let fields = serde_dynamo::Deserializer::from_attribute_value(AttributeValue::M(attributes).into());
-    let value = Record::read(&kind, fields).map_err(|error| format!("item {key} cannot be read: {error}"))?;
-    Ok(Stored { version, written_at: Time(written_at), value })
+    let value = Record::read_format(format, &kind, fields).unwrap_or_else(|error| {
+        Unreadable { key, error: bounded(&error.to_string(), 200), live, pool }.into()
+    });
+    Stored { version, written_at, value }
 }

@@ -10,6 +10,7 @@ mod limits;
 mod pager;
 mod repos;
 mod runners;
+mod visibility;
 pub(crate) mod wire;
 
 pub use self::app::app_jwt;
@@ -19,5 +20,5 @@ pub use self::etags::EtagCache;
 pub use self::jobs::{LIVE_RUN_STATUSES, NewestRuns};
 pub use self::pager::{Gap, Listed, Listing};
 pub use self::repos::{Found, Source};
-pub use self::runners::{Registration, Removal};
+pub use self::runners::Registration;
 pub use self::wire::{Registered, Repository, Run};

@@ -69,6 +69,14 @@ impl Gap {
         matches!(self, Self::Failed { error, .. } if error.has_status(statuses))
     }
 
+    /// For a caller that has no use for a part of the list of `what`.
+    pub fn into_error(self, what: &str) -> CallError {
+        match self {
+            Self::Failed { error, .. } => error,
+            gap => CallError::new(Failure::Unknown, "list", what, &gap.to_string()),
+        }
+    }
+
     /// Nothing is wrong; the rest has to wait for allowance.
     pub fn is_postponement(&self) -> bool {
         matches!(self, Self::Failed { error, .. } if matches!(error.failure, Failure::Yielded | Failure::RateLimited(_)))

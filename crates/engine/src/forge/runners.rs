@@ -1,38 +1,34 @@
 //! Registering, listing and removing runners.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::collections::BTreeSet;
 
 use base64::Engine as _;
 use http::Method;
 use muster_core::config::ForgeKind;
+use muster_core::job::JobState;
 use muster_core::repo::Scope;
 use muster_core::runner::Runner;
+use muster_core::stop::Removal;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::client::{Call, retrying};
 use super::{Api, As, Gap, Listing, Registered, ScanBudget};
 use crate::error::{CallError, Failure, Result};
-use crate::lock;
+use crate::recent::Recent;
 use crate::secrets::Secret;
 
-const DEFAULT_RUNNER_GROUP: u64 = 1;
+pub(super) const DEFAULT_RUNNER_GROUP: u64 = 1;
+/// Each costs a call, so a repository with more live runs counts as one whose jobs cannot be listed.
+const MAX_RUNS_SEARCHED: usize = 30;
 
-/// Gitea's, by scope. They can register any number of runners, so they never leave the function.
-pub(super) type RegistrationTokens = Mutex<BTreeMap<Scope, Secret>>;
+/// Gitea's, by scope and repository id. They can register any number of runners, so they never leave the function.
+pub(super) type RegistrationTokens = Recent<(Scope, Option<u64>), Secret>;
 
 pub struct Registration {
     pub id: u64,
     /// Good for one job. It is base64, and so safe in an env file.
     pub credential: Secret,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Removal {
-    Gone,
-    /// GitHub keeps a runner that has a job.
-    Busy,
 }
 
 impl Api {
@@ -42,7 +38,7 @@ impl Api {
             ForgeKind::Github => self.register_on_github(runner, group).await,
             ForgeKind::Gitea => match self.register_on_gitea(runner).await {
                 Err(error) if is_stale_token(&error) => {
-                    lock(&self.registration_tokens).remove(&runner.scope);
+                    self.registration_tokens.forget(&(runner.scope.clone(), runner.repo_id));
                     self.register_on_gitea(runner).await
                 }
                 outcome => outcome,
@@ -80,7 +76,7 @@ impl Api {
             #[serde(default)]
             ephemeral: bool,
         }
-        let token = self.registration_token(&runner.scope).await?;
+        let token = self.registration_token(runner).await?;
         let url = format!("{}/api/actions/runner.v1.RunnerService/Register", self.forge.url);
         let request =
             json!({ "name": runner.name, "token": token, "labels": runner.labels, "ephemeral": true });
@@ -116,35 +112,74 @@ impl Api {
         })
     }
 
-    async fn registration_token(&self, scope: &Scope) -> Result<Secret> {
+    async fn registration_token(&self, runner: &Runner) -> Result<Secret> {
         #[derive(Deserialize)]
         struct Issued {
             token: Secret,
         }
-        if let Some(token) = lock(&self.registration_tokens).get(scope) {
-            return Ok(token.clone());
-        }
+        let scope = &runner.scope;
         let path = format!("{}/actions/runners/registration-token", scope.path());
-        let Issued { token } =
-            retrying(|| async { self.send(Method::POST, &path, As::Owner(scope), None).await?.json() })
-                .await?;
-        lock(&self.registration_tokens).insert(scope.clone(), token.clone());
-        Ok(token)
+        let ask = retrying(|| async {
+            Ok(self.send(Method::POST, &path, As::Owner(scope), None).await?.json::<Issued>()?.token)
+        });
+        self.registration_tokens.get((scope.clone(), runner.repo_id), self.clock.now(), ask).await
     }
 
     pub async fn runners(&self, scope: &Scope, budget: Option<&ScanBudget>) -> Listing<Registered> {
         self.list(&format!("{}/actions/runners", scope.path()), As::Owner(scope), budget).await
     }
 
-    /// The ids of the runners with this name. Gitea has no filter for that, and ignores it.
-    pub async fn find_runner(&self, scope: &Scope, name: &str) -> Result<Vec<u64>, Gap> {
+    /// The names that the scope's running jobs give as their runners. GitHub cannot list an organisation's.
+    pub async fn busy_runners(&self, scope: &Scope) -> Result<Option<BTreeSet<String>>> {
+        let incomplete = |gap: Gap| gap.into_error("running jobs");
+        let jobs = match (self.forge.kind, scope.repo()) {
+            (ForgeKind::Gitea, _) => self.live_jobs(scope, None).await.complete().map_err(incomplete)?,
+            (ForgeKind::Github, None) => return Ok(None),
+            (ForgeKind::Github, Some(repo)) => {
+                // The filtered lists can be stale, and the unfiltered one has only the newest runs.
+                let newest = self.newest_runs(repo, None).await?;
+                let mut runs: BTreeSet<_> = newest.live.iter().map(|run| run.id).collect();
+                for status in ["queued", "in_progress"].into_iter().filter(|_| newest.has_older) {
+                    let listed = self.runs(repo, status, None, None).await.complete().map_err(incomplete)?;
+                    runs.extend(listed.iter().map(|run| run.id));
+                }
+                if runs.len() > MAX_RUNS_SEARCHED {
+                    return Ok(None);
+                }
+                let mut jobs = Vec::new();
+                for run in runs {
+                    jobs.extend(self.jobs_of_run(repo, run, None).await.complete().map_err(incomplete)?);
+                }
+                jobs
+            }
+        };
+        Ok(Some(
+            jobs.into_iter()
+                .filter(|job| job.state == JobState::Running)
+                .filter_map(|job| job.runner)
+                .collect(),
+        ))
+    }
+
+    /// The runners with this name. `id` is the one that it was registered under, if that is known.
+    pub async fn find_runner(&self, scope: &Scope, name: &str, id: Option<u64>) -> Result<Vec<Registered>> {
+        let path = format!("{}/actions/runners", scope.path());
+        if let Some(id) = id {
+            match self.get::<Registered>(&format!("{path}/{id}"), As::Owner(scope)).await {
+                Ok(found) if found.name == name => return Ok(vec![found]),
+                Err(error) if !error.has_status(&[404]) => return Err(error),
+                _ => {}
+            }
+        }
+        // Gitea has no such filter, and ignores it.
         let filter: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
-        let listing: Listing<Registered> = self
-            .list(&format!("{}/actions/runners?name={filter}", scope.path()), As::Owner(scope), None)
-            .await;
-        let found: Vec<_> =
-            listing.items.iter().filter(|runner| runner.name == name).map(|runner| runner.id).collect();
-        listing.gap.filter(|_| found.is_empty()).map_or(Ok(found), Err)
+        let mut listing: Listing<Registered> =
+            self.list(&format!("{path}?name={filter}"), As::Owner(scope), None).await;
+        listing.items.retain(|runner| runner.name == name);
+        listing
+            .gap
+            .filter(|_| listing.items.is_empty())
+            .map_or(Ok(listing.items), |gap| Err(gap.into_error("runners")))
     }
 
     /// A 404 also comes from a wrong path or a token that cannot see the scope, so it counts only if a list agrees.
@@ -168,7 +203,11 @@ impl Api {
         if error.has_status(&[422]) {
             return Ok(Removal::Busy);
         }
-        if error.has_status(&[404]) && self.find_runner(scope, name).await.is_ok_and(|ids| !ids.contains(&id))
+        if error.has_status(&[404])
+            && self
+                .find_runner(scope, name, None)
+                .await
+                .is_ok_and(|found| found.iter().all(|runner| runner.id != id))
         {
             return Ok(Removal::Gone);
         }

@@ -6,6 +6,7 @@ use futures::{StreamExt, TryStreamExt};
 use muster_core::allowance::{Allowance, WRITE_POINTS};
 use muster_core::config::ForgeKind;
 use muster_core::repo::{Repo, Scope};
+use muster_core::stop::Removal;
 use muster_core::text::span;
 use muster_core::time::{Time, minutes};
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ use super::Unanswered;
 use crate::Engine;
 use crate::dispatcher::Dispatcher;
 use crate::error::{CallError, Failure};
-use crate::forge::{As, Gap, Listing, Registered, Removal};
+use crate::forge::{As, Gap, Listing, Registered};
 
 const CALLS_AT_ONCE: usize = 8;
 

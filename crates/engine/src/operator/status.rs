@@ -7,7 +7,8 @@ use muster_core::facts::key;
 use muster_core::notes::ScanReport;
 use muster_core::plan::{PoolTally, tally};
 use muster_core::time::Time;
-use muster_core::verdict::{Verdict, braked};
+use muster_core::trouble;
+use muster_core::verdict::Verdict;
 use serde::{Deserialize, Serialize};
 
 use super::Position;
@@ -42,8 +43,12 @@ pub struct ForgeStatus {
     /// Of the installation or token that is closest to its limit.
     pub allowance: Option<Account>,
     pub pools: Vec<PoolStatus>,
-    /// Open breakers, and lesser hold-ups such as a used-up quota.
-    pub brakes: Vec<Verdict>,
+    /// What keeps Muster from seeing, planning or launching, such as an open breaker or a used-up quota.
+    #[serde(rename = "brakes")]
+    pub faults: Vec<Verdict>,
+    /// Where Muster works, but not in the way that the config asks for.
+    #[serde(default)]
+    pub notices: Vec<Verdict>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -96,15 +101,11 @@ impl Dispatcher {
             url: forge.url.clone(),
             webhooks: forge.webhooks,
             last_webhook: facts.jobs.values().filter_map(|job| job.heard_at).max().max(ledger.last_webhook),
+            faults: trouble::faults(input, &scan),
+            notices: trouble::notices(input),
             scan: scan.value,
             allowance: facts.allowance.tightest(input.now).copied(),
             pools: pools.collect(),
-            brakes: ledger
-                .brakes
-                .iter()
-                .filter(|brake| brake.holds_back() && brake.failures > 0)
-                .map(braked)
-                .collect(),
         };
         Ok((status, input.spent_today(ledger)))
     }

@@ -1,7 +1,9 @@
 //! Pausing, draining and resuming.
 
 use muster_core::facts::key;
+use muster_core::ledger::Ledger;
 use muster_core::notes::Switches;
+use muster_core::plan::tally;
 use muster_core::text::bounded;
 use muster_core::time::seconds;
 use serde::{Deserialize, Serialize};
@@ -38,15 +40,23 @@ impl Engine {
             .await?;
             return Ok(());
         };
-        let pool = self.config.pools.get(&name.to_ascii_lowercase()).ok_or_else(|| {
-            let known: Vec<_> = self.config.pools.keys().map(String::as_str).collect();
-            Unanswered(format!(
-                "there is no pool {:?}; the pools are {}",
-                bounded(name, 50),
-                known.join(", ")
-            ))
-        })?;
-        Ok(self.dispatchers[&pool.forge].switch(&pool.name, to).await?)
+        let pool = name.to_ascii_lowercase();
+        if let Some(configured) = self.config.pools.get(&pool) {
+            return Ok(self.dispatchers[&configured.forge].switch(&pool, to).await?);
+        }
+        // A pool that is gone from the config can still have a pause, or tasks to drain.
+        for dispatcher in self.dispatchers.values() {
+            let is_shown = tally(dispatcher.picture().await?.input()).contains_key(&pool);
+            if is_shown {
+                return Ok(dispatcher.switch(&pool, to).await?);
+            }
+        }
+        let known: Vec<_> = self.config.pools.keys().map(String::as_str).collect();
+        Err(Unanswered(format!(
+            "there is no pool {:?}; the pools are {}",
+            bounded(name, 50),
+            known.join(", ")
+        )))
     }
 }
 
@@ -72,6 +82,9 @@ impl Dispatcher {
         self.table.edit(key::SWITCHES, edit).await?;
         tracing::info!(forge = self.name(), pool, ?to, "switched by an operator");
 
+        if to == Position::Running {
+            self.table.edit(key::LEDGER, Ledger::reset_backoff).await?;
+        }
         if to == Position::Draining {
             // So that a lost event does not keep the operator waiting for the schedule.
             self.sweep_tasks().await?;

@@ -19,6 +19,7 @@ use super::timeline::{Moment, timeline};
 use crate::Deployment;
 use crate::dispatcher::Dispatcher;
 use crate::error::Result;
+use crate::forge::Repository;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Why {
@@ -70,7 +71,9 @@ impl Dispatcher {
         }
         let (job, public, caveat) =
             match futures::join!(self.locate_job(link), self.api.repository(&repo, None)) {
-                (Ok(job), Ok(repository)) => (job, repository.is_public(), None),
+                (Ok(job), Ok(repository)) => {
+                    (under_present_name(job, &repository), repository.is_public(), None)
+                }
                 (located, repository) => {
                     // A broken token is just when the table's view is wanted most.
                     let id =
@@ -113,8 +116,12 @@ impl Dispatcher {
         runners.extend(current.filter(concerns).map(|runner| (runner.name.clone(), runner.clone())));
 
         let runner = job.runner.as_ref().and_then(|name| runners.get(name));
-        let verdict = judge(Case { job: &job, public, runner, wait, scan: &scan }, input, &plan);
-        let pool = route(&self.config, self.forge(), &repo, public, &job.labels)
+        let verdict = judge(
+            Case { job: &job, public, record: record.as_ref(), runner, wait, scan: &scan },
+            input,
+            &plan,
+        );
+        let pool = route(&self.config, self.forge(), &job.repo, public, &job.labels)
             .ok()
             .map(|route| route.pool.name.clone());
         let timeline = timeline(&job, record.as_ref(), runners.values(), &verdict, deployment, input.now);
@@ -169,14 +176,27 @@ impl Dispatcher {
         let runners = futures::future::try_join_all(troubled.map(|(_, job)| self.runner_of(job))).await?;
         let runners: HashMap<_, _> = runners.iter().flatten().map(|runner| (&runner.name, runner)).collect();
 
+        // The view has only the live records, and that of a queued job is closed once its run is over.
+        let mut closed = HashMap::new();
+        let live: Vec<_> = self.picture().await?.facts().jobs.keys().copied().collect();
+        for (_, job) in listing
+            .items
+            .iter()
+            .filter(|(_, job)| self.wants_runner(job) && live.binary_search(&job.id).is_err())
+        {
+            closed.extend(self.table.get::<Job>(&key::job(job.id)).await?.map(|record| (job.id, record)));
+        }
+
         let picture = self.picture().await?;
         let (input, plan) = (picture.input(), plan(picture.input()));
         let waits: HashMap<_, _> = plan.waits.iter().map(|(id, wait)| (*id, wait)).collect();
         let rows = listing.items.into_iter().zip(1..).map(|((_, job), position)| {
+            let job = under_present_name(job, &repository);
             let runner = job.runner.as_ref().and_then(|name| runners.get(name).copied());
             let case = Case {
                 job: &job,
                 public: repository.is_public(),
+                record: input.facts.jobs.get(&job.id).or(closed.get(&job.id)).map(|record| &record.value),
                 runner,
                 wait: waits.get(&job.id).copied(),
                 scan: &scan,
@@ -192,5 +212,13 @@ impl Dispatcher {
             gap: listing.gap.map(|gap| gap.to_string()),
             jobs,
         })
+    }
+}
+
+/// A link keeps working after its repository has moved, and the new name is the one that `repos` has to list.
+fn under_present_name(job: Sighting, repository: &Repository) -> Sighting {
+    match repository.info() {
+        Ok(present) => Sighting { repo: present.name, ..job },
+        Err(_) => job,
     }
 }

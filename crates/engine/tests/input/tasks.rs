@@ -1,4 +1,5 @@
 use muster_core::runner::Cause;
+use muster_core::stop::TaskPhase;
 use muster_core::time::Time;
 use muster_engine::compute::Task;
 use serde_json::{Value, json};
@@ -50,5 +51,18 @@ fn a_stopped_task_is_read_by_its_stop_code_and_its_runners_exit_code() {
 #[test]
 fn an_unknown_status_frees_no_place_and_justifies_no_stop() {
     let task = task(json!({ "lastStatus": "HIBERNATING" }));
-    assert!(task.sighting(Time(0)).end.is_none() && !task.is_pending());
+    assert!(task.sighting(Time(0)).end.is_none() && task.phase().is_none());
+}
+
+#[test]
+fn a_task_whose_container_has_exited_is_stopping_whatever_its_status() {
+    let exited = json!([{ "name": "runner", "exitCode": 0 }]);
+    for (detail, phase) in [
+        (json!({ "lastStatus": "PENDING" }), TaskPhase::Pending),
+        (json!({ "lastStatus": "RUNNING" }), TaskPhase::Running),
+        (json!({ "lastStatus": "RUNNING", "containers": exited }), TaskPhase::Stopping),
+        (json!({ "lastStatus": "DEPROVISIONING" }), TaskPhase::Stopping),
+    ] {
+        assert_eq!(task(detail).phase(), Some(phase));
+    }
 }

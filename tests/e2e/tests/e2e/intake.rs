@@ -189,3 +189,35 @@ async fn a_write_whose_reply_is_lost_still_launches_one_runner() {
     world.push_job();
     assert_eq!(world.finished().await, Tally::clean(1));
 }
+
+#[tokio::test]
+async fn a_start_that_names_no_runner_is_read_so_that_the_next_job_gets_its_own() {
+    let world = World::github().runners(Runners::Hold).webhooks(Webhooks::Hold).start();
+    let first = world.push_job();
+    world.deliver(&world.held_webhooks()[0]).await;
+    world.until_job(first, JobState::Running).await;
+    let start = world.held_webhooks().pop().unwrap();
+    world.deliver(&edited(&start, |payload| payload["workflow_job"]["runner_name"] = Value::Null)).await;
+    world.settled().await;
+
+    world.deliver(&undelivered_job(&world)).await;
+    world.settled().await;
+    assert_eq!(world.tasks().len(), 2);
+}
+
+#[tokio::test]
+async fn a_job_with_the_id_of_a_finished_one_runs() {
+    for kind in KINDS {
+        let world = World::on(kind).start();
+        let queued = undelivered_job(&world);
+        let before_the_restore = edited(&queued, |payload| {
+            payload["action"] = json!("completed");
+            payload["workflow_job"]["status"] = json!("completed");
+            payload["workflow_job"]["run_id"] = json!(987_654);
+        });
+        assert_eq!(world.deliver(&before_the_restore).await.verdict(), (200, "recorded"));
+
+        assert_eq!(world.deliver(&queued).await.verdict(), (202, "queued"));
+        assert_eq!(world.finished().await, Tally::clean(1));
+    }
+}

@@ -93,12 +93,14 @@ async fn leave_an_orphan(world: &World, deployment: &str) -> String {
         serial: 900,
         pool: POOL.into(),
         scope: Scope::Instance,
+        repo_id: None,
         labels: Vec::new(),
         size: pool.size,
         spot: false,
         purpose: Purpose::Warm,
         limits: pool.limits(),
         reserved_at: now,
+        skipped_seconds: 0,
         progress: Progress::default(),
     };
     let resources =

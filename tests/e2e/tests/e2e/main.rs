@@ -27,3 +27,4 @@ mod stack_ministack;
 mod stack_policy;
 mod start_script;
 mod store_contract;
+mod stored_formats;

@@ -2,22 +2,18 @@
 
 use std::sync::Arc;
 
-use muster_core::allowance::{Account, Allowance, Points};
-use muster_core::brake::{Brake, Step};
-use muster_core::facts::{Item, Place, Record, Stored, key};
-use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
-use muster_core::ledger::{Attempts, Ledger, SpotHealth, Strikes};
-use muster_core::notes::{Push, ScanClaim, ScanReport, Switches};
-use muster_core::repo::{Repo, RepoInfo, Scope};
-use muster_core::runner::{Cause, End, Limits, Progress, Purpose, Runner};
-use muster_core::size::Size;
-use muster_core::spend::Spend;
+use muster_core::facts::{Place, Stored, key};
+use muster_core::job::{Doubt, Job, JobState, Source};
+use muster_core::ledger::Ledger;
+use muster_core::notes::Switches;
 use muster_core::time::{Time, minutes, seconds};
 use muster_engine::aws::Dynamo;
 use muster_engine::store::{Advance, Put, Store};
 use muster_sandbox::aws::{Aws, host};
 use muster_sandbox::faults::Fault;
 use muster_sim::{Mishap, simulate};
+
+use crate::stored_formats::{NOW, item, job, records};
 
 const FORGE: &str = "github";
 const TWO_FORGES: &str = r#"
@@ -26,7 +22,6 @@ const TWO_FORGES: &str = r#"
     pools.a = { forge = "github", labels = ["a"] }
     pools.b = { forge = "other", labels = ["b"] }
 "#;
-const NOW: Time = Time(1_800_000_000_000);
 const STATES: [JobState; 4] = [JobState::Waiting, JobState::Queued, JobState::Running, JobState::Done];
 
 struct Subject {
@@ -61,6 +56,7 @@ for_both_stores!(
     a_range_of_several_pages_is_read_whole,
     a_lease_has_one_holder_and_tells_it_of_other_requests,
     a_lease_that_ran_out_is_taken_over,
+    a_lease_from_before_the_clock_was_set_back_is_taken_over,
     a_write_whose_reply_is_lost_happens_once,
 );
 
@@ -83,94 +79,6 @@ fn in_the_simulation(clause: impl AsyncFnOnce(Subject)) {
         })
         .await;
     });
-}
-
-fn repo() -> Repo {
-    Repo::new("acme/widgets").unwrap()
-}
-
-fn job(id: u64, state: JobState, found_by: Source, at: Time) -> Job {
-    let sighting = Sighting {
-        id,
-        run_id: 30_000_000_000,
-        repo: repo(),
-        name: "test (ü)".into(),
-        labels: vec!["self-hosted".into(), String::new()],
-        state,
-        runner: (state == JobState::Running).then(|| "a-runner".into()),
-        conclusion: (state == JobState::Done).then(|| "success".into()),
-        started_at: None,
-        created_at: Some(NOW),
-    };
-    Job::new(sighting, &RepoInfo { id: Some(70), name: repo(), public: false }, found_by, at)
-}
-
-fn item(version: u64, written_at: Time, value: impl Into<Record>) -> Item {
-    Stored { version, written_at, value: value.into() }
-}
-
-/// Each kind empty and full, with each shape of every enum in it.
-fn records() -> Vec<Record> {
-    let end = End::new(NOW, Cause::Quota, "no vCPUs");
-    let size = Size { cpu: 2048, memory_mib: 4096, disk_gib: 20 };
-    let runner = |name: &str, scope, purpose, progress| Runner {
-        name: name.into(),
-        serial: 7,
-        pool: "linux".into(),
-        scope,
-        labels: vec!["fargate".into()],
-        size,
-        spot: true,
-        purpose,
-        limits: Limits::new(minutes(2), minutes(5), minutes(360)),
-        reserved_at: NOW,
-        progress,
-    };
-    let reserved = runner("reserved", Scope::Instance, Purpose::Warm, Progress::default());
-    let progress = Progress {
-        registration: Some(1),
-        task: Some("arn".into()),
-        started_at: Some(NOW),
-        end: Some(end.clone()),
-        cleaned: true,
-        ..Progress::default()
-    };
-    let steps =
-        [Step::Register(Scope::Org("acme".into())), Step::Launch("a".into(), size), Step::Boot("a".into())];
-    let mut points = Points::default();
-    points.spend(5, NOW);
-    let ledger = Ledger {
-        serial: 7,
-        reservations: vec![reserved.clone()],
-        brakes: steps.map(|step| Brake::new(step, &reserved, &end)).into(),
-        chores: [("clean a".into(), Attempts { made: 2, next_at: NOW })].into(),
-        strikes: [(100_000_000_001, Strikes { count: 3, parked_until: NOW })].into(),
-        spot: [("a".into(), SpotHealth { avoid_until: NOW, interruptions: vec![NOW] })].into(),
-        spend: Spend { day: NOW, settled: 0.1 + 0.2, accrued: 1e-9, at: NOW, hourly: 12.0 },
-        points: points.clone(),
-        wake_at: Some(NOW),
-        ..Ledger::default()
-    };
-    let account = Account { limit: 5000, remaining: 1, resets_at: NOW, ..Account::default() };
-    let doubt = Some(Doubt { since: NOW, hinted: JobState::Queued });
-    let claim = Some(ScanClaim { holder: (1 << 63) - 1, until: NOW });
-    vec![
-        job(100_000_000_001, JobState::Waiting, Source::Scan, NOW).into(),
-        Job { doubt, ..job(100_000_000_001, JobState::Running, Source::Webhook, NOW) }.into(),
-        reserved.into(),
-        runner("ended", Scope::Repo(repo()), Purpose::Job(100_000_000_001), progress).into(),
-        Push { id: "1".into(), repo: repo(), public: true, git_ref: "refs/heads/main".into(), at: NOW }
-            .into(),
-        Switches::default().into(),
-        Switches { paused: ["*".into()].into(), draining: ["a".into()].into() }.into(),
-        Allowance::default().into(),
-        Allowance { accounts: [("*".into(), account)].into(), scan_points: points }.into(),
-        ScanReport::default().into(),
-        ScanReport { claim, swept_at: Some(NOW), problems: vec!["404".into()], ..ScanReport::default() }
-            .into(),
-        Ledger::default().into(),
-        ledger.into(),
-    ]
 }
 
 async fn every_kind_of_record_comes_back_as_it_was_written(Subject { store, .. }: Subject) {
@@ -285,6 +193,14 @@ async fn a_lease_that_ran_out_is_taken_over(Subject { store, .. }: Subject) {
     assert_eq!(acquire(3, NOW + seconds(11)).await, None, "a late release leaves the new holder's lease");
 }
 
+async fn a_lease_from_before_the_clock_was_set_back_is_taken_over(Subject { store, .. }: Subject) {
+    let acquire = async |holder, now| store.acquire(FORGE, holder, now, now + seconds(10)).await.unwrap();
+    acquire(1, NOW).await.unwrap();
+
+    assert_eq!(acquire(2, NOW - seconds(2)).await, None, "clocks differ a little");
+    assert!(acquire(2, NOW - minutes(10)).await.is_some());
+}
+
 async fn a_write_whose_reply_is_lost_happens_once(Subject { store, lose_reply }: Subject) {
     for version in [1, 2] {
         let ledger = item(version, NOW, Ledger::default());
@@ -302,33 +218,4 @@ async fn a_write_whose_reply_is_lost_happens_once(Subject { store, lose_reply }:
     lose_reply("dynamodb:UpdateItem");
     assert!(!store.release(FORGE, lease).await.unwrap());
     assert!(store.acquire(FORGE, 2, NOW, NOW + seconds(10)).await.unwrap().is_some());
-}
-
-/// The fixture is what format 1 wrote for [`records`]. It never changes: a new format gets a new one beside it.
-#[tokio::test]
-async fn items_of_format_1_still_open_whole() {
-    let aws = Aws::start(host::idle());
-    aws.dynamodb().create_table(&muster_stack::create_table_request("old")).unwrap();
-    let store = Dynamo::new(&muster::embedded::sdk(&aws), "old");
-    let fixture =
-        std::fs::read_to_string(muster_e2e::tools::root().join("tests/fixtures/table-format-1.jsonl"))
-            .unwrap();
-    assert_eq!(fixture.lines().count(), records().len());
-    for (stored, record) in fixture.lines().zip(records()) {
-        let put = reqwest::Client::new()
-            .post(aws.url())
-            .header("x-amz-target", "DynamoDB_20120810.PutItem")
-            .header("content-type", "application/x-amz-json-1.0")
-            .header("authorization", "AWS4-HMAC-SHA256 Credential=old/20270102/us-east-1/dynamodb/aws4_request, SignedHeaders=host, Signature=0")
-            .body(format!(r#"{{"TableName": "old", "Item": {stored}}}"#));
-        put.send().await.unwrap().error_for_status().unwrap();
-        let item = item(1, NOW, record);
-        assert_eq!(store.get(FORGE, &item.key()).await.unwrap().as_ref(), Some(&item));
-        if let Some(place) = item.place(NOW) {
-            assert!(
-                store.range(FORGE, place..=place).await.unwrap().contains(&item),
-                "{stored} left the index"
-            );
-        }
-    }
 }

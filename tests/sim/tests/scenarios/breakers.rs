@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use muster_core::plan::Wait;
 use muster_core::time::{hours, minutes, seconds};
-use muster_sandbox::forge::{JobSpec, RunSpec};
+use muster_sandbox::forge::RunSpec;
 use muster_sim::{Misbehaviour, Mishap};
 
-use crate::scene::{GITHUB, LABELS, ONE_BOOT, REPO, assert_says, on, on_both};
+use crate::scene::{GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, assert_says, on, on_both};
 
 fn outlasts(misbehaviour: Misbehaviour, outage: Duration, queued: usize, cause: &str) {
     on_both("max_runners = 50", async |scene| {
@@ -15,9 +15,9 @@ fn outlasts(misbehaviour: Misbehaviour, outage: Duration, queued: usize, cause: 
         scene.misbehave(usize::MAX, misbehaviour);
         let jobs = scene.queue_many(queued);
         scene.pass(minutes(3)).await;
-        let brakes = scene.status().await.brakes;
-        assert_eq!(Vec::from_iter(brakes.iter().map(|brake| &brake.code)), ["breaker_open"]);
-        assert_says(&brakes[0].summary, cause);
+        let faults = scene.status().await.faults;
+        assert_eq!(Vec::from_iter(faults.iter().map(|fault| &fault.code)), ["breaker_open"]);
+        assert_says(&faults[0].summary, cause);
 
         scene.pass(outage).await;
         assert_eq!(scene.metrics().unwrap().open_breakers, 1);
@@ -27,7 +27,7 @@ fn outlasts(misbehaviour: Misbehaviour, outage: Duration, queued: usize, cause: 
 
         scene.heal();
         scene.starts_within(minutes(6) + ONE_BOOT, &jobs[..50]).await;
-        assert_eq!(scene.status().await.brakes, []);
+        assert_eq!(scene.status().await.faults, []);
         scene.finish(&jobs).await;
         assert_eq!((scene.tasks().len() - wasted, scene.metrics().unwrap().open_breakers), (queued, 0));
     });
@@ -44,34 +44,6 @@ fn image_pulls_that_fail_for_eight_hours_open_a_breaker_that_closes_after_the_fi
 }
 
 #[test]
-fn a_job_that_no_runner_is_given_gets_few_launches_and_is_called_unservable() {
-    on_both("", async |scene| {
-        let job = scene.start(REPO, RunSpec::new([JobSpec::new("build", LABELS).withheld()]))[0];
-        scene.excuse(scene.name, job);
-        let parked = |_: &_| matches!(scene.wait_of(job), Some(Wait::Parked { .. }));
-        scene.until("it is parked", minutes(15), parked).await;
-        assert!(scene.tasks().len() <= 6, "{} launches", scene.tasks().len());
-        if scene.name == GITHUB {
-            let verdict = scene.why(job).await;
-            assert_eq!(verdict.code, "unservable");
-            assert_says(&verdict.next_step, "runner group");
-        }
-
-        scene.pass(hours(3)).await;
-        assert!(
-            scene.tasks().len() <= 6 * 5,
-            "{} launches: it is parked for doubling periods",
-            scene.tasks().len()
-        );
-        assert_eq!(scene.status().await.brakes, []);
-        let other = scene.queue();
-        scene.starts_within(ONE_BOOT, &[other]).await;
-        scene.cancel(job);
-        scene.finish(&[other]).await;
-    });
-}
-
-#[test]
 fn a_pool_that_aws_refuses_is_held_back_alone_until_it_is_fixed() {
     on_both("[pools.broken]\nlabels = ['broken']", async |scene| {
         scene.inject(
@@ -85,10 +57,10 @@ fn a_pool_that_aws_refuses_is_held_back_alone_until_it_is_fixed() {
 
         scene.starts_within(seconds(25) + ONE_BOOT, &[throttled]).await;
         scene.pass(minutes(10)).await;
-        let brakes = scene.status().await.brakes;
-        assert_eq!(brakes.len(), 1, "{brakes:?}");
-        assert_says(&brakes[0].summary, "The breaker on launches in pool broken is open");
-        assert_says(&brakes[0].summary, "subnet-0");
+        let faults = scene.status().await.faults;
+        assert_eq!(faults.len(), 1, "{faults:?}");
+        assert_says(&faults[0].summary, "The breaker on launches in pool broken is open");
+        assert_says(&faults[0].summary, "subnet-0");
         assert!(scene.calls("ecs:RunTask broken").len() <= 10);
 
         scene.heal();
@@ -135,5 +107,95 @@ fn a_lasting_refusal_after_an_unanswered_run_task_is_named() {
         assert_says(&scene.why(job).await.summary, "unable to assume the role");
         scene.heal();
         scene.starts_within(minutes(5) + ONE_BOOT, &[job]).await;
+    });
+}
+
+#[test]
+fn a_repository_whose_runners_cannot_connect_holds_no_other_back() {
+    on_both("", async |scene| {
+        scene.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scene.misbehave_in(REPO, Some(Misbehaviour::NeverOnline));
+        let stuck = scene.queue_many(30);
+        scene.pass(minutes(10)).await;
+        assert_says(&scene.status().await.faults[0].summary, "boots in pool linux for acme/widgets");
+
+        for _ in 0..5 {
+            let healthy = scene.start(OTHER_REPO, RunSpec::matrix(4, LABELS));
+            scene.starts_within(ONE_BOOT, &healthy).await;
+            scene.pass(minutes(7)).await;
+        }
+        scene.misbehave_in(REPO, None);
+        scene.finish(&stuck).await;
+    });
+}
+
+#[test]
+fn a_trial_that_comes_online_closes_the_breaker_even_if_its_job_was_cancelled() {
+    on_both("", async |scene| {
+        scene.misbehave(10, Misbehaviour::TooOld);
+        let job = scene.queue();
+        let is_held_back =
+            |_: &_| matches!(scene.wait_of(job), Some(Wait::Breaker(_))) && scene.live_tasks().is_empty();
+        scene.until("the breaker opens", minutes(10), is_held_back).await;
+        scene.heal();
+        scene.until("the trial is launched", minutes(5), |_| scene.live_tasks().len() == 1).await;
+        scene.cancel(job);
+        assert_eq!(scene.status().await.faults[0].code, "breaker_open");
+
+        scene.pass(ONE_BOOT + seconds(30)).await;
+        assert_eq!(scene.status().await.faults, []);
+        let jobs = scene.queue_many(5);
+        scene.starts_within(ONE_BOOT, &jobs).await;
+    });
+}
+
+#[test]
+fn runners_that_claim_a_job_which_stays_queued_are_replaced_within_a_budget() {
+    on_both("", async |scene| {
+        scene.set(|conditions| {
+            (conditions.boot_time, conditions.stop_time) = (seconds(4)..seconds(5), seconds(1)..seconds(2))
+        });
+        scene.misbehave_in(REPO, Some(Misbehaviour::ClaimsAJob));
+        let job = scene.queue();
+        scene.pass(hours(1)).await;
+        assert!(scene.tasks().len() <= 14, "{} launches", scene.tasks().len());
+        assert!(scene.tasks().iter().all(|task| !task.is_stopped() || !scene.is_registered(task)));
+
+        scene.misbehave_in(REPO, None);
+        scene.starts_within(minutes(7), &[job]).await;
+    });
+}
+
+#[test]
+fn a_refused_registration_names_the_likely_causes_and_resume_tries_again_at_once() {
+    on(GITHUB, "", async |scene| {
+        scene.on_forge(|forge| forge.refuse_runners(REPO, true));
+        let job = scene.queue();
+        scene.pass(minutes(18)).await;
+        let verdict = scene.why(job).await;
+        assert_says(&verdict.next_step, "policy");
+        assert!(verdict.retry_at > Some(scene.now() + minutes(1)), "{verdict:?}");
+
+        scene.on_forge(|forge| forge.refuse_runners(REPO, false));
+        scene.switch("linux", "running").await;
+        scene.starts_within(ONE_BOOT, &[job]).await;
+    });
+}
+
+#[test]
+fn while_no_plan_can_be_stored_status_why_and_the_alarm_say_so() {
+    on(GITHUB, "", async |scene| {
+        let too_large = "ValidationException: Item size has exceeded the maximum allowed size";
+        scene.inject("dynamodb:PutItem ledger", usize::MAX, Mishap::Refuse(too_large));
+        let job = scene.queue();
+        assert_eq!(scene.next_metrics().await.open_breakers, 1);
+        let verdict = scene.why(job).await;
+        assert_eq!(verdict.code, "cannot_plan");
+        assert_says(&verdict.summary, too_large);
+        assert_eq!(scene.status().await.faults, [verdict]);
+
+        scene.heal();
+        scene.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
+        assert_eq!(scene.status().await.faults, []);
     });
 }

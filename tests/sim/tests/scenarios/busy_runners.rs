@@ -1,8 +1,10 @@
 //! No running job is ended, whatever Muster is told or not told.
 
+use muster_core::facts::Stored;
+use muster_core::job::Job;
 use muster_core::time::{Time, hours, minutes, seconds};
 use muster_sandbox::forge::JobState;
-use muster_sim::Mishap;
+use muster_sim::{Misbehaviour, Mishap};
 use serde_json::json;
 
 use crate::scene::{GITHUB, ONE_BOOT, REPO, config, on, on_both, reply};
@@ -37,7 +39,8 @@ fn a_job_that_muster_cannot_see_finishes_even_if_github_lets_its_runner_be_delet
             let job = scene.queue();
             scene.pass(minutes(30)).await;
 
-            assert_eq!((scene.calls("DELETE").len(), scene.is_registered(&spare)), (1, !hide_busy));
+            let deletions = usize::from(hide_busy);
+            assert_eq!((scene.calls("DELETE").len(), scene.is_registered(&spare)), (deletions, !hide_busy));
             assert_eq!(scene.state_of(job), JobState::Running);
             scene.heal();
             scene.finish(&[job]).await;
@@ -109,5 +112,53 @@ fn the_runners_of_a_pool_that_is_removed_finish_and_are_cleaned_up() {
         assert_eq!(scene.live_tasks().len(), 2, "the idle one has retired");
         scene.finish(&jobs[..2]).await;
         assert_eq!((scene.tasks().len(), scene.status().await.pools.len()), (3, 1));
+    });
+}
+
+#[test]
+fn a_runner_that_a_cancelled_job_names_is_not_stopped_in_the_job_that_it_took_instead() {
+    on(GITHUB, "", async |scene| {
+        let spare = scene.spare_runner().await;
+        scene.lose_webhooks(true);
+        scene.inject("/actions/runs", usize::MAX, Mishap::Fail);
+        scene.jobs_take(minutes(8));
+        let job = scene.queue();
+        let cancelled = scene
+            .records(GITHUB)
+            .into_iter()
+            .find_map(|item| Some(item.with(Job::try_from(item.value.clone()).ok()?)));
+        let cancelled = cancelled.unwrap();
+        let naming = Job { runner: Some(spare.runner.name.clone()), ..cancelled.value };
+        let item = Stored { version: cancelled.version + 1, written_at: scene.now(), value: naming.into() };
+        scene.parts().store.put(GITHUB, item).await.unwrap();
+
+        scene.pass(minutes(7)).await;
+        assert!(!scene.calls("/actions/runners/").is_empty(), "the forge was asked");
+        scene.heal();
+        scene.finish(&[job]).await;
+        assert_eq!((scene.jobs_of_tasks(), scene.calls("ecs:StopTask")), (vec![Some(job)], vec![]));
+    });
+}
+
+#[test]
+fn a_runner_that_stays_up_after_it_is_deregistered_has_its_task_stopped() {
+    on(GITHUB, "", async |scene| {
+        scene.misbehave(1, Misbehaviour::IgnoresDeregistration);
+        let spare = scene.spare_runner().await;
+        scene.until("it is retired", minutes(6), |_| !scene.is_registered(&spare)).await;
+
+        scene.until("it is stopped", seconds(15), |world| world.tasks()[0].stop_reason.is_some()).await;
+    });
+}
+
+#[test]
+fn a_task_whose_container_has_exited_is_left_to_ecs_however_long_that_takes() {
+    on_both("", async |scene| {
+        scene.set(|conditions| conditions.stop_time = minutes(3)..minutes(3));
+        scene.finish(&scene.queue_many(5)).await;
+        scene.spare_runner().await;
+        scene.finish(&[]).await;
+
+        assert_eq!(scene.calls("ecs:StopTask"), []);
     });
 }

@@ -6,10 +6,8 @@ use muster_sandbox::forge::{JobState, RunSpec};
 use muster_sim::{Misbehaviour, Mishap, Outage};
 
 use crate::scene::{
-    GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scene, assert_says, config, on, on_both, with_config,
+    GITEA, GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, Scene, assert_says, config, on, on_both, with_config,
 };
-
-const OTHER_REPO: &str = "acme/gadgets";
 
 /// A task costs 1 an hour, and the world begins two hours before midnight.
 const SPEND: &str = "[spend]\ndaily_limit = 1\ntime_zone = 'America/Noronha'\n\
@@ -41,7 +39,7 @@ fn without_spot_capacity_jobs_start_on_demand_at_once_and_spot_is_tried_again_la
         let mut jobs = scene.queue_many(5);
         scene.pass(seconds(5)).await;
         assert_eq!(on_spot(scene), [false; 5]);
-        assert_eq!(scene.status().await.brakes, []);
+        assert_eq!(scene.status().await.faults, []);
 
         scene.set(|conditions| conditions.outages.clear());
         scene.pass(minutes(5)).await;
@@ -94,7 +92,8 @@ fn with_fair_shares_a_large_matrix_delays_another_repository_by_at_most_one_free
         let job = scene.queue_in(OTHER_REPO, LABELS);
 
         scene.starts_within(minutes(5), &[job]).await;
-        assert!(scene.jobs_of_tasks()[10..12].contains(&Some(job)), "{:?}", scene.jobs_of_tasks());
+        let earlier_tasks = scene.jobs_of_tasks().iter().position(|taken| *taken == Some(job));
+        assert!(matches!(earlier_tasks, Some(10 | 11)), "{:?}", scene.jobs_of_tasks());
     });
 }
 

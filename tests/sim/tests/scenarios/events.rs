@@ -6,7 +6,7 @@ use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobSpec, RunSpec};
 use muster_sim::{Mishap, Outage};
 
-use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, REPO, assert_says, on, on_both};
+use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, assert_says, on, on_both};
 
 #[test]
 fn an_approved_job_runs_whatever_the_order_of_its_webhooks_and_holds_no_runner_meanwhile() {
@@ -155,5 +155,25 @@ fn while_ecs_is_down_finished_jobs_are_not_read_again_and_again() {
         assert_eq!(scene.calls("/actions/jobs/").len(), 0);
         scene.set(|conditions| conditions.outages.clear());
         scene.finish(&jobs).await;
+    });
+}
+
+#[test]
+fn a_job_that_a_scan_finds_late_keeps_its_place_ahead_of_those_queued_after_it() {
+    on(GITHUB, "max_runners = 1", async |scene| {
+        scene.stop_schedule();
+        scene.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scene.jobs_take(minutes(5));
+        let running = scene.queue();
+        scene.pass(seconds(5)).await;
+        scene.lose_webhooks(true);
+        let lost = scene.queue_in(OTHER_REPO, LABELS);
+        scene.lose_webhooks(false);
+        scene.on_forge(|forge| forge.add_repo("acme/third"));
+        let later = scene.queue_in("acme/third", LABELS);
+        scene.pass(seconds(30)).await;
+
+        scene.finish(&[running, lost, later]).await;
+        assert_eq!(scene.jobs_of_tasks(), [running, lost, later].map(Some));
     });
 }

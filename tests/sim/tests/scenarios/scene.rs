@@ -19,10 +19,13 @@ use serde_json::{Value, json};
 pub const GITHUB: &str = "github";
 pub const GITEA: &str = "gitea";
 pub const REPO: &str = "acme/widgets";
+pub const OTHER_REPO: &str = "acme/gadgets";
 pub const LABELS: &[&str] = &["fargate"];
 
 /// The slowest boot, and time for a webhook and a launch.
 pub const ONE_BOOT: Duration = seconds(70);
+/// The longest that a task holds its place after its container has exited.
+pub const ONE_STOP: Duration = seconds(47);
 
 pub struct Scene {
     world: World,
@@ -40,10 +43,12 @@ pub fn config(forge: &str, more: &str) -> String {
 
 /// [`REPO`] exists, and has runners of other people's, which the referee sees that nobody touches.
 /// When the script ends, the world is brought to rest and the referee must have seen no breach.
+/// Set `SEED` to try another seed, and `LOG` to see the engine's log.
 pub fn with_config(name: &'static str, config: &str, script: impl AsyncFnOnce(&Scene)) {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().expect("SEED is a number"));
     println!("on {name}, with seed {seed}");
     simulate(seed, config, async |world| {
+        let _log = std::env::var_os("LOG").map(|_| world.show_log());
         world.record_calls();
         world.add_foreign_runners(name, REPO);
         script(&Scene { world: world.clone(), name }).await;
@@ -215,6 +220,11 @@ impl Scene {
     pub async fn status(&self) -> ForgeStatus {
         let status: Status = self.ask(json!({ "command": "status" })).await;
         status.forges.into_iter().find(|forge| forge.name == self.name).unwrap()
+    }
+
+    /// `position` is `running`, `paused` or `draining`.
+    pub async fn switch(&self, pool: &str, position: &str) {
+        self.ask::<Value>(json!({ "command": "switch", "pool": pool, "to": position })).await;
     }
 
     /// What `muster why` says of a job on GitHub.

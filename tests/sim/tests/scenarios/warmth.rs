@@ -3,7 +3,7 @@
 use muster_core::runner::Purpose;
 use muster_core::time::{Time, hours, minutes, seconds};
 
-use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scene, on, on_both};
+use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, ONE_STOP, REPO, Scene, on, on_both};
 
 const PREWARM: &str = "prewarm = { branches = ['main'] }";
 
@@ -88,7 +88,7 @@ fn warm_runners_give_way_to_a_job_that_they_cannot_serve() {
             async |scene| {
                 scene.pass(minutes(2)).await;
                 let job = scene.queue_in(REPO, &["fargate", "cpu-8"]);
-                scene.starts_within(seconds(30) + ONE_BOOT, &[job]).await;
+                scene.starts_within(ONE_STOP + ONE_BOOT, &[job]).await;
                 scene.finish(&[job]).await;
                 assert_eq!(scene.task_of(job).runner.size.cpu, 8 * 1024);
             },
@@ -140,5 +140,15 @@ fn a_runner_prewarmed_in_one_repository_is_not_counted_on_in_another() {
         scene.starts_within(seconds(30) + ONE_BOOT, &[job]).await;
         scene.finish(&[job]).await;
         assert_eq!(scene.jobs_of_tasks(), [None, Some(job)]);
+    });
+}
+
+#[test]
+fn a_warm_runner_takes_a_job_that_names_the_labels_which_its_pool_implies() {
+    on_both("scope = 'organization'\nwarm_runners = 1", async |scene| {
+        scene.pass(minutes(3)).await;
+        let job = scene.queue_in(REPO, &["self-hosted", "linux", "x64", "fargate"]);
+
+        scene.starts_within(seconds(5), &[job]).await;
     });
 }

@@ -1,0 +1,92 @@
+//! A limit on the runners for jobs that the forge calls queued and gives to no idle runner.
+//!
+//! `max-parallel`, `concurrency` and runner groups all look like this, and the forge never says when it releases
+//! such a job. So the withheld jobs get as many runners as their runs were seen to use at once, plus a trial now
+//! and then. For example, a matrix with `max-parallel: 2` has two jobs running when a third runner stays idle.
+//! From then on it has two runners, and the moment that one job ends another is launched.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::{Time, minutes};
+
+/// The wait before a trial, by the number of runners in a row that were given nothing. A single one may simply
+/// be faulty. The longest wait leaves time for a boot within the ten minutes in which a released job should start.
+const TRIAL_DELAYS: [Duration; 4] = [Duration::ZERO, minutes(2), minutes(4), minutes(6)];
+/// The wait before a trial once another job of the repository has ended, which may have freed a concurrency group.
+const DELAY_AFTER_AN_END: Duration = minutes(1);
+/// Each job that a trial starts earns this many more trials, so a backlog that is released clears in a few boots.
+const TRIALS_PER_SUCCESS: u32 = 2;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holdback {
+    /// The jobs that were queued by this time are withheld. Later ones get a runner each, as usual.
+    through: Time,
+    /// When a runner was last found to have been given nothing.
+    missed_at: Time,
+    misses: u32,
+    /// How many jobs of the withheld runs are known to be able to run at once.
+    running: u32,
+    /// Runners that are allowed beyond `running`, to find out whether more jobs can run.
+    trials: u32,
+    retry_at: Time,
+}
+
+impl Holdback {
+    pub fn covers(&self, queued_at: Time) -> bool {
+        queued_at <= self.through
+    }
+
+    /// The jobs that were queued by `through` were not given to an idle runner.
+    pub fn extend(&mut self, through: Time) {
+        self.through = self.through.max(through);
+    }
+
+    /// Starts the wait for the next trial. `count` more runners were given nothing while `running` jobs ran.
+    pub fn record_misses(&mut self, count: u32, running: u32, now: Time) {
+        self.misses = self.misses.saturating_add(count);
+        self.missed_at = now;
+        self.running = running;
+        self.trials = 0;
+        self.retry_at = now + TRIAL_DELAYS[(self.misses as usize).clamp(1, TRIAL_DELAYS.len()) - 1];
+    }
+
+    /// Widens the limit by what has happened since. `last_end` is when a job of the same repository last ended.
+    pub fn advance(&mut self, running: u32, last_end: Option<Time>, now: Time) {
+        if running > self.running {
+            if self.trials > 0 {
+                self.trials = self.trials.saturating_add((running - self.running) * TRIALS_PER_SUCCESS);
+                self.misses = 0;
+            }
+            self.running = running;
+        }
+        if self.running == 0 && last_end > Some(self.missed_at) {
+            self.retry_at = self.retry_at.min(self.missed_at + DELAY_AFTER_AN_END);
+        }
+        // The clock may have been set back.
+        self.retry_at = self.retry_at.min(now + TRIAL_DELAYS[TRIAL_DELAYS.len() - 1]);
+        if self.trials == 0 && now >= self.retry_at {
+            self.trials = 1;
+        }
+    }
+
+    /// How many runners the withheld runs may have, busy or not.
+    pub fn limit(&self) -> u32 {
+        self.running.saturating_add(self.trials)
+    }
+
+    /// `None` while a trial is under way.
+    pub fn next_trial_at(&self) -> Option<Time> {
+        (self.trials == 0).then_some(self.retry_at)
+    }
+
+    pub fn missed_at(&self) -> Time {
+        self.missed_at
+    }
+
+    /// Whether several runners were given nothing, and no job of these runs is known to run.
+    pub fn is_unservable(&self) -> bool {
+        self.misses > 1 && self.running == 0
+    }
+}

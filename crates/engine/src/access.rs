@@ -1,0 +1,161 @@
+//! Asking the forge whether a runner could be given only jobs that its pool allows.
+//!
+//! Records hold what a webhook or a scan once said of a repository, which may have been renamed, moved or made
+//! public since. So each launch asks again, and so does the planner while the runner waits for a job.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use muster_core::config::Pool;
+use muster_core::exposure::{Exposure, ScopeCheck, ScopeChecks, needs_check};
+use muster_core::facts::{Stored, key};
+use muster_core::job::{Job, JobState, Source};
+use muster_core::repo::{Repo, RepoInfo, Scope};
+use muster_core::runner::{Purpose, Runner};
+use muster_core::time::Time;
+
+use crate::dispatcher::Dispatcher;
+use crate::error::Result;
+use crate::recent::Recent;
+
+const CONCURRENT_WRITES: usize = 10;
+
+#[derive(Default)]
+pub(crate) struct AccessAnswers {
+    repos: Recent<(Repo, Option<u64>), RepoInfo>,
+    /// By pool and scope.
+    exposures: Recent<(String, Scope), Exposure>,
+}
+
+impl Dispatcher {
+    /// Gives the runner its repository's present name and id. Returns why it may not be launched, if it may not.
+    pub async fn confirm_access(&self, runner: &mut Runner) -> Result<Option<String>> {
+        let Some(pool) = self.config.pools.get(&runner.pool) else {
+            return Ok(Some(format!("pool {} is no longer in the config", runner.pool)));
+        };
+        let subject = match (runner.scope.repo(), runner.purpose) {
+            (Some(repo), _) => Some((repo.clone(), runner.repo_id)),
+            (None, Purpose::Job(id)) => self.known_job(id).await.map(|job| (job.repo.clone(), job.repo_id)),
+            (None, _) => None,
+        };
+        let repo = async {
+            let Some((name, id)) = &subject else { return Ok(None) };
+            self.current_repo(name, *id).await.map(Some)
+        };
+        let (repo, exposure) = futures::try_join!(repo, self.check_scope(pool, &runner.scope))?;
+        if let Some(repo) = repo {
+            if !pool.admits(&repo.name, repo.public) {
+                let visibility = if repo.public { "public" } else { "private" };
+                return Ok(Some(format!(
+                    "it is now {}, {visibility}, which pool {} does not allow",
+                    repo.name, pool.name
+                )));
+            }
+            if runner.scope.repo().is_some() {
+                (runner.scope, runner.repo_id) = (Scope::Repo(repo.name), repo.id);
+            }
+        }
+        Ok(match exposure {
+            Exposure::Private => None,
+            Exposure::Public(repo) => {
+                Some(format!("{repo} is public, and its jobs could reach {}", runner.scope))
+            }
+            Exposure::Unknown(refusal) => Some(refusal),
+        })
+    }
+
+    /// The runners are registered in one repository.
+    pub async fn check_repo(&self, runners: &[Runner]) -> Result<()> {
+        let Some((name, id)) = runners.last().and_then(|runner| Some((runner.scope.repo()?, runner.repo_id)))
+        else {
+            return Ok(());
+        };
+        let repo = match self.current_repo(name, id).await {
+            Ok(repo) => Some(repo),
+            // It may have moved to an owner that the credential cannot see.
+            Err(error) if error.has_status(&[404]) => None,
+            Err(error) => return Err(error),
+        };
+        for runner in runners {
+            let pool = self.config.pools.get(&runner.pool);
+            let is_allowed = |repo: &RepoInfo| {
+                pool.map_or_else(
+                    || self.forge().lists(&repo.name),
+                    |pool| pool.admits(&repo.name, repo.public),
+                )
+            };
+            if !repo.as_ref().is_some_and(is_allowed) {
+                tracing::warn!(runner = runner.name, repository = %name, "its pool no longer allows the repository");
+                self.edit_runner(&runner.name, |runner| runner.progress.revoked = true).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores the result where it is news to the planner.
+    pub async fn check_scope(&self, pool: &Pool, scope: &Scope) -> Result<Exposure> {
+        if !needs_check(pool, scope) {
+            return Ok(Exposure::Private);
+        }
+        let at = self.now();
+        let ask = async {
+            let exposure = self.api.exposure(scope, pool.runner_group_id).await?;
+            let has_failed = self.view.lock().await.facts.scope_checks.failed(pool, scope).is_some();
+            if has_failed || exposure != Exposure::Private {
+                let check = ScopeCheck {
+                    pool: pool.name.clone(),
+                    scope: scope.clone(),
+                    exposure: exposure.clone(),
+                    at,
+                };
+                self.table
+                    .edit(key::SCOPE_CHECKS, |checks: &mut ScopeChecks| checks.record(check.clone()))
+                    .await?;
+            }
+            Ok(exposure)
+        };
+        self.access.exposures.get((pool.name.clone(), scope.clone()), at, ask).await
+    }
+
+    /// Where the runner's registration is found now.
+    pub async fn current_scope(&self, runner: &Runner) -> Result<Scope> {
+        match runner.scope.repo().filter(|_| runner.repo_id.is_some()) {
+            Some(name) => Ok(Scope::Repo(self.current_repo(name, runner.repo_id).await?.name)),
+            None => Ok(runner.scope.clone()),
+        }
+    }
+
+    /// Also brings the records of the repository's live jobs up to date.
+    async fn current_repo(&self, name: &Repo, id: Option<u64>) -> Result<RepoInfo> {
+        let asked_at = self.now();
+        let ask = async {
+            let repo = self.api.current_repo(name, id).await?;
+            let is_outdated = |job: &&Stored<Job>| {
+                let is_own =
+                    job.repo_id.map_or(job.repo == *name && id.is_none(), |own| Some(own) == repo.id);
+                job.is_live() && is_own && (job.repo != repo.name || job.public != repo.public)
+            };
+            let outdated: Vec<_> =
+                self.view.lock().await.facts.jobs.values().filter(is_outdated).cloned().collect();
+            let updates = outdated.into_iter().map(|job| self.move_job(job, &repo, asked_at));
+            stream::iter(Vec::from_iter(updates))
+                .buffer_unordered(CONCURRENT_WRITES)
+                .try_collect::<()>()
+                .await?;
+            Ok(repo)
+        };
+        self.access.repos.get((name.clone(), id), asked_at, ask).await
+    }
+
+    /// No scan looks at a repository that is not listed, so there a job that has not started is closed.
+    async fn move_job(&self, job: Stored<Job>, repo: &RepoInfo, asked_at: Time) -> Result<()> {
+        let now = self.now();
+        let moved = |job: Option<&Stored<Job>>| {
+            let job = job.filter(|job| job.predates(asked_at, now))?;
+            Some(if job.state <= JobState::Queued && !self.forge().lists(&repo.name) {
+                job.advanced(&Job::new(job.as_vanished(), repo, Source::Scan, now))
+            } else {
+                Job { repo: repo.name.clone(), repo_id: repo.id, public: repo.public, ..job.value.clone() }
+            })
+        };
+        self.table.update(Some(job), moved).await.map(drop)
+    }
+}

@@ -1,0 +1,194 @@
+//! What any release stored opens in this one. A fixture never changes: a new format gets a new one beside it.
+
+use muster_core::allowance::{Account, Allowance, Points};
+use muster_core::breaker::{Breaker, Step};
+use muster_core::exposure::{Exposure, ScopeCheck, ScopeChecks};
+use muster_core::facts::{Item, Record, Stored};
+use muster_core::health::{PlanFailure, PlannerHealth};
+use muster_core::holdback::Holdback;
+use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
+use muster_core::ledger::{ActionKind, Attempts, Ledger, SpotHealth};
+use muster_core::notes::{Push, ScanClaim, ScanReport, Switches};
+use muster_core::repo::{Repo, RepoInfo, Scope, ScopeId};
+use muster_core::runner::{Assignment, Cause, End, Limits, Presence, Progress, Purpose, Runner};
+use muster_core::size::Size;
+use muster_core::spend::Spend;
+use muster_core::text::stable_hash;
+use muster_core::time::{Time, minutes};
+use muster_engine::aws::Dynamo;
+use muster_engine::store::Store;
+use muster_sandbox::aws::{Aws, host};
+
+pub const NOW: Time = Time(1_800_000_000_000);
+
+fn repo() -> Repo {
+    Repo::new("acme/widgets").unwrap()
+}
+
+pub fn job(id: u64, state: JobState, found_by: Source, at: Time) -> Job {
+    let sighting = Sighting {
+        id,
+        run_id: 30_000_000_000,
+        repo: repo(),
+        name: "test (ü)".into(),
+        labels: vec!["self-hosted".into(), String::new()],
+        state,
+        runner: (state == JobState::Running).then(|| "a-runner".into()),
+        conclusion: (state == JobState::Done).then(|| "success".into()),
+        started_at: None,
+        created_at: Some(NOW),
+    };
+    Job::new(sighting, &RepoInfo { id: Some(70), name: repo(), public: false }, found_by, at)
+}
+
+pub fn item(version: u64, written_at: Time, value: impl Into<Record>) -> Item {
+    Stored { version, written_at, value: value.into() }
+}
+
+/// What the fixture of format 1 opens as: each kind empty and full, with each shape of every enum in it.
+fn records_of_format_1() -> Vec<Record> {
+    let end = End::new(NOW, Cause::Quota, "no vCPUs");
+    let size = Size { cpu: 2048, memory_mib: 4096, disk_gib: 20 };
+    let runner = |name: &str, scope, purpose, progress| Runner {
+        name: name.into(),
+        serial: 7,
+        pool: "linux".into(),
+        scope,
+        repo_id: None,
+        labels: vec!["fargate".into()],
+        size,
+        spot: true,
+        purpose,
+        limits: Limits::new(minutes(2), minutes(5), minutes(360)),
+        reserved_at: NOW,
+        skipped_seconds: 0,
+        progress,
+    };
+    let reserved = runner("reserved", Scope::Instance, Purpose::Warm, Progress::default());
+    let progress = Progress {
+        registration: Some(1),
+        task: Some("arn".into()),
+        started_at: Some(NOW),
+        end: Some(end.clone()),
+        cleaned: true,
+        ..Progress::default()
+    };
+    let org = Scope::Org("acme".into());
+    let breaker = |step| Breaker::new(step, ScopeId::of_name(&org), &reserved, &end);
+    let mut points = Points::default();
+    points.spend(5, NOW);
+    let ledger = Ledger {
+        serial: 7,
+        reservations: vec![reserved.clone()],
+        breakers: vec![
+            Breaker { scope_name: org.to_string(), ..breaker(Step::Register) },
+            breaker(Step::Launch { pool: "a".into(), size }),
+            breaker(Step::Start { pool: "a".into() }),
+        ],
+        counted_ends: [stable_hash("a")].into(),
+        spot: [("a".into(), SpotHealth { avoid_until: NOW, interruptions: vec![NOW] })].into(),
+        spend: Spend { day: NOW, settled: 0.1 + 0.2, accrued: 1e-9, at: NOW, hourly: 12.0 },
+        points: points.clone(),
+        wake_at: Some(NOW),
+        ..Ledger::default()
+    };
+    let account = Account { limit: 5000, remaining: 1, resets_at: NOW, ..Account::default() };
+    let doubt = Some(Doubt { since: NOW, hinted: JobState::Queued });
+    let claim = Some(ScanClaim { holder: (1 << 63) - 1, until: NOW });
+    let job = |state, found_by| Job {
+        repo_id: None,
+        created_at: None,
+        ..job(100_000_000_001, state, found_by, NOW)
+    };
+    vec![
+        job(JobState::Waiting, Source::Scan).into(),
+        Job { doubt, ..job(JobState::Running, Source::Webhook) }.into(),
+        reserved.into(),
+        runner("ended", Scope::Repo(repo()), Purpose::Job(100_000_000_001), progress).into(),
+        Push { id: "1".into(), repo: repo(), public: true, git_ref: "refs/heads/main".into(), at: NOW }
+            .into(),
+        Switches::default().into(),
+        Switches { paused: ["*".into()].into(), draining: ["a".into()].into() }.into(),
+        Allowance::default().into(),
+        Allowance { accounts: [("*".into(), account)].into(), scan_points: points }.into(),
+        ScanReport::default().into(),
+        ScanReport { claim, swept_at: Some(NOW), problems: vec!["404".into()], ..ScanReport::default() }
+            .into(),
+        Ledger::default().into(),
+        ledger.into(),
+    ]
+}
+
+/// Those, and the kinds and fields that format 2 adds.
+pub fn records() -> Vec<Record> {
+    let mut records = records_of_format_1();
+    let Some(Record::Ledger(mut ledger)) = records.last().cloned() else { panic!("the ledger comes last") };
+    let progress = Progress {
+        presence: Some(Presence::Online),
+        assignment: Some(Assignment { job: 1, repo: repo(), at: NOW }),
+        exited_at: Some(NOW),
+        throttled: true,
+        revoked: true,
+        ..Progress::default()
+    };
+    let runner = Runner { repo_id: Some(70), skipped_seconds: 9, progress, ..ledger.reservations[0].clone() };
+    let end = End::new(NOW, Cause::RepositoryChanged, "");
+    let mut holdback = Holdback::default();
+    holdback.record_misses(2, 1, NOW);
+    ledger.breakers.push(Breaker::new(
+        Step::Connect { pool: "a".into() },
+        ScopeId::of_repo(70),
+        &runner,
+        &end,
+    ));
+    ledger.counted_misses.insert(runner.id());
+    ledger.holdbacks.insert(runner.id(), holdback);
+    ledger.turns.insert(runner.id(), 7);
+    ledger.attempts.insert(ActionKind::CleanUp, [(runner.id(), Attempts { made: 2, next_at: NOW })].into());
+    ledger.clock.record_pass(true, NOW);
+    let mut checks = ScopeChecks::default();
+    for (pool, exposure) in [("a", Exposure::Public(repo())), ("b", Exposure::Unknown("403".into()))] {
+        checks.record(ScopeCheck { pool: pool.into(), scope: Scope::Instance, exposure, at: NOW });
+    }
+    records.extend([
+        job(1, JobState::Queued, Source::Webhook, NOW).into(),
+        runner.into(),
+        ledger.into(),
+        checks.into(),
+        PlannerHealth { failure: Some(PlanFailure { since: NOW, error: "too large".into() }) }.into(),
+    ]);
+    records
+}
+
+async fn assert_opens_as(fixture: &str, records: Vec<Record>) {
+    let aws = Aws::start(host::idle());
+    aws.dynamodb().create_table(&muster_stack::create_table_request("old")).unwrap();
+    let store = Dynamo::new(&muster::embedded::sdk(&aws), "old");
+    let fixture = std::fs::read_to_string(muster_e2e::tools::root().join(fixture)).unwrap();
+    assert_eq!(fixture.lines().count(), records.len());
+    for (stored, record) in fixture.lines().zip(records) {
+        put_raw(&aws, "old", stored).await;
+        let item = item(1, NOW, record);
+        assert_eq!(store.get("github", &item.key()).await.unwrap().as_ref(), Some(&item));
+        if let Some(place) = item.place(NOW) {
+            let listed = store.range("github", place..=place).await.unwrap();
+            assert!(listed.contains(&item), "{stored} left the index");
+        }
+    }
+}
+
+/// Writes an item, given in DynamoDB's JSON, past all of Muster's code.
+pub async fn put_raw(aws: &Aws, table: &str, item: &str) {
+    let put = reqwest::Client::new()
+        .post(aws.url())
+        .header("x-amz-target", "DynamoDB_20120810.PutItem")
+        .header("content-type", "application/x-amz-json-1.0")
+        .header("authorization", "AWS4-HMAC-SHA256 Credential=old/20270102/us-east-1/dynamodb/aws4_request, SignedHeaders=host, Signature=0")
+        .body(format!(r#"{{"TableName": "{table}", "Item": {item}}}"#));
+    put.send().await.unwrap().error_for_status().unwrap();
+}
+
+#[tokio::test]
+async fn items_of_format_1_open_whole() {
+    assert_opens_as("tests/fixtures/table-format-1.jsonl", records_of_format_1()).await;
+}

@@ -1,0 +1,140 @@
+//! Jobs that the forge calls queued and gives to no runner.
+
+use std::time::Duration;
+
+use muster_core::plan::Wait;
+use muster_core::time::{hours, minutes, seconds};
+use muster_sandbox::forge::{JobId, JobSpec, RunSpec};
+
+use crate::scene::{GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, Scene, assert_says, on, on_both};
+
+fn withhold(scene: &Scene, count: usize) -> Vec<JobId> {
+    scene.start(REPO, RunSpec::new((0..count).map(|_| JobSpec::new("build", LABELS).withheld())))
+}
+
+fn billed(scene: &Scene) -> Duration {
+    scene.tasks().iter().map(|task| task.billed_time().unwrap()).sum()
+}
+
+#[test]
+fn a_job_that_no_runner_is_given_gets_few_launches_and_is_called_unservable() {
+    on_both("", async |scene| {
+        let job = withhold(scene, 1)[0];
+        let unservable = |_: &_| matches!(scene.wait_of(job), Some(Wait::Withheld { unservable: true, .. }));
+        scene.until("it is held back", minutes(15), unservable).await;
+        assert!(scene.tasks().len() <= 3, "{} launches", scene.tasks().len());
+        if scene.name == GITHUB {
+            let verdict = scene.why(job).await;
+            assert_eq!(verdict.code, "unservable");
+            assert_says(&verdict.next_step, "runner group");
+        }
+
+        scene.pass(hours(3)).await;
+        assert!(scene.tasks().len() <= 30, "{} launches", scene.tasks().len());
+        assert_eq!(scene.status().await.faults, []);
+        let other = scene.queue();
+        scene.starts_within(ONE_BOOT, &[other]).await;
+        scene.cancel(job);
+        scene.finish(&[other]).await;
+    });
+}
+
+#[test]
+fn resume_tries_a_job_that_is_held_back_at_once() {
+    on_both("", async |scene| {
+        let job = withhold(scene, 1)[0];
+        scene.pass(minutes(30)).await;
+        let far_off = |_: &_| {
+            let retry_at = Some(scene.now() + minutes(2));
+            scene.live_tasks().is_empty()
+                && matches!(scene.wait_of(job), Some(Wait::Withheld { retry_at: at, .. }) if at > retry_at)
+        };
+        scene.until("its next trial is far off", minutes(10), far_off).await;
+
+        scene.switch("linux", "running").await;
+        assert_eq!(scene.live_tasks().len(), 1);
+    });
+}
+
+#[test]
+fn a_withheld_matrix_larger_than_the_pool_gives_way_to_another_repository() {
+    for arrives_after in [1, 30, 60, 90, 600].map(seconds) {
+        on_both("", async |scene| {
+            scene.on_forge(|forge| forge.add_repo(OTHER_REPO));
+            withhold(scene, 30);
+            scene.pass(arrives_after).await;
+            let job = scene.queue_in(OTHER_REPO, LABELS);
+
+            // Gitea's runners cannot be taken away safely, so there they first have to boot and idle out.
+            let delay = if scene.name == GITHUB { minutes(1) } else { minutes(2) };
+            scene.starts_within(delay + ONE_BOOT, &[job]).await;
+        });
+    }
+}
+
+#[test]
+fn a_matrix_with_max_parallel_is_billed_under_one_and_a_half_times_its_work() {
+    for (cap, job_time) in [(10, minutes(1)), (10, minutes(5)), (10, minutes(30)), (60, minutes(5))] {
+        let bill = |spec: RunSpec| {
+            let mut total = Duration::ZERO;
+            on(GITHUB, &format!("max_runners = {cap}"), async |scene| {
+                scene.jobs_take(job_time);
+                let jobs = scene.start(REPO, spec);
+                scene.starts_within((job_time + ONE_BOOT) * 10, &jobs).await;
+                scene.finish(&jobs).await;
+                total = billed(scene);
+            });
+            total
+        };
+        let (limited, free) =
+            (bill(RunSpec::matrix(20, LABELS).max_parallel(2)), bill(RunSpec::matrix(20, LABELS)));
+        println!("cap {cap}, jobs of {job_time:?}: {limited:.0?} against {free:.0?} without max-parallel");
+
+        // Its work is what the same jobs are billed when the forge holds none back, boots included.
+        assert!(limited < free.mul_f64(1.5), "{limited:?} against {free:?}");
+    }
+}
+
+#[test]
+fn a_matrix_with_max_parallel_delays_another_repository_by_under_a_minute() {
+    for arrives_after in [1, 20, 45, 70, 100, 400].map(seconds) {
+        on(GITHUB, "", async |scene| {
+            scene.on_forge(|forge| forge.add_repo(OTHER_REPO));
+            scene.start(REPO, RunSpec::matrix(20, LABELS).max_parallel(2));
+            scene.pass(arrives_after).await;
+            let (job, queued_at) = (scene.queue_in(OTHER_REPO, LABELS), scene.now());
+
+            scene.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
+            let delay = scene.task_of(job).launched_at.since(queued_at);
+            println!("queued after {arrives_after:?}: delayed by {delay:.0?}");
+            assert!(delay < minutes(1));
+        });
+    }
+}
+
+#[test]
+fn each_job_that_max_parallel_releases_gets_a_runner_at_once() {
+    on(GITHUB, "", async |scene| {
+        scene.jobs_take(minutes(3));
+        let jobs = scene.start(REPO, RunSpec::matrix(12, LABELS).max_parallel(1));
+        scene.starts_within(ONE_BOOT, &jobs[..1]).await;
+
+        for job in &jobs[1..] {
+            scene.starts_within(minutes(3) + ONE_BOOT, &[*job]).await;
+        }
+    });
+}
+
+#[test]
+fn a_job_left_queued_in_a_finished_run_gets_one_runner_at_most_and_why_says_so() {
+    on(GITHUB, "", async |scene| {
+        scene.stop_schedule();
+        let job = scene.queue();
+        scene.pass(seconds(5)).await;
+        let run = scene.run_of(job);
+        scene.forge(GITHUB, |forge, now| forge.fail_run_at_startup(run, now));
+        scene.pass(minutes(30)).await;
+
+        assert_eq!((scene.tasks().len(), scene.why(job).await.code.as_str()), (1, "run_finished"));
+    });
+}
