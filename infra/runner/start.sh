@@ -1,6 +1,7 @@
 #!/bin/sh
 # Runs one ephemeral CI runner and exits with a code that says what became of it.
 # A task definition carries this text inline, as `sh -c`. See docs/runners.md.
+# CDK takes a bare name in braces for a template parameter, so a variable has braces only with an operator.
 # shellcheck disable=SC2329 # Timers and traps call functions by name.
 set -u
 
@@ -183,13 +184,13 @@ relay() {
         echo "exit ${line##* }" >&3
         continue
         ;;
-      *) "read_${kind}_line" ;;
+      *) "read_line_of_$kind" ;;
     esac
     printf '%s\n' "$line"
   done
 }
 
-read_github_line() {
+read_line_of_github() {
   case $line in
     '[WORKER '*) ;; # The worker's log, where the pool asks for it, quotes the job's own text.
     *'Running job:'*) echo job ;;
@@ -199,7 +200,7 @@ read_github_line() {
   esac >&3
 }
 
-read_gitea_line() {
+read_line_of_gitea() {
   case $line in
     *'msg="task started"'* | *'task '[0-9]*' repo is '*) echo job ;;
     *'declare successfully'*) echo online ;;
