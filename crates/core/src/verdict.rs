@@ -218,6 +218,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
         Wait::RateLimited { until } => {
             Verdict::stuck("rate_limited", "The forge's rate limit allows no more registrations for now.", "It passes by itself. If it keeps happening, look for other users of the same token.").retrying_at(*until)
         }
+        Wait::MayAwaitApproval => Verdict::fine("launching", "A webhook said that the job awaits an approval, so Muster is asking the forge before it launches a runner.", "Nothing: this takes half a minute at most."),
         Wait::Expired => Verdict::stuck("expired", "The job has been queued for over a day, after which GitHub gives it to no runner.", "Cancel the run, and run it again."),
         Wait::Withheld { unservable, retry_at } => {
             let (code, summary) = if *unservable {

@@ -56,8 +56,6 @@ pub struct FollowUp {
 #[derive(Debug)]
 enum Work {
     Plan,
-    /// Have the API asked whether this job is in this state.
-    Doubt(u64, JobState),
     /// Note that a webhook has come for this job, which a scan found first.
     Confirm(u64),
     /// A job has ended, which changes the plan only if the forge may release another in its place.
@@ -183,7 +181,7 @@ impl Dispatcher {
         };
 
         let news = Job::new(sighting, repo, Source::Webhook, self.now());
-        let (state, doubt) = (news.state.as_str(), Work::Doubt(news.id, news.state));
+        let state = news.state.as_str();
         let recorded = match news.state {
             JobState::Queued => Answer::new(Decision::Queued, format!("the job is queued for pool {pool}")),
             _ => Answer::new(Decision::Recorded, format!("the job is {state}")),
@@ -192,7 +190,7 @@ impl Dispatcher {
             Advance::Applied { was } => {
                 let work = match (was, news.state) {
                     // GitHub can leave the runner's name out, and the runner would then pass for a spare.
-                    (_, JobState::Running) if news.runner.is_none() => Some(doubt),
+                    (_, JobState::Running) if news.runner.is_none() => Some(self.put_in_doubt(&news).await?),
                     (_, JobState::Queued | JobState::Running) | (Some(JobState::Queued), _) => {
                         Some(Work::Plan)
                     }
@@ -203,15 +201,15 @@ impl Dispatcher {
             }
             // The delivery could also be a late one about the job that had the id before.
             Advance::Refused(record) if record.is_replaced_by(&news) => {
-                self.table.put(record.version, news).await?;
-                (recorded, Some(doubt))
+                self.table.put(record.version, news.clone()).await?;
+                (recorded, Some(self.put_in_doubt(&news).await?))
             }
             Advance::Refused(record) if record.is_put_in_doubt_by(&news, self.forge().kind) => {
                 let reason = format!(
                     "the job is recorded as {}, so Muster asks the API whether it is {state} now",
                     record.state.as_str()
                 );
-                (Answer::new(Decision::Checking, reason), Some(doubt))
+                (Answer::new(Decision::Checking, reason), Some(self.put_in_doubt(&news).await?))
             }
             Advance::Refused(record) => {
                 let reason = format!("the job is already recorded as {}", record.state.as_str());
@@ -229,16 +227,20 @@ impl Dispatcher {
         })
     }
 
+    /// Has the API asked whether `news` is true. This is stored before the answer, so that a delivery which was
+    /// acknowledged is never lost with its function.
+    async fn put_in_doubt(&self, news: &Job) -> Result<Work> {
+        let doubt = Some(Doubt { since: news.since, hinted: news.state });
+        self.edit_job(news.id, |job| (job.doubt, job.heard_at) = (doubt, job.heard_at.or(news.heard_at)))
+            .await?;
+        Ok(Work::Plan)
+    }
+
     /// Returns whether there is reason to plan.
     async fn prepare_follow_up(&self, work: Work) -> Result<bool> {
         let now = self.now();
         match work {
             Work::Plan => {}
-            Work::Doubt(id, hinted) => {
-                let doubt = Some(Doubt { since: now, hinted });
-                self.edit_job(id, |job| (job.doubt, job.heard_at) = (doubt, job.heard_at.or(Some(now))))
-                    .await?;
-            }
             Work::Confirm(id) => self.edit_job(id, |job| job.heard_at = job.heard_at.or(Some(now))).await?,
             Work::PlanIfWithheld => {
                 return Ok(!self.table.get_or_default::<Ledger>(key::LEDGER).await?.holdbacks.is_empty());

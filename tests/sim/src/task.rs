@@ -244,8 +244,12 @@ impl Life {
         let until = self.world.now() + time.min(self.limits.job());
         while self.world.now() < until {
             self.doze(until).await?;
-            // Gitea's runner never hears that its job was cancelled.
-            if self.kind == Kind::GitHub && !self.world.state().is_working(self.id) {
+            // An older Gitea runner never hears that its job was cancelled, which leaves it to Muster to stop the
+            // task. Muster can prove nothing about a deleted repository, so there the start script has to notice.
+            let state = self.world.state();
+            let forge = &state.sites[self.site].forge;
+            let repo_is_deleted = forge.job(job).is_some_and(|job| forge.repo(job.repo).removed);
+            if (self.kind == Kind::GitHub || repo_is_deleted) && !state.is_working(self.id) {
                 return Ok(Ending::Exit(0));
             }
         }

@@ -100,6 +100,8 @@ pub enum Wait {
     },
     /// Other launches are ahead of it.
     Pacing,
+    /// A webhook has said that it awaits an approval, and the API has yet to settle that.
+    MayAwaitApproval,
     /// Queued for longer than the forge lets a job be.
     Expired,
     /// The forge did not give it to an idle runner that could have taken it.

@@ -71,6 +71,10 @@ impl<'a> Queue<'a> {
                 plan.waits.push((job.id, Wait::Expired));
                 continue;
             }
+            if job.doubt.is_some_and(|doubt| doubt.hinted == JobState::Waiting) {
+                plan.waits.push((job.id, Wait::MayAwaitApproval));
+                continue;
+            }
             let demand =
                 routed.entry((&job.repo, job.repo_id, job.public, &job.labels)).or_insert_with(|| {
                     let spec = spec_for(job, input, scope_ids)?;

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use muster_core::config::Config;
 use muster_core::facts::{Facts, Record, Stored};
-use muster_core::job::{Job, JobState};
+use muster_core::job::{Doubt, Job, JobState};
 use muster_core::ledger::Ledger;
 use muster_core::plan::{Action, Input, Plan, Wait, plan};
 use muster_core::runner::{Cause, End, Namer, Presence, Runner, TaskSighting};
@@ -385,4 +385,17 @@ proptest! {
             prop_assert!(scopes.iter().all(|scope| scopes.iter().filter(|other| *other == scope).count() <= 15));
         }
     }
+}
+
+#[test]
+fn a_job_that_may_await_approval_gets_no_runner_until_the_api_has_settled_it() {
+    let mut desk = Desk::new("");
+    desk.queue(1, "acme/a");
+    let job = desk.facts.jobs[&1].value.clone();
+    desk.write(Job { doubt: Some(Doubt { since: desk.now, hinted: JobState::Waiting }), ..job.clone() });
+    let plan = desk.plan();
+    assert!(plan.launches.is_empty() && matches!(plan.actions[..], [Action::ReadJob(_)]), "{plan:?}");
+
+    desk.write(job);
+    assert_eq!(desk.launch().len(), 1);
 }
