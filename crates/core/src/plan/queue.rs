@@ -147,7 +147,7 @@ impl<'a> Queue<'a> {
 fn spec_for<'a>(job: &'a Job, input: Input<'a>, scope_ids: &ScopeIds<'_>) -> Result<Spec<'a>, Refusal> {
     let route = route(input.config, input.forge, &job.repo, job.public, &job.labels)?;
     let scope = input.facts.scope_checks.scope_for(route.pool, &job.repo);
-    let repo_id = scope.repo().and(job.repo_id);
+    let repo_id = scope_ids.repo_id(&scope, job.repo_id);
     Ok(Spec { route, scope_id: scope_ids.of(&scope, repo_id), scope, repo_id, labels: &job.labels })
 }
 

@@ -5,9 +5,10 @@ use foldhash::HashMap;
 use super::Input;
 use crate::repo::{Repo, Scope, ScopeId};
 
+/// Lends an id to whatever has only a repository's name, such as a warm reserve or a record of format 1.
 pub(super) struct ScopeIds<'a> {
-    /// Lends an id to whatever has only a repository's name, such as a warm reserve or a record of format 1.
-    by_name: HashMap<&'a str, ScopeId>,
+    in_records: HashMap<&'a Repo, u64>,
+    in_breakers: HashMap<&'a str, ScopeId>,
 }
 
 impl<'a> ScopeIds<'a> {
@@ -17,13 +18,17 @@ impl<'a> ScopeIds<'a> {
         let runners =
             facts.runners.values().filter_map(|runner| Some((runner.scope.repo()?, runner.repo_id?)));
         let jobs = facts.jobs.values().filter_map(|job| Some((&job.repo, job.repo_id?)));
-        let records = runners.chain(jobs).map(|(repo, id)| (repo.as_str(), ScopeId::of_repo(id)));
-        Self { by_name: breakers.chain(records).collect() }
+        Self { in_records: runners.chain(jobs).collect(), in_breakers: breakers.collect() }
+    }
+
+    /// `None` in a wider scope than a repository.
+    pub fn repo_id(&self, scope: &Scope, own: Option<u64>) -> Option<u64> {
+        scope.repo().and_then(|repo| own.or_else(|| self.in_records.get(repo).copied()))
     }
 
     pub fn of(&self, scope: &Scope, repo_id: Option<u64>) -> ScopeId {
-        let known =
-            |repo: &Repo| repo_id.map(ScopeId::of_repo).or_else(|| self.by_name.get(repo.as_str()).copied());
-        scope.repo().and_then(known).unwrap_or_else(|| ScopeId::of_name(scope))
+        let in_breaker = || self.in_breakers.get(scope.repo()?.as_str()).copied();
+        let known = self.repo_id(scope, repo_id).map(ScopeId::of_repo).or_else(in_breaker);
+        known.unwrap_or_else(|| ScopeId::of_name(scope))
     }
 }

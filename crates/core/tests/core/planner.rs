@@ -399,3 +399,13 @@ fn a_job_that_may_await_approval_gets_no_runner_until_the_api_has_settled_it() {
     desk.write(job);
     assert_eq!(desk.launch().len(), 1);
 }
+
+#[test]
+fn a_job_whose_record_has_no_repository_id_does_not_take_the_id_from_the_others_runners() {
+    let mut desk = Desk::new("");
+    for (id, repo_id) in [(1, Some(70)), (2, None)] {
+        desk.write(Job { repo_id, ..job(id, "acme/a", &["ecs"], JobState::Queued, desk.now) });
+    }
+    let ids: Vec<_> = desk.plan().launches.iter().map(|runner| runner.repo_id).collect();
+    assert_eq!(ids, [Some(70); 2]);
+}
