@@ -180,7 +180,12 @@ impl Dispatcher {
             Err(refusal) => return Ok(Answer::new(Decision::Ignored, refusal.to_string())),
         };
 
-        let news = Job::new(sighting, repo, Source::Webhook, self.now());
+        let mut news = Job::new(sighting, repo, Source::Webhook, self.now());
+        // The job's first `queued` may still be on its way, and must not pass for its approval.
+        if news.state == JobState::Waiting && self.forge().kind.capabilities().announces_gated_jobs_as_queued
+        {
+            news.queued_at = Some(news.since);
+        }
         let state = news.state.as_str();
         let recorded = match news.state {
             JobState::Queued => Answer::new(Decision::Queued, format!("the job is queued for pool {pool}")),

@@ -30,7 +30,8 @@ fn an_approved_job_runs_whatever_the_order_of_its_webhooks_and_holds_no_runner_m
             for task in scene.tasks().iter().filter(|_| wait > minutes(8)) {
                 assert!(task.ecs.stopped_at.is_some_and(|at| task.launched_at + minutes(8) > at.into()));
             }
-            assert!(scene.tasks().len() <= 1);
+            // Only a `queued` that comes before the `waiting` is believed.
+            assert!(scene.tasks().len() <= usize::from(forge == GITHUB && order[0] == 0));
 
             scene.stop_schedule();
             scene.forge(forge, |forge, now| forge.approve(run, now));
