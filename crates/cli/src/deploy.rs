@@ -1,6 +1,7 @@
 //! `muster deploy`.
 
 mod recovery;
+mod removed_forges;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
@@ -78,6 +79,7 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
     run_sam(build, &project, &again)?;
     // After the build, so that a failed stack and its events stay to be read until it can be replaced.
     recovery::delete_if_never_created(&sdk, &config.stack.name).await?;
+    removed_forges::ensure_drained(config, region.as_ref()).await?;
     run_sam(deploy, &project, &again)?;
     tell(&format!("Stack {} is deployed.\nNext: {}", config.stack.name, args.site.command("connect")));
     Ok(ExitCode::SUCCESS)

@@ -8,10 +8,13 @@ use muster_e2e::account::AwsAccount;
 use muster_e2e::deployed::{Ran, muster_in};
 use muster_e2e::tools;
 use muster_sandbox::aws::{Aws, REGION, host};
+use muster_sandbox::forge::RunSpec;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use tokio::process::Command;
+
+use crate::doctor::connected_by_token;
 
 const CONFIG: &str = "[stack]\nname = 'ci'\nregion = 'eu-west-1'\n\
     [forges.github]\nkind = 'github'\nrepos = ['acme/*']\n[pools.linux]\nlabels = ['fargate']";
@@ -206,4 +209,23 @@ async fn a_time_too_long_for_a_clock_is_refused_by_every_flag() {
             workstation.run(&format!("{flag} {time}")).await.expect(2, &["give a time"]);
         }
     }
+}
+
+#[tokio::test]
+async fn a_forge_that_still_has_runners_is_not_renamed() {
+    let (github, stack) = connected_by_token("").await;
+    let recorder = tools::root().join("tests/e2e/tests/e2e/deploy/record.sh");
+    for program in ["sam", "cargo", "make"] {
+        symlink(&recorder, stack.directory().join(program)).unwrap();
+    }
+    let deploy = async || Ran::from(stack.command("deploy").env("PATH", stack.directory()), "").await;
+    stack.edit_config("forges.github", "forges.renamed");
+    deploy().await.expect(0, &["is deployed"]);
+
+    // Nothing was really deployed, so the forge still runs under its old name.
+    github.forge.with(|forge, now| forge.push("acme/widgets", RunSpec::matrix(1, &["fargate"]), now));
+    stack.scan_until_launch().await;
+    deploy().await.expect(2, &["forge github", "still has runners", "muster drain linux"]);
+    let calls = fs::read_to_string(stack.directory().join("calls")).unwrap();
+    assert_eq!(calls.matches("sam deploy").count(), 1);
 }

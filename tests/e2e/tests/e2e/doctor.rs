@@ -21,7 +21,7 @@ const REPO: &str = "acme/widgets";
 const REPOS: &str = "repos = ['acme/widgets']";
 const IMAGE: &str = "123456789012.dkr.ecr.us-east-1.amazonaws.com/ci/runner:1";
 
-async fn connected_by_token(pool: &str) -> (GithubSite, Deployed) {
+pub async fn connected_by_token(pool: &str) -> (GithubSite, Deployed) {
     let github = GithubSite::with_repos(&[REPO]);
     let stack = deploy(&github, REPOS, pool);
     stack.connect_with_token("github", TOKEN).await.expect(0, &[]);
