@@ -61,7 +61,7 @@ async fn a_delivery_with_no_installation_or_installation_zero_is_served() {
         world.push_job();
         assert_eq!(world.finished().await, Tally::clean(2));
         let paths: Vec<_> = world.forge.requests().into_iter().map(|request| request.path).collect();
-        assert!(paths.contains(&format!("/api/v3/repos/{REPO}/installation")));
+        assert!(paths.contains(&"/api/v3/orgs/acme/installation".into()));
         assert!(!paths.iter().any(|path| path.contains("/installations/0/")));
     }
 }
@@ -70,12 +70,13 @@ async fn a_delivery_with_no_installation_or_installation_zero_is_served() {
 async fn a_job_that_is_not_ours_to_run_gets_a_reason_and_no_runner() {
     for kind in KINDS {
         let world = World::on(kind).repos(&["acme/*"]).start();
-        world.forge.with(|forge, _| forge.add_repo("other/widgets"));
+        world.forge.with(|forge, _| ["other/widgets", "acme/gadgets"].map(|repo| forge.add_repo(repo)));
         world.forge.with(|forge, _| forge.add_repo(RepoSpec::new("acme/open").public()));
         for (repo, label, reason) in [
             ("other/widgets", LABEL, "the repository is not listed in `repos`"),
             ("acme/open", LABEL, "the repository is public, and pool small does not set allow_public"),
-            (REPO, "self-hosted", "the job asks for no label particular to a pool"),
+            // Every runner has this label, so the forge would give the job to one in its own repository.
+            ("acme/gadgets", "self-hosted", "the job asks for no label particular to a pool"),
             (REPO, "ecs-smal", r#"no pool has the label "ecs-smal"; the nearest is "ecs-small""#),
         ] {
             let reply = world.deliver(&undelivered(&world, repo, &[label])).await;

@@ -180,7 +180,7 @@ async fn a_lack_of_capacity_is_being_retried() {
 async fn an_open_breaker_names_its_cause_in_why_and_in_status() {
     let world = World::github().runners(Runners::Exit(82)).start();
     let phrases = [
-        "The breaker on boots in pool small is open",
+        "The breaker on boots in pool small for acme/widgets is open",
         "the runner program is too old",
         "an image with a current runner",
     ];
@@ -222,15 +222,21 @@ async fn a_reached_spend_limit_holds_the_next_job() {
 }
 
 #[tokio::test]
-async fn a_job_that_no_runner_is_given_is_passed_over_and_then_unservable() {
-    for (idle_timeout, code, phrase) in
-        [("5m", "passed_over", "has given it to none of them"), ("2s", "unservable", "is unservable")]
-    {
-        let world = World::github()
-            .pool(&format!("boot_timeout = \"4s\"\nidle_timeout = \"{idle_timeout}\""))
-            .start();
+async fn a_job_that_max_parallel_holds_back_is_passed_over() {
+    let world = World::github().pool("boot_timeout = '4s'").runners(Runners::Hold).start();
+    let jobs = world.jobs_of(world.push(REPO, RunSpec::matrix(2, &[LABEL]).max_parallel(1)));
+    stuck(&world, &job_url(&world, REPO, jobs[1]), "passed_over")
+        .await
+        .assert_says(&["has given it to none of them", "`max-parallel`"]);
+}
+
+#[tokio::test]
+async fn a_job_that_no_runner_is_given_is_unservable() {
+    for idle_timeout in ["5m", "2s"] {
+        let world =
+            World::github().pool(&format!("boot_timeout = '4s'\nidle_timeout = '{idle_timeout}'")).start();
         let url = push(&world, REPO, JobSpec::new("build", &[LABEL]).withheld());
-        stuck(&world, &url, code).await.assert_says(&[phrase, "runner group"]);
+        stuck(&world, &url, "unservable").await.assert_says(&["is unservable", "runner group"]);
     }
 }
 
