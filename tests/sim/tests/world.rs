@@ -250,12 +250,21 @@ fn the_table_refuses_an_item_over_400_kb_and_throttles_a_partition() {
 fn a_large_matrix_is_launched_where_ecs_allows_five_launches_a_second() {
     simulate(1, &CONFIG.replace("max_runners = 3", "max_runners = 100"), async |world| {
         world.set(|conditions| conditions.run_tasks_per_second = 5);
+        world.record_calls();
         push(world, "gitea", 100);
+        world.pass(seconds(15)).await;
+        let mut runners =
+            world.records("gitea").into_iter().filter_map(|item| Runner::try_from(item.value).ok());
+        assert!(runners.any(|runner| runner.progress.throttled), "the planner is told to slow down");
 
         assert_eq!(world.settle().await, []);
         let tasks = world.tasks();
         assert!(tasks.windows(6).all(|six| six[5].launched_at >= six[0].launched_at + seconds(1)));
         assert_eq!(tasks.len(), 100);
+        // Five a second is 20 s at best. A launch that is given up costs a registration.
+        let (took, registrations) =
+            (tasks[99].launched_at.since(tasks[0].launched_at), world.calls("/Register").len());
+        assert!(took < seconds(30) && registrations <= 110, "{registrations} registrations in {took:?}");
     });
 }
 

@@ -221,6 +221,40 @@ fn a_job_is_held_back_even_if_the_api_cannot_be_read_and_tried_sooner_when_anoth
 }
 
 #[test]
+fn the_release_of_a_job_that_is_held_back_outlasts_the_record_of_the_job_that_released_it() {
+    let mut desk = Desk::new("");
+    (1..=4).for_each(|id| desk.queue(id, "acme/a"));
+    let runners = desk.launch();
+    runners.iter().for_each(|runner| desk.boot(runner));
+    desk.wait(minutes(5));
+    runners.iter().for_each(|runner| desk.end(runner, Cause::Idle));
+    let retry_at = Some(desk.now + minutes(6));
+    assert_eq!(desk.plan().wait_of(1), Some(&Wait::Withheld { unservable: true, retry_at }));
+    desk.wait(seconds(1));
+    desk.write(job(5, "acme/a", &["ecs"], JobState::Done, desk.now));
+    assert_eq!(desk.plan().launches, []);
+
+    desk.wait(minutes(3));
+    desk.facts.forget_closed(desk.now);
+    assert_eq!((desk.facts.jobs.len(), desk.plan().launches.len()), (4, 1));
+}
+
+#[test]
+fn launches_slow_to_five_a_second_while_ecs_throttles() {
+    for (throttled, per_second) in [(false, 20), (true, 5)] {
+        let mut desk = Desk::new("max_runners = 200");
+        desk.config.forges.get_mut("github").unwrap().points_per_minute = None;
+        (1..=200).for_each(|id| desk.queue(id, "acme/a"));
+        let first = desk.launch().remove(0);
+        desk.edit(&first, |runner, _| runner.progress.throttled = throttled);
+        for _ in 0..3 {
+            desk.wait(seconds(1));
+            assert_eq!(desk.launch().len(), per_second);
+        }
+    }
+}
+
+#[test]
 fn a_job_too_large_for_the_quota_does_not_hold_up_smaller_ones() {
     let mut desk = Desk::new("max_cpu = 16");
     desk.write(job(1, "acme/a", &["ecs", "cpu-16"], JobState::Queued, desk.now));

@@ -199,3 +199,42 @@ fn while_no_plan_can_be_stored_status_why_and_the_alarm_say_so() {
         assert_eq!(scene.status().await.faults, []);
     });
 }
+
+#[test]
+fn runners_that_idle_out_long_before_the_boot_timeout_are_replaced_within_a_budget() {
+    on_both("idle_timeout = '20s'\nboot_timeout = '5m'", async |scene| {
+        scene.set(|conditions| {
+            (conditions.boot_time, conditions.stop_time) = (seconds(4)..seconds(5), seconds(1)..seconds(2))
+        });
+        scene.misbehave_in(REPO, Some(Misbehaviour::Deaf));
+        let job = scene.queue();
+        scene.pass(hours(1)).await;
+        assert!(scene.tasks().len() <= 14, "{} launches", scene.tasks().len());
+
+        scene.misbehave_in(REPO, None);
+        scene.starts_within(minutes(7), &[job]).await;
+    });
+}
+
+#[test]
+fn three_hundred_repositories_that_refuse_runners_cost_few_calls_and_hold_no_other_back() {
+    on(GITHUB, "", async |scene| {
+        let refused = Vec::from_iter((0..300).map(|number| {
+            let repo = format!("acme/refusing-{number}");
+            scene.on_forge(|forge| {
+                forge.add_repo(repo.as_str());
+                forge.refuse_runners(&repo, true);
+            });
+            scene.queue_in(&repo, LABELS)
+        }));
+        scene.pass(minutes(4)).await;
+        assert!(scene.calls(scene.registering()).len() >= 300, "each has been tried");
+
+        scene.record_calls();
+        scene.pass(minutes(1)).await;
+        let calls = scene.calls(scene.registering()).len();
+        assert!(calls <= 31, "{calls} refused calls in a minute");
+        scene.starts_within(ONE_BOOT, &[scene.queue()]).await;
+        refused.into_iter().for_each(|job| scene.cancel(job));
+    });
+}

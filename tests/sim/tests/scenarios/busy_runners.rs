@@ -162,3 +162,16 @@ fn a_task_whose_container_has_exited_is_left_to_ecs_however_long_that_takes() {
         assert_eq!(scene.calls("ecs:StopTask"), []);
     });
 }
+
+#[test]
+fn a_runner_that_stays_up_after_github_itself_removed_it_has_its_task_stopped() {
+    on(GITHUB, "", async |scene| {
+        scene.misbehave(1, Misbehaviour::IgnoresDeregistration);
+        let spare = scene.spare_runner().await;
+        scene.forge(GITHUB, |forge, now| forge.delete_runner(spare.registration.unwrap(), now));
+
+        // Its own backstop would end it after seven minutes, and without a StopTask.
+        let is_stopped = |_: &_| scene.tasks()[0].stop_reason.is_some();
+        scene.until("it is stopped", minutes(5) + seconds(30), is_stopped).await;
+    });
+}

@@ -182,3 +182,20 @@ fn a_launch_that_is_throttled_a_few_times_keeps_its_registration() {
         assert_eq!(scene.calls(scene.registering()).len(), 1);
     });
 }
+
+#[test]
+fn long_size_labels_cannot_swell_the_ledger_until_nothing_launches() {
+    on(GITHUB, "max_runners = 40\nmax_cpu = 8", async |scene| {
+        let with_labels = |count: usize, width: usize| {
+            let sizes = Vec::from_iter((1..=count).map(|number| format!("cpu-0.{number:0width$}")));
+            let labels = Vec::from_iter(sizes.iter().map(String::as_str).chain(["fargate"]));
+            scene.start(REPO, RunSpec::matrix(30, &labels))
+        };
+        let (too_long, longest_allowed) = (with_labels(99, 240), with_labels(64, 10));
+        let plain = scene.queue();
+
+        scene.starts_within(ONE_BOOT, &[longest_allowed, vec![plain]].concat()).await;
+        assert_eq!((scene.tasks().len(), scene.why(too_long[0]).await.needs_attention), (31, true));
+        scene.cancel(too_long[0]);
+    });
+}

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use muster_core::plan::Wait;
 use muster_core::time::{hours, minutes, seconds};
-use muster_sandbox::forge::{JobId, JobSpec, RunSpec};
+use muster_sandbox::forge::{JobId, JobSpec, JobState, RunSpec};
 
-use crate::scene::{GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, Scene, assert_says, on, on_both};
+use crate::scene::{GITHUB, LABELS, ONE_BOOT, ONE_STOP, OTHER_REPO, REPO, Scene, assert_says, on, on_both};
 
 fn withhold(scene: &Scene, count: usize) -> Vec<JobId> {
     scene.start(REPO, RunSpec::new((0..count).map(|_| JobSpec::new("build", LABELS).withheld())))
@@ -92,6 +92,8 @@ fn a_matrix_with_max_parallel_is_billed_under_one_and_a_half_times_its_work() {
 
         // Its work is what the same jobs are billed when the forge holds none back, boots included.
         assert!(limited < free.mul_f64(1.5), "{limited:?} against {free:?}");
+        // Boots and stops alone make short jobs cost more than that, but long ones stay under it by their steps too.
+        assert!(job_time < minutes(30) || limited < (job_time * 20).mul_f64(1.5), "{limited:?}");
     }
 }
 
@@ -136,5 +138,31 @@ fn a_job_left_queued_in_a_finished_run_gets_one_runner_at_most_and_why_says_so()
         scene.pass(minutes(30)).await;
 
         assert_eq!((scene.tasks().len(), scene.why(job).await.code.as_str()), (1, "run_finished"));
+    });
+}
+
+#[test]
+fn the_runners_of_runs_that_wait_for_their_concurrency_group_give_way_within_a_minute() {
+    on(GITHUB, "", async |scene| {
+        scene.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scene.jobs_take(minutes(5));
+        let runs = [(); 4].map(|()| scene.start(REPO, RunSpec::matrix(3, LABELS).concurrency("deploy")));
+        scene.pass(ONE_BOOT).await;
+        let idle = Vec::from_iter(scene.live_tasks().into_iter().filter(|task| task.job.is_none()));
+        assert_eq!(idle.len(), 7, "they fill the pool");
+
+        let other = scene.queue_in(OTHER_REPO, LABELS);
+        scene
+            .until("they are retired", minutes(1), |_| !idle.iter().any(|task| scene.is_registered(task)))
+            .await;
+        scene.starts_within(ONE_STOP + ONE_BOOT, &[other]).await;
+        for pair in runs.windows(2) {
+            let is_over = |_: &_| pair[0].iter().all(|job| scene.state_of(*job) > JobState::Running);
+            scene.until("a run is over", minutes(6), is_over).await;
+            // One trial finds that the next run is released, and earns the runners for its other jobs.
+            let took = scene.starts_within(minutes(1) + ONE_BOOT * 2, &pair[1]).await;
+            println!("the next run had its runners after {took:.0?}");
+        }
+        scene.finish(&runs.concat()).await;
     });
 }
