@@ -281,7 +281,7 @@ impl World {
 
     pub fn tally(&self) -> Tally {
         let tasks = self.tasks();
-        let launched = |name: &str| tasks.iter().any(|task| task.group.rsplit('/').next() == Some(name));
+        let launched = |name: &str| tasks.iter().any(|task| task.group.ends_with(name));
         let jobs_run = self.forge.with(|forge, _| {
             let succeeded = forge.jobs().filter(|job| job.state == JobState::Done(Conclusion::Success));
             succeeded.filter(|job| job.runner.as_ref().is_some_and(|(_, name)| launched(name))).count()

@@ -97,7 +97,15 @@ impl Credential {
         self.labels.iter().filter_map(|label| label.split(':').next()).collect()
     }
 
-    pub(super) fn to_jit_config(&self) -> String {
+    /// As a task is given it.
+    pub fn encoded(&self) -> String {
+        match self.kind {
+            Kind::GitHub => self.to_jit_config(),
+            Kind::Gitea => encode(self),
+        }
+    }
+
+    fn to_jit_config(&self) -> String {
         let settings = JitSettings {
             agent_id: self.id,
             agent_name: self.name.clone(),

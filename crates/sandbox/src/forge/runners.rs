@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::model::{Presence, next};
-use super::{Conclusion, Credential, Forge, Job, JobId, Kind, Runner, RunnerId, Scope, digest};
+use super::{Conclusion, Credential, Forge, Job, JobId, Kind, Runner, RunnerId, Scope, digest, uuid};
 
 /// How long a forge waits for a silent runner before it fails the job.
 const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
@@ -18,6 +18,21 @@ impl Forge {
     pub fn add_runner(&mut self, scope: &str, name: &str, labels: &[&str]) -> RunnerId {
         let labels = labels.iter().map(|&label| label.to_owned()).collect();
         self.register(self.scope(scope), name.to_owned(), labels, true)
+    }
+
+    /// What a runner needs to connect as this registration.
+    pub fn credential_of(&self, id: RunnerId) -> Credential {
+        let runner = &self.runners[&id];
+        Credential {
+            kind: self.kind,
+            id,
+            name: runner.name.clone(),
+            address: self.settings.base_url.clone(),
+            uuid: uuid(id),
+            token: runner_token(id),
+            labels: runner.labels.clone(),
+            ephemeral: runner.ephemeral,
+        }
     }
 
     /// A runner starts with the credential that the API gave out. It stays online until it vanishes.

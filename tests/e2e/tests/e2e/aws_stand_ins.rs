@@ -12,9 +12,25 @@ use aws_config::SdkConfig;
 use aws_config::retry::RetryConfig;
 use aws_sdk_ecs::error::ProvideErrorMetadata;
 use muster_sandbox::aws::Aws;
+use serde_json::Value;
 
 pub fn sdk(aws: &Aws) -> SdkConfig {
     muster::embedded::sdk(aws).into_builder().retry_config(RetryConfig::disabled()).build()
+}
+
+/// Sends a request that is given as its JSON body, for which the SDK has no way.
+pub async fn call_raw(aws: &Aws, service: &str, target: &str, request: &Value) -> Value {
+    let credential = format!("raw/20270102/us-east-1/{service}/aws4_request");
+    let call = reqwest::Client::new()
+        .post(aws.url())
+        .header("x-amz-target", target)
+        .header("content-type", "application/x-amz-json-1.0")
+        .header(
+            "authorization",
+            format!("AWS4-HMAC-SHA256 Credential={credential}, SignedHeaders=host, Signature=0"),
+        )
+        .body(request.to_string());
+    call.send().await.unwrap().error_for_status().unwrap().json().await.unwrap()
 }
 
 /// The code and message of a call that must have been refused.

@@ -1,5 +1,6 @@
 //! One binary for all end-to-end tests, so that it is linked once.
 
+mod aws_errors;
 mod aws_stand_ins;
 mod capacity;
 mod connect_gitea;
@@ -28,3 +29,4 @@ mod stack_policy;
 mod start_script;
 mod store_contract;
 mod stored_formats;
+mod takeover;

@@ -3,6 +3,7 @@
 mod commands;
 mod prune;
 mod real_gitea;
+mod trouble;
 mod verdicts;
 
 use std::collections::BTreeMap;

@@ -3,7 +3,7 @@
 use muster_core::allowance::{Account, Allowance, Points};
 use muster_core::breaker::{Breaker, Step};
 use muster_core::exposure::{Exposure, ScopeCheck, ScopeChecks};
-use muster_core::facts::{Item, Record, Stored};
+use muster_core::facts::{FORMAT, Item, Record, Stored};
 use muster_core::health::{PlanFailure, PlannerHealth};
 use muster_core::holdback::Holdback;
 use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
@@ -18,6 +18,9 @@ use muster_core::time::{Time, minutes};
 use muster_engine::aws::Dynamo;
 use muster_engine::store::Store;
 use muster_sandbox::aws::{Aws, host};
+use serde_json::{Value, json};
+
+use crate::aws_stand_ins::call_raw;
 
 pub const NOW: Time = Time(1_800_000_000_000);
 
@@ -122,7 +125,10 @@ fn records_of_format_1() -> Vec<Record> {
 /// Those, and the kinds and fields that format 2 adds.
 pub fn records() -> Vec<Record> {
     let mut records = records_of_format_1();
-    let Some(Record::Ledger(mut ledger)) = records.last().cloned() else { panic!("the ledger comes last") };
+    let Some(Record::Ledger(ledger)) = records.last_mut() else { panic!("the ledger comes last") };
+    // Format 2 rounds amounts as it writes them.
+    ledger.spend.settled = 0.3;
+    let mut ledger = ledger.clone();
     let progress = Progress {
         presence: Some(Presence::Online),
         assignment: Some(Assignment { job: 1, repo: repo(), at: NOW }),
@@ -179,16 +185,35 @@ async fn assert_opens_as(fixture: &str, records: Vec<Record>) {
 
 /// Writes an item, given in DynamoDB's JSON, past all of Muster's code.
 pub async fn put_raw(aws: &Aws, table: &str, item: &str) {
-    let put = reqwest::Client::new()
-        .post(aws.url())
-        .header("x-amz-target", "DynamoDB_20120810.PutItem")
-        .header("content-type", "application/x-amz-json-1.0")
-        .header("authorization", "AWS4-HMAC-SHA256 Credential=old/20270102/us-east-1/dynamodb/aws4_request, SignedHeaders=host, Signature=0")
-        .body(format!(r#"{{"TableName": "{table}", "Item": {item}}}"#));
-    put.send().await.unwrap().error_for_status().unwrap();
+    let item: Value = serde_json::from_str(item).unwrap();
+    call_raw(aws, "dynamodb", "DynamoDB_20120810.PutItem", &json!({ "TableName": table, "Item": item }))
+        .await;
 }
 
 #[tokio::test]
 async fn items_of_format_1_open_whole() {
     assert_opens_as("tests/fixtures/table-format-1.jsonl", records_of_format_1()).await;
+}
+
+#[tokio::test]
+async fn items_of_format_2_open_whole() {
+    assert_opens_as("tests/fixtures/table-format-2.jsonl", records()).await;
+}
+
+#[tokio::test]
+#[ignore = "writes the fixture of a format that has not been released yet"]
+async fn write_the_fixture_of_the_current_format() {
+    let (aws, mut lines) = (Aws::start(host::idle()), String::new());
+    for (position, record) in records().into_iter().enumerate() {
+        // Several records have the same key.
+        let table = format!("table-{position}");
+        aws.dynamodb().create_table(&muster_stack::create_table_request(&table)).unwrap();
+        Dynamo::new(&muster::embedded::sdk(&aws), &table).put("github", item(1, NOW, record)).await.unwrap();
+        let mut stored = aws.dynamodb().items(&table).unwrap().remove(0);
+        // It is random, and would make every line differ from the last time.
+        stored["writer"]["N"] = "1".into();
+        lines += &format!("{stored}\n");
+    }
+    let path = format!("tests/fixtures/table-format-{FORMAT}.jsonl");
+    std::fs::write(muster_e2e::tools::root().join(path), lines).unwrap();
 }

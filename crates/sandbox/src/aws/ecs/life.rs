@@ -22,11 +22,13 @@ impl Ecs {
     pub(super) async fn live(self, task: Task, boot_time: Duration) {
         let update = |change: &dyn Fn(&mut Task)| lock(&self.state).update(task.number, change);
         let stop = task.stop_signal();
+        let cut_short = self.boots_finished.notified();
         update(&|task| task.status = Status::Pending);
         let booted = tokio::select! {
             biased;
             () = stop.received() => Err("Stopped before it started".to_owned()),
             () = sleep(boot_time) => self.boot(&task.launch),
+            () = cut_short => self.boot(&task.launch),
         };
         let (exit_code, cause) = match booted {
             Err(reason) => (None, Stop::new("TaskFailedToStart", &reason)),

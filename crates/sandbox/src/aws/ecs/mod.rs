@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use serde_json::Value;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 
 use self::definition::Definition;
@@ -76,6 +76,7 @@ pub struct Ecs {
     state: Arc<Mutex<State>>,
     host: Arc<dyn TaskHost>,
     s3: Arc<S3>,
+    boots_finished: Arc<Notify>,
 }
 
 #[derive(Default)]
@@ -99,7 +100,7 @@ struct State {
 impl Ecs {
     pub(super) fn new(host: Arc<dyn TaskHost>, s3: Arc<S3>) -> Self {
         let state = State { lives: Some(JoinSet::new()), ..State::default() };
-        Self { state: Arc::new(Mutex::new(state)), host, s3 }
+        Self { state: Arc::new(Mutex::new(state)), host, s3, boots_finished: Arc::default() }
     }
 
     /// Change the settings. Tasks already launched keep their boot time and visibility delay.
@@ -125,6 +126,11 @@ impl Ecs {
     /// The next `times` boots (`usize::MAX` for all, 0 for none) end as `TaskFailedToStart` with `reason`.
     pub fn fail_boots(&self, times: usize, reason: &str) {
         lock(&self.state).failing_boots = Some((times, reason.to_owned()));
+    }
+
+    /// Cut short the boot time of every task that is `PENDING`.
+    pub fn finish_boots(&self) {
+        self.boots_finished.notify_waiters();
     }
 
     /// Reclaim a Spot task, given its id or ARN: SIGTERM now, SIGKILL after its `stopTimeout`.

@@ -8,9 +8,8 @@ use serde_json::json;
 
 use super::shapes::RunnerShape;
 use super::{conditional, page};
-use crate::forge::runners::runner_token;
 use crate::forge::wire::{self, Answer, Counted, Incoming, Refusal};
-use crate::forge::{Conclusion, Credential, Forge, Gone, Kind, Runner, RunnerId, Scope, uuid};
+use crate::forge::{Conclusion, Forge, Gone, Runner, RunnerId, Scope};
 
 #[derive(Deserialize)]
 struct JitRequest {
@@ -44,21 +43,11 @@ impl Forge {
             let message = format!("Already exists - A runner with the name {name} already exists.");
             return Err(Refusal::new(StatusCode::CONFLICT, message));
         }
-        let id = self.register(scope, name.clone(), labels, true);
-        let credential = Credential {
-            kind: Kind::GitHub,
-            id,
-            name,
-            address: self.settings.base_url.clone(),
-            uuid: uuid(id),
-            token: runner_token(id),
-            labels: Vec::new(),
-            ephemeral: true,
-        };
+        let id = self.register(scope, name, labels, true);
         let runner = self.github_runner(&self.runners[&id], request.now);
         Ok(wire::json(
             StatusCode::CREATED,
-            &JitReply { runner, encoded_jit_config: credential.to_jit_config() },
+            &JitReply { runner, encoded_jit_config: self.credential_of(id).encoded() },
         ))
     }
 
