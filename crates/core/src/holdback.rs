@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::time::{Time, minutes};
 
 /// The wait before a trial, by the number of runners in a row that were given nothing. A single one may simply
-/// be faulty. The longest wait leaves time for a boot within the ten minutes in which a released job should start.
-const TRIAL_DELAYS: [Duration; 4] = [Duration::ZERO, minutes(2), minutes(4), minutes(6)];
+/// be faulty. The longest wait leaves time for a trial that fails and for the backlog's own boots, within the ten
+/// minutes in which a released job should start.
+const TRIAL_DELAYS: [Duration; 3] = [Duration::ZERO, minutes(2), minutes(4)];
 /// The wait before a trial once another job of the repository has ended, which may have freed a concurrency group.
 const DELAY_AFTER_AN_END: Duration = minutes(1);
 /// Each job that a trial starts earns this many more trials, so a backlog that is released clears in a few boots.
@@ -31,6 +32,9 @@ pub struct Holdback {
     /// Runners that are allowed beyond `running`, to find out whether more jobs can run.
     trials: u32,
     retry_at: Time,
+    /// The last runner that was given nothing claimed to have run a job, so the fault is the runners' own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    runners_at_fault: bool,
 }
 
 impl Holdback {
@@ -39,8 +43,9 @@ impl Holdback {
     }
 
     /// The jobs that were queued by `through` were not given to an idle runner.
-    pub fn extend(&mut self, through: Time) {
+    pub fn extend(&mut self, through: Time, runner_at_fault: bool) {
         self.through = self.through.max(through);
+        self.runners_at_fault = runner_at_fault;
     }
 
     /// Starts the wait for the next trial. `count` more runners were given nothing while `running` jobs ran.
@@ -69,6 +74,11 @@ impl Holdback {
         if self.trials == 0 && now >= self.retry_at {
             self.trials = 1;
         }
+    }
+
+    /// If the runners were at fault, one job that starts shows that the forge withholds nothing.
+    pub fn is_disproved(&self) -> bool {
+        self.runners_at_fault && self.misses == 0
     }
 
     /// How many runners the withheld runs may have, busy or not.

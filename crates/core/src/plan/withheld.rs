@@ -11,6 +11,7 @@ use crate::holdback::Holdback;
 use crate::job::{Job, JobState};
 use crate::ledger::Ledger;
 use crate::repo::Repo;
+use crate::runner::Cause;
 use crate::time::Time;
 
 /// A holdback takes about 110 bytes.
@@ -47,11 +48,14 @@ pub(super) fn update_holdbacks(
         if jobs.is_empty() {
             continue;
         }
-        let running = activity.running_beside(&jobs);
+        let running = activity.running_beside(&jobs, &holdback);
         if let Some(count) = misses.get(&position).filter(|count| **count > 0) {
             holdback.record_misses(*count, running, input.now);
         }
         holdback.advance(running, activity.last_end_beside(&jobs), input.now);
+        if holdback.is_disproved() {
+            continue;
+        }
         let wait =
             Wait::Withheld { unservable: holdback.is_unservable(), retry_at: holdback.next_trial_at() };
         let runners = holdback.limit().saturating_sub(running) as usize;
@@ -89,8 +93,10 @@ fn find_misses(
     for member in fleet.members.iter().filter(|member| !member.runner.progress.cleaned) {
         let was_counted = input.ledger.counted_misses.contains(&member.id);
         let mut missed = was_counted;
-        // What a runner showed before it left still holds, but it says nothing more.
-        let through = member.passed_over_through().filter(|_| member.role == Role::Idle || !was_counted);
+        let is_at_fault = member.runner.cause() == Some(Cause::RanJob);
+        // What a runner showed before it left still holds, but only a false claim says anything more.
+        let has_news = member.role == Role::Idle || is_at_fault || !was_counted;
+        let through = member.passed_over_through().filter(|_| has_news);
         let demands = queue.demands.iter().enumerate().take(if through.is_some() { usize::MAX } else { 0 });
         for (position, demand) in demands.filter(|(_, demand)| demand.is_met_by(member, input.forge.kind)) {
             let Some(newest) =
@@ -105,7 +111,7 @@ fn find_misses(
                 continue;
             }
             let holdback = holdbacks.entry(demand.key()).or_default();
-            holdback.extend(newest);
+            holdback.extend(newest, is_at_fault);
             if was_counted {
                 continue;
             }
@@ -126,16 +132,16 @@ fn find_misses(
 
 /// What the jobs around the withheld ones are doing.
 struct Activity<'a> {
-    running_by_run: HashMap<u64, u32>,
+    running_by_repo: HashMap<&'a Repo, Vec<&'a Job>>,
     last_end_by_repo: HashMap<&'a Repo, Time>,
 }
 
 impl<'a> Activity<'a> {
-    fn of(input: Input<'a>, fleet: &Fleet<'_>) -> Self {
-        let mut activity = Self { running_by_run: HashMap::default(), last_end_by_repo: HashMap::default() };
-        for job in fleet.holding_places().filter_map(|member| member.job) {
-            *activity.running_by_run.entry(job.run_id).or_default() +=
-                u32::from(job.state == JobState::Running);
+    fn of(input: Input<'a>, fleet: &Fleet<'a>) -> Self {
+        let mut activity = Self { running_by_repo: HashMap::default(), last_end_by_repo: HashMap::default() };
+        let jobs = fleet.holding_places().filter_map(|member| member.job);
+        for job in jobs.filter(|job| job.state == JobState::Running) {
+            activity.running_by_repo.entry(&job.repo).or_default().push(job);
         }
         for job in input.facts.jobs.values().filter(|job| job.state == JobState::Done) {
             let last_end = activity.last_end_by_repo.entry(&job.repo).or_default();
@@ -144,10 +150,18 @@ impl<'a> Activity<'a> {
         activity
     }
 
-    /// How many jobs of the same runs as `jobs` are running.
-    fn running_beside(&self, jobs: &[&Job]) -> u32 {
+    /// How many jobs are running that are of the same runs as `jobs`, or that were withheld with them. The last
+    /// job of a run leaves no other to be counted beside.
+    fn running_beside(&self, jobs: &[&Job], holdback: &Holdback) -> u32 {
         let runs: HashSet<_> = jobs.iter().map(|job| job.run_id).collect();
-        runs.iter().filter_map(|run| self.running_by_run.get(run)).sum()
+        let repos: HashSet<_> = jobs.iter().map(|job| &job.repo).collect();
+        let was_released = |job: &Job| {
+            job.since > holdback.missed_at()
+                && job.queued_at.is_some_and(|at| holdback.covers(at))
+                && job.labels == jobs[0].labels
+        };
+        let running = repos.into_iter().filter_map(|repo| self.running_by_repo.get(repo)).flatten();
+        running.filter(|job| runs.contains(&job.run_id) || was_released(job)).count() as u32
     }
 
     /// When a job of the same repositories as `jobs` last ended.

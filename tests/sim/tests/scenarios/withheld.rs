@@ -5,8 +5,12 @@ use std::time::Duration;
 use muster_core::plan::Wait;
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobId, JobSpec, JobState, RunSpec};
+use muster_sim::Misbehaviour;
 
 use crate::scene::{GITHUB, LABELS, ONE_BOOT, ONE_STOP, OTHER_REPO, REPO, Scene, assert_says, on, on_both};
+
+/// Each trial boots and idles for a minute or more, and the next comes four minutes later.
+const TRIALS_PER_HOUR: usize = 12;
 
 fn withhold(scene: &Scene, count: usize) -> Vec<JobId> {
     scene.start(REPO, RunSpec::new((0..count).map(|_| JobSpec::new("build", LABELS).withheld())))
@@ -30,7 +34,7 @@ fn a_job_that_no_runner_is_given_gets_few_launches_and_is_called_unservable() {
         }
 
         scene.pass(hours(3)).await;
-        assert!(scene.tasks().len() <= 30, "{} launches", scene.tasks().len());
+        assert!(scene.tasks().len() <= 3 + 3 * TRIALS_PER_HOUR, "{} launches", scene.tasks().len());
         assert_eq!(scene.status().await.faults, []);
         let other = scene.queue();
         scene.starts_within(ONE_BOOT, &[other]).await;
@@ -164,5 +168,32 @@ fn the_runners_of_runs_that_wait_for_their_concurrency_group_give_way_within_a_m
             println!("the next run had its runners after {took:.0?}");
         }
         scene.finish(&runs.concat()).await;
+    });
+}
+
+#[test]
+fn once_runners_stop_claiming_jobs_falsely_the_backlog_starts_one_boot_after_the_first() {
+    on_both("max_runners = 40", async |scene| {
+        scene.misbehave_in(REPO, Some(Misbehaviour::ClaimsAJob));
+        let jobs: Vec<_> = (0..30).map(|_| scene.queue()).collect();
+        scene.pass(minutes(30)).await;
+        scene.misbehave_in(REPO, None);
+
+        scene.starts_within(minutes(7), &jobs[..1]).await;
+        scene.starts_within(ONE_BOOT, &jobs).await;
+    });
+}
+
+#[test]
+fn a_released_backlog_of_one_job_runs_triples_its_runners_with_each_boot() {
+    on(GITHUB, "max_runners = 40", async |scene| {
+        scene.jobs_take(minutes(10));
+        scene.misbehave_in(REPO, Some(Misbehaviour::Deaf));
+        let jobs: Vec<_> = (0..13).map(|_| scene.queue()).collect();
+        scene.pass(minutes(30)).await;
+        scene.misbehave_in(REPO, None);
+
+        scene.starts_within(minutes(7), &jobs[..1]).await;
+        scene.starts_within(ONE_BOOT * 2, &jobs).await;
     });
 }
