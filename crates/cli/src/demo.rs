@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use muster_engine::Decision;
-use muster_engine::operator::Request;
+use muster_engine::operator::{Request, Status};
 use muster_sandbox::aws::ecs::faults::capacity_failure;
 use muster_sandbox::forge::{JobSpec, RunSpec};
 use tracing_subscriber::util::SubscriberInitExt;
@@ -102,10 +102,12 @@ async fn launch_by_webhook(stage: &Stage, narrator: &Narrator<'_>, recorded: usi
 async fn scan_for_the_rest(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
     narrator.chapter("The scheduled scan asks GitHub what is really queued")?;
     let before = stage.tally()?;
-    let metrics = stage.muster.scan().await.context("the scan failed; MUSTER_LOG=info shows why")?;
+    stage.muster.scan().await.context("the scan failed; MUSTER_LOG=info shows why")?;
+    let status: Status = stage.muster.ask(&Request::Status).await?;
+    let found: u32 = status.forges.iter().map(|forge| forge.scan.found_jobs).sum();
     narrator.line(&format!(
         "It reads the run to its last page, and finds {} that no webhook announced.",
-        count(metrics.unannounced_jobs as usize, "job")
+        count(found as usize, "job")
     ))?;
     stage.keep_scanning();
     let after = narrator.wait_until(|tally| tally.succeeded == JOBS && tally.left_behind() == 0).await?;

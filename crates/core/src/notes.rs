@@ -65,12 +65,16 @@ pub struct ScanReport {
     pub calls: u32,
     pub incomplete_listings: u32,
     /// Queued jobs that the last scan found before any webhook announced them.
-    pub unannounced_jobs: u32,
+    pub found_jobs: u32,
     /// When a scan last found such a job.
     pub last_unannounced_at: Option<Time>,
+    /// Jobs that were found in this way some minutes before the last scan, and have had no webhook since.
+    pub unannounced_jobs: u32,
     pub failed_cleanups: u32,
     /// The first few of the calls that are failing.
     pub problems: Vec<String>,
+    /// The last few repositories that have moved out of `repos`, or out of sight.
+    pub departures: Vec<String>,
 }
 
 impl ScanReport {

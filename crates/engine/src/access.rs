@@ -128,21 +128,28 @@ impl Dispatcher {
         let asked_at = self.now();
         let ask = async {
             let repo = self.api.current_repo(name, id).await?;
-            let is_outdated = |job: &&Stored<Job>| {
-                let is_own =
-                    job.repo_id.map_or(job.repo == *name && id.is_none(), |own| Some(own) == repo.id);
-                job.is_live() && is_own && (job.repo != repo.name || job.public != repo.public)
-            };
-            let outdated: Vec<_> =
-                self.view.lock().await.facts.jobs.values().filter(is_outdated).cloned().collect();
-            let updates = outdated.into_iter().map(|job| self.move_job(job, &repo, asked_at));
-            stream::iter(Vec::from_iter(updates))
-                .buffer_unordered(CONCURRENT_WRITES)
-                .try_collect::<()>()
-                .await?;
+            self.update_jobs_of(name, id, &repo, asked_at).await?;
             Ok(repo)
         };
         self.access.repos.get((name.clone(), id), asked_at, ask).await
+    }
+
+    /// Corrects the live jobs of `repo`, which is the forge's answer about this name and id.
+    pub async fn update_jobs_of(
+        &self,
+        name: &Repo,
+        id: Option<u64>,
+        repo: &RepoInfo,
+        asked_at: Time,
+    ) -> Result<()> {
+        let is_outdated = |job: &&Stored<Job>| {
+            let is_own = job.repo_id.map_or(job.repo == *name && id.is_none(), |own| Some(own) == repo.id);
+            job.is_live() && is_own && (job.repo != repo.name || job.public != repo.public)
+        };
+        let outdated: Vec<_> =
+            self.view.lock().await.facts.jobs.values().filter(is_outdated).cloned().collect();
+        let updates = outdated.into_iter().map(|job| self.move_job(job, repo, asked_at));
+        stream::iter(Vec::from_iter(updates)).buffer_unordered(CONCURRENT_WRITES).try_collect().await
     }
 
     /// No scan looks at a repository that is not listed, so there a job that has not started is closed.

@@ -61,7 +61,7 @@ impl Dispatcher {
     }
 
     async fn settle_doubt(&self, job: &Job) -> Result<()> {
-        let read = self.reread_job(job, None).await;
+        let read = self.reread_job(job).await;
         if read.is_err() && job.doubt.is_some_and(|doubt| self.now() > doubt.since + minutes(2)) {
             // The scan takes it from here.
             self.edit_job(job.id, |job| job.doubt = None).await?;

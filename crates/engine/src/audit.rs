@@ -76,7 +76,7 @@ impl Dispatcher {
         }
         let listed: BTreeSet<_> = seen.iter().map(|job| job.id).collect();
         for job in run.queued.iter().filter(|job| !listed.contains(&job.id)) {
-            seen.extend(self.reread_job(job, None).await?);
+            seen.extend(self.reread_job(job).await?);
         }
 
         let is_queued =

@@ -102,8 +102,7 @@ impl Dispatcher {
             let next_at = self.now() + self.forge().scan_interval();
             match self.scan(until, nudge).await {
                 Ok(Some(report)) => {
-                    // Without webhooks every job is unannounced, and that is no news.
-                    found.unannounced_jobs += if self.forge().webhooks { report.unannounced_jobs } else { 0 };
+                    found.unannounced_jobs += report.unannounced_jobs;
                     found.incomplete_listings += report.incomplete_listings;
                     found.failed_cleanups += report.failed_cleanups;
                 }

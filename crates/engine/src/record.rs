@@ -11,7 +11,7 @@ use crate::bucket::credential_key;
 use crate::compute::Task;
 use crate::dispatcher::Dispatcher;
 use crate::error::Result;
-use crate::forge::{Listing, ScanBudget};
+use crate::forge::Listing;
 
 impl Dispatcher {
     pub async fn known_job(&self, id: u64) -> Option<Stored<Job>> {
@@ -37,9 +37,9 @@ impl Dispatcher {
     }
 
     /// Reads one job and records it. Returns what the API said, which is nothing if it does not know the job.
-    pub async fn reread_job(&self, job: &Job, budget: Option<&ScanBudget>) -> Result<Option<Sighting>> {
+    pub async fn reread_job(&self, job: &Job) -> Result<Option<Sighting>> {
         let asked_at = self.now();
-        let answer = self.api.job(&job.repo, job.id, budget).await?;
+        let answer = self.api.job(&job.repo, job.id, None).await?;
         let recorded = answer.clone().unwrap_or_else(|| job.as_vanished());
         self.record_answer(self.known_job(job.id).await, recorded, &job.repo_info(), asked_at).await?;
         Ok(answer)

@@ -63,7 +63,7 @@ impl Dispatcher {
     async fn read_own_job(&self, runner: &Runner) -> Result<Option<Sighting>> {
         let Some(assignment) = &runner.progress.assignment else { return Ok(None) };
         match self.known_job(assignment.job).await {
-            Some(job) => self.reread_job(&job, None).await,
+            Some(job) => self.reread_job(&job).await,
             None => self.api.job(&assignment.repo, assignment.job, None).await,
         }
     }

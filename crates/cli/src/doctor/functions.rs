@@ -132,7 +132,10 @@ fn judge_deliveries(status: &ForgeStatus, now: Time, rotate: &str) -> Finding {
             fix,
         ),
         (jobs, ..) => Finding::warn(
-            format!("the last scan found {} that no webhook announced", count(jobs as usize, "job")),
+            format!(
+                "scans found {} that no webhook announced, then or in the minutes since",
+                count(jobs as usize, "job")
+            ),
             fix,
         ),
     }

@@ -114,6 +114,7 @@ fn forge_lines(forge: &ForgeStatus, now: Time) -> Vec<String> {
         field("allowance", &allowance),
     ];
     lines.extend(scan.problems.iter().map(|problem| field("scan problem", problem)));
+    lines.extend(scan.departures.iter().map(|departure| field("not scanned", departure)));
     for pool in &forge.pools {
         lines.extend(pool.spot_paused_until.map(|until| {
             field(

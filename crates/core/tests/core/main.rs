@@ -1,5 +1,6 @@
 //! Tests of the pure core, through its public interface.
 
+mod allowance;
 mod config;
 mod jobs;
 mod links;

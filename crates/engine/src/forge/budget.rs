@@ -1,7 +1,7 @@
 //! What a scan may spend.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use muster_core::allowance::Account;
@@ -13,8 +13,16 @@ use crate::lock;
 /// One piece of work's handle on the calls, time and ETags that all of a scan's work shares.
 pub struct ScanBudget {
     shared: Arc<Shared>,
+    /// Whether the work has paid for a call.
+    begun: Arc<AtomicBool>,
     overdraft: AtomicU32,
     retries: bool,
+}
+
+pub struct Spent {
+    pub points: u32,
+    /// Those of them that went beyond the budget.
+    pub overdrawn: u32,
 }
 
 struct Shared {
@@ -36,7 +44,7 @@ impl ScanBudget {
             until,
             etags: Mutex::new(etags),
         };
-        Self { shared: Arc::new(shared), overdraft: AtomicU32::new(0), retries: true }
+        Self { shared: Arc::new(shared), begun: Arc::default(), overdraft: AtomicU32::new(0), retries: true }
     }
 
     pub fn refill(&self, points: u32, queued_jobs: u32) {
@@ -44,23 +52,35 @@ impl ScanBudget {
         self.shared.queued_jobs.store(queued_jobs, Relaxed);
     }
 
-    /// A handle that may make this many more `calls` when the budget is spent. Work that has paid for its first
-    /// step can then finish one that lasts, however short the calls run.
+    /// A handle for a new piece of work, whose reads get one try each unless it `retries`.
+    pub fn for_work(&self, retries: bool) -> Self {
+        Self { begun: Arc::default(), retries, ..self.with_overdraft(0) }
+    }
+
+    /// A handle that may make this many more `calls` when the budget is spent, once the work has paid for its first.
     pub fn with_overdraft(&self, calls: u32) -> Self {
-        Self { shared: self.shared.clone(), overdraft: AtomicU32::new(calls), retries: self.retries }
+        Self {
+            shared: self.shared.clone(),
+            begun: self.begun.clone(),
+            overdraft: AtomicU32::new(calls),
+            retries: self.retries,
+        }
     }
 
-    /// A handle for what is known to fail, whose reads are worth one try each unless it `retries`.
-    pub fn with_retries(&self, retries: bool) -> Self {
-        Self { retries, ..self.with_overdraft(0) }
+    pub fn without_retries_if(self, is_failing: bool) -> Self {
+        Self { retries: self.retries && !is_failing, ..self }
     }
 
-    /// The points spent since this was last called.
-    pub fn take_spent(&self) -> u32 {
-        let spent = self.shared.spent.swap(0, Relaxed);
+    pub fn has_begun(&self) -> bool {
+        self.begun.load(Relaxed)
+    }
+
+    /// What has been spent since this was last called.
+    pub fn take_spent(&self) -> Spent {
+        let points = self.shared.spent.swap(0, Relaxed);
         let limit = self.shared.limit.load(Relaxed);
-        self.shared.limit.store(limit.saturating_sub(spent), Relaxed);
-        spent
+        self.shared.limit.store(limit.saturating_sub(points), Relaxed);
+        Spent { points, overdrawn: points.saturating_sub(limit) }
     }
 
     pub fn left(&self, now: Time) -> u32 {
@@ -90,9 +110,10 @@ impl ScanBudget {
     pub(super) fn take(&self, points: u32, account: &Account, now: Time) -> bool {
         let affordable = self.left(now) >= points && account.lets_scan(self.queued_jobs(), now);
         let overdraw = || self.overdraft.fetch_update(Relaxed, Relaxed, |calls| calls.checked_sub(1)).is_ok();
-        let allowed = affordable || (now < self.until() && overdraw());
+        let allowed = affordable || (self.has_begun() && now < self.until() && overdraw());
         if allowed {
             self.shared.spent.fetch_add(points, Relaxed);
+            self.begun.store(true, Relaxed);
         }
         allowed
     }

@@ -280,19 +280,26 @@ impl Api {
     }
 }
 
-/// Three tries of a call that is safe to repeat.
+/// Three tries of a call that is safe to repeat. If a scan has no calls or time left for another try, the failure
+/// of the last one stands, or a call that always hangs would seem merely postponed.
 pub(super) async fn retrying<T, F: Future<Output = Result<T>>>(call: impl FnMut() -> F) -> Result<T> {
-    call.retry(
-        ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(200))
-            .with_factor(4.0)
-            .with_max_times(2),
-    )
-    .adjust(|error: &CallError, backoff| match error.failure {
-        Failure::Unknown if error.body.starts_with(REPLY_TOO_LARGE) => None,
-        Failure::Unknown => backoff,
-        Failure::RateLimited(wait) if wait <= LONGEST_RETRY_WAIT => backoff.map(|backoff| wait + backoff / 4),
-        _ => None,
-    })
-    .await
+    let mut last_failure = None;
+    let outcome = call
+        .retry(
+            ExponentialBuilder::new()
+                .with_min_delay(Duration::from_millis(200))
+                .with_factor(4.0)
+                .with_max_times(2),
+        )
+        .adjust(|error: &CallError, backoff| match error.failure {
+            Failure::Unknown if error.body.starts_with(REPLY_TOO_LARGE) => None,
+            Failure::Unknown => backoff,
+            Failure::RateLimited(wait) if wait <= LONGEST_RETRY_WAIT => {
+                backoff.map(|backoff| wait + backoff / 4)
+            }
+            _ => None,
+        })
+        .notify(|error, _| last_failure = Some(error.clone()))
+        .await;
+    outcome.map_err(|error| last_failure.filter(|_| error.failure == Failure::Yielded).unwrap_or(error))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 use muster_core::repo::Repo;
 use muster_core::text::bounded;
-use muster_core::time::{Time, minutes};
+use muster_core::time::{CLOCKS_DIFFER_BY, Time, minutes};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -57,6 +57,11 @@ impl Entry {
         Some(Self { etag: etag.into(), content: to_raw_value(content).ok()?, next, used_at: now })
     }
 
+    /// A time that lies ahead was written before the clock was set back, and its age is unknown.
+    fn was_used_within(&self, time: Duration, now: Time) -> bool {
+        (now - time..now + CLOCKS_DIFFER_BY).contains(&self.used_at)
+    }
+
     fn bytes(&self, key: &str) -> usize {
         let next = self.next.as_ref().map_or(0, String::len);
         key.len() + self.etag.len() + self.content.get().len() + next + ENTRY_OVERHEAD_BYTES
@@ -86,7 +91,7 @@ struct Cached<T> {
 
 impl EtagCache {
     pub fn forget_unused(&mut self, now: Time) {
-        self.retain(|_, entry| entry.used_at + KEEP_UNUSED_FOR > now);
+        self.retain(|_, entry| entry.was_used_within(KEEP_UNUSED_FOR, now));
     }
 
     /// For when another repository has taken the name.
@@ -144,7 +149,7 @@ impl EtagCache {
 
     pub(super) fn resume<T: DeserializeOwned>(&mut self, key: &str, now: Time) -> Option<T> {
         let entry = self.remove(&format!("suspended {key}"))?;
-        serde_json::from_str(entry.content.get()).ok().filter(|_| entry.used_at + RESUME_WITHIN > now)
+        serde_json::from_str(entry.content.get()).ok().filter(|_| entry.was_used_within(RESUME_WITHIN, now))
     }
 
     /// GitHub's ETag is a digest of the token and the body, so one serves for all the empty lists of a kind, and

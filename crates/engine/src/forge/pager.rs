@@ -15,7 +15,7 @@ use super::{Api, As, Reply, ScanBudget};
 use crate::error::{CallError, Failure, Result};
 use crate::transport::REPLY_TOO_LARGE;
 
-/// These two stop a server whose pages never end. A scan holds a dozen listings at once in a function of
+/// These two stop a server whose pages never end. A scan holds up to two dozen listings at once in a function of
 /// 256 MB, and 10,000 jobs fit.
 const MAX_PAGES: u32 = 2000;
 const MAX_LISTING_BYTES: usize = 6 << 20;

@@ -2,15 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::time::Duration;
 
+use muster_core::allowance::Allowance;
 use muster_core::config::{Forge, ForgeKind};
 use muster_core::repo::{Repo, RepoInfo, Scope};
+use muster_core::time::{Time, minutes};
 use serde::{Deserialize, Serialize};
 
 use super::app::no_token;
 use super::wire::Installation;
 use super::{Api, As, Gap, Listing, Reply, Repository, ScanBudget};
 use crate::error::{CallError, Failure, Result};
+
+const SHORT_PAUSE: Duration = minutes(5);
 
 /// Where repositories are looked for. Each source is listed by itself, so that one's trouble is not another's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -19,9 +24,12 @@ pub enum Source {
     /// For a wildcard in an owner's name: all that the token sees, or the App's installations.
     Everything,
     Owner(String),
+    /// One that the config names in full, under whatever name it has now.
+    Repo(Repo),
 }
 
 impl Source {
+    /// Those that the config's wildcards stand for.
     pub fn all_of(forge: &Forge) -> BTreeSet<Self> {
         let wildcards = forge.repos.iter().filter(|pattern| pattern.contains('*'));
         wildcards.filter_map(|pattern| Some(pattern.split_once('/')?.0.to_owned().into())).collect()
@@ -29,8 +37,12 @@ impl Source {
 }
 
 impl From<String> for Source {
-    fn from(owner: String) -> Self {
-        if owner.contains('*') { Self::Everything } else { Self::Owner(owner) }
+    fn from(text: String) -> Self {
+        match Repo::new(&text) {
+            Ok(repo) => Self::Repo(repo),
+            Err(_) if text.contains('*') => Self::Everything,
+            Err(_) => Self::Owner(text),
+        }
     }
 }
 
@@ -39,6 +51,7 @@ impl From<Source> for String {
         match source {
             Source::Everything => "*".into(),
             Source::Owner(owner) => owner,
+            Source::Repo(repo) => repo.into(),
         }
     }
 }
@@ -47,7 +60,8 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Everything => f.write_str("all owners"),
-            Self::Owner(owner) => f.write_str(owner),
+            Self::Owner(owner) => write!(f, "{owner}/*"),
+            Self::Repo(repo) => repo.fmt(f),
         }
     }
 }
@@ -55,12 +69,16 @@ impl fmt::Display for Source {
 /// What one source shows.
 #[derive(Default)]
 pub struct Found {
-    /// Those that are listed and not archived.
+    /// Those that are listed and not archived, or the one that is named.
     pub repos: Vec<RepoInfo>,
     /// The listed owners that an App is installed on, each of which is a source in its turn.
     pub owners: Vec<String>,
     /// Whether the forge showed any repository, listed or not.
     pub shows_any: bool,
+    /// Whether the owner's own list was refused, and another was searched.
+    pub is_indirect: bool,
+    /// Nothing in it is older than this.
+    pub asked_at: Time,
     pub gap: Option<Gap>,
 }
 
@@ -74,6 +92,19 @@ impl Api {
     pub async fn repository(&self, repo: &Repo, budget: Option<&ScanBudget>) -> Result<Repository> {
         let scope = Scope::Repo(repo.clone());
         Ok(self.fetch(&self.url(&scope.path()), As::Owner(&scope), budget, Reply::json).await?.content)
+    }
+
+    /// The repository with this id, which was last known as `name`. Without an id, the one that `name` leads to.
+    pub async fn identify(
+        &self,
+        name: &Repo,
+        id: Option<u64>,
+        budget: Option<&ScanBudget>,
+    ) -> Result<RepoInfo> {
+        let scope = Scope::Repo(name.clone());
+        let url = self.url(&id.map_or_else(|| scope.path(), |id| format!("/repositories/{id}")));
+        let found = self.fetch(&url, As::Owner(&scope), budget, Reply::json::<Repository>).await?.content;
+        found.info().map_err(|error| CallError::new(Failure::Refused, "GET", &url, &error.to_string()))
     }
 
     /// The listed repositories that are not archived, and whatever kept the search from being complete.
@@ -95,13 +126,20 @@ impl Api {
     pub async fn search(&self, source: &Source, budget: Option<&ScanBudget>) -> Found {
         match (self.uses_app().await, source) {
             (Err(error), _) => error.into(),
+            (Ok(_), Source::Repo(name)) => self.named_repo(name, budget).await.unwrap_or_else(Found::from),
             (Ok(true), Source::Everything) => self.installed_owners(budget).await,
             (Ok(true), Source::Owner(owner)) => {
                 self.installed_repos(owner, budget).await.unwrap_or_else(Found::from)
             }
             (Ok(false), Source::Everything) => self.found(self.visible_repos(budget).await),
-            (Ok(false), Source::Owner(owner)) => self.found(self.repos_of(owner, budget).await),
+            (Ok(false), Source::Owner(owner)) => self.repos_of(owner, budget).await,
         }
+    }
+
+    async fn named_repo(&self, name: &Repo, budget: Option<&ScanBudget>) -> Result<Found> {
+        let asked_at = self.clock.now();
+        let repo = self.identify(name, None, budget).await?;
+        Ok(Found { repos: vec![repo], shows_any: true, asked_at, ..Found::default() })
     }
 
     fn found(&self, listing: Listing<Repository>) -> Found {
@@ -111,6 +149,8 @@ impl Api {
             repos: repos.collect(),
             owners: Vec::new(),
             shows_any: !listing.items.is_empty(),
+            is_indirect: false,
+            asked_at: listing.asked_at,
             gap: listing.gap,
         }
     }
@@ -120,10 +160,17 @@ impl Api {
         let mut owners: Vec<_> =
             listing.items.iter().map(|found| found.account.login.to_ascii_lowercase()).collect();
         owners.retain(|owner| Repo::new(&format!("{owner}/x")).is_ok() && self.forge.lists_owner(owner));
-        Found { repos: Vec::new(), shows_any: !owners.is_empty(), owners, gap: listing.gap }
+        Found { shows_any: !owners.is_empty(), owners, gap: listing.gap, ..Found::default() }
     }
 
     async fn installed_repos(&self, owner: &str, budget: Option<&ScanBudget>) -> Result<Found> {
+        // The look-up is made as the App, which no pause covers. In a long one it could show a new installation.
+        let now = self.clock.now();
+        let paused_until = self.allowance_with(&Allowance::default()).blocked_until(owner, now);
+        if let Some(wait) = paused_until.map(|until| until.since(now)).filter(|wait| *wait < SHORT_PAUSE) {
+            let why = "not sent: the forge asked for a pause";
+            return Err(CallError::new(Failure::RateLimited(wait), "list", owner, why).unsent());
+        }
         // The list's address names no owner, so a token of the name's last holder would list that one's.
         let installation = self.installation_on(owner, budget).await.map_err(|error| no_token(&error))?;
         if let Some(since) = installation.suspended_at {
@@ -139,21 +186,22 @@ impl Api {
 
     /// The owner may be a user, who has no list as an organisation does, and a Gitea token may lack the scope
     /// for that list. Then all that the token sees is searched, and the refusal stands if the owner is not there.
-    async fn repos_of(&self, owner: &str, budget: Option<&ScanBudget>) -> Listing<Repository> {
+    async fn repos_of(&self, owner: &str, budget: Option<&ScanBudget>) -> Found {
         let of_org = self.list(&format!("/orgs/{owner}/repos"), As::Owner(&Scope::Instance), budget).await;
         let may_be_elsewhere: &[u16] = match self.forge.kind {
             ForgeKind::Github => &[404],
             ForgeKind::Gitea => &[403, 404],
         };
         if !of_org.gap.as_ref().is_some_and(|gap| gap.has_status(may_be_elsewhere)) {
-            return of_org;
+            return self.found(of_org);
         }
         let budget = budget.map(|budget| budget.with_overdraft(1));
         let mut visible = self.visible_repos(budget.as_ref()).await;
         visible.items.retain(|found| found.info().is_ok_and(|repo| repo.name.owner() == owner));
         // Single sign-on withholds only organisations, and this owner is none.
         visible.gap.take_if(|gap| matches!(gap, Gap::Withheld(_)));
-        if visible.items.is_empty() && visible.gap.is_none() { of_org } else { visible }
+        let listing = if visible.items.is_empty() && visible.gap.is_none() { of_org } else { visible };
+        Found { is_indirect: true, ..self.found(listing) }
     }
 
     async fn visible_repos(&self, budget: Option<&ScanBudget>) -> Listing<Repository> {

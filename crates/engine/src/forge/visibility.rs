@@ -7,26 +7,20 @@ use serde::{Deserialize, Serialize};
 
 use super::runners::DEFAULT_RUNNER_GROUP;
 use super::{Api, As, Reply, Repository};
-use crate::error::{CallError, Failure, Result};
+use crate::error::{Failure, Result};
 
 impl Api {
     /// The repository that had this name and id, whatever it is called now. Without an id, the name decides.
     pub async fn current_repo(&self, name: &Repo, id: Option<u64>) -> Result<RepoInfo> {
-        let by_name = self.repository(name, None).await;
+        let by_name = self.identify(name, None, None).await;
         let is_elsewhere = |id: &u64| match &by_name {
             Ok(found) => found.id.is_some_and(|other| other != *id),
             Err(error) => error.has_status(&[404]),
         };
-        let found = match id.filter(is_elsewhere) {
-            Some(id) => {
-                let (url, scope) = (self.url(&format!("/repositories/{id}")), Scope::Repo(name.clone()));
-                self.fetch(&url, As::Owner(&scope), None, Reply::json::<Repository>).await?.content
-            }
-            None => by_name?,
-        };
-        found
-            .info()
-            .map_err(|error| CallError::new(Failure::Refused, "read", name.as_str(), &error.to_string()))
+        match id.filter(is_elsewhere) {
+            Some(id) => self.identify(name, Some(id), None).await,
+            None => by_name,
+        }
     }
 
     /// An error is one that may pass. A refusal is an answer, since asking again would not change it.

@@ -1,187 +1,186 @@
-//! Recording what a scan's listings show, and summing the scan up.
+//! Recording what a scan's listings show.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::StreamExt;
-use muster_core::config::Forge;
-use muster_core::job::{Job, JobState, Sighting};
-use muster_core::notes::ScanReport;
+use futures::{StreamExt, stream};
+use muster_core::job::{Job, JobState, LEFT_BEHIND, Sighting};
 use muster_core::repo::{Repo, RepoInfo, Scope};
 use muster_core::route::route;
-use muster_core::text::bounded;
 use muster_core::time::{Time, hours};
 
-use super::{Memory, Scan};
+use super::attempt::{Attempt, CALLS_PER_STEP};
+use super::inventory::key_of;
 use crate::error::Result;
-use crate::forge::{Gap, Listing};
-use crate::lock;
+use crate::forge::{Gap, Listing, ScanBudget};
 use crate::record::log_listing;
 
-const MOST_PROBLEMS_KEPT: usize = 5;
+const REPOS_AT_ONCE: usize = 4;
 const WRITES_AT_ONCE: usize = 16;
 const READS_AT_ONCE: usize = 4;
 
+/// What a scan counts as it goes.
 #[derive(Default)]
 pub(super) struct Findings {
-    public: BTreeMap<Repo, Result<bool>>,
-    unannounced: BTreeMap<Repo, u32>,
-    incomplete: u32,
-    pub failed_cleanups: u32,
-    problems: Vec<String>,
+    /// Queued jobs that it saw before any webhook.
+    pub found_jobs: u32,
+    /// Turns that repositories have had in the rotation.
+    pub rotated: usize,
+    pub calls: u32,
 }
 
-impl Findings {
-    pub fn note_problem(&mut self, subject: &str, problem: &dyn std::fmt::Display) {
-        if self.problems.len() < MOST_PROBLEMS_KEPT {
-            self.problems.push(bounded(&format!("{subject}: {problem}"), 400));
-        }
-    }
+/// What became of a complete listing.
+pub(super) struct Intake {
+    /// The listed jobs that the table has.
+    pub recorded: BTreeSet<u64>,
+    /// Why a job could not be read or recorded.
+    pub failure: Option<Gap>,
+}
 
-    pub fn report(
-        &mut self,
-        before: &ScanReport,
-        memory: &mut Memory,
-        forge: &Forge,
-        calls: u32,
-        started_at: Time,
-    ) -> ScanReport {
-        for repo in self.unannounced.keys() {
-            // Where one webhook went missing, more may.
-            memory.repos.entry(repo.clone()).or_default().active_until = started_at + hours(1);
-        }
-        let readable = || memory.repos.values().filter(|repo| !repo.failing);
-        let swept_at = if memory.repos.is_empty() {
-            Some(started_at)
-        } else {
-            readable().map(|repo| repo.swept_at).min().flatten()
-        };
-        let first_scan_at = before.first_scan_at.unwrap_or(started_at);
-        let longest_unvisited = readable()
-            .map(|repo| {
-                started_at.since(repo.tried_at.max(swept_at.or(before.swept_at).unwrap_or(first_scan_at)))
-            })
-            .max();
-        let passes = (memory.repos.len() as f64 / memory.pace.max(0.1)).ceil().max(1.0);
-        let bound = forge.scan_interval().mul_f64(passes).max(longest_unvisited.unwrap_or_default())
-            + forge.scan_interval();
-        ScanReport {
-            generation: memory.generation,
-            claim: None,
-            first_scan_at: Some(first_scan_at),
-            last_scan_at: Some(started_at),
-            swept_at: swept_at.filter(|_| !memory.discovery_fails).max(before.swept_at),
-            bound_seconds: bound.as_secs(),
-            repos: memory.repos.len(),
-            active_repos: memory.repos.values().filter(|repo| repo.active_until > started_at).count(),
-            calls,
-            incomplete_listings: self.incomplete,
-            unannounced_jobs: self.unannounced.values().sum(),
-            last_unannounced_at: (!self.unannounced.is_empty())
-                .then_some(started_at)
-                .or(before.last_unannounced_at),
-            failed_cleanups: self.failed_cleanups,
-            problems: std::mem::take(&mut self.problems),
-        }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum RunState {
+    MayBeLive,
+    Over,
+}
+
+impl RunState {
+    pub fn leaves_behind(self, job: &Sighting) -> bool {
+        self == Self::Over && job.state <= JobState::Queued
     }
 }
 
-impl Scan<'_> {
-    pub(super) fn note_gap(&self, subject: &str, gap: &Gap) {
-        if !gap.is_postponement() {
-            tracing::warn!(subject, %gap, "scan incomplete");
-            let mut findings = lock(&self.findings);
-            findings.incomplete += 1;
-            findings.note_problem(subject, gap);
-        }
-    }
-
-    /// Records a listing of `scope`'s jobs, or of one run's, even if it is incomplete.
+impl Attempt<'_> {
+    /// Records a listing of `scope`'s jobs, or of one run's, even if it is incomplete. `expected` are the table's
+    /// jobs that it should show. The error is the listing's gap.
     pub(super) async fn take_in(
         &self,
         scope: &Scope,
         run_id: Option<u64>,
         listing: Listing<Sighting>,
-    ) -> Result<(), Gap> {
-        let asked_at = listing.asked_at;
-        let dispatcher = self.dispatcher;
-        log_listing(
-            "jobs",
-            scope,
-            run_id,
-            &listing,
-            Some(listing.items.iter().filter(|job| dispatcher.wants_runner(job)).count()),
-        );
-        let unseen = self.unseen_jobs(scope, run_id, &listing);
+        mut expected: Vec<&Job>,
+        run: RunState,
+    ) -> Result<Intake, Gap> {
+        let wanting = listing.items.iter().filter(|job| self.dispatcher.wants_runner(job)).count();
+        log_listing("jobs", scope, run_id, &listing, Some(wanting));
+        let shown: BTreeSet<_> = listing.items.iter().map(|job| job.id).collect();
+        let shows_absence = match (&listing.gap, scope) {
+            (None | Some(Gap::Shifted), _) => true,
+            (Some(gap), Scope::Repo(repo)) => self.is_out_of_sight(repo, gap),
+            (Some(_), _) => false,
+        };
+        expected.retain(|job| shows_absence && !shown.contains(&job.id));
 
-        let (mut writes, mut failure) = (Vec::new(), None);
-        for sighting in listing.items {
-            match self.weigh(&sighting).await {
-                Ok(Some(public)) => writes.push(self.record(sighting, public, asked_at)),
-                Ok(None) => {}
-                Err(error) => failure = Some(error),
-            }
+        let mut by_repo: BTreeMap<Repo, Vec<_>> = BTreeMap::new();
+        for job in listing.items {
+            by_repo.entry(job.repo.clone()).or_default().push(job);
         }
-        let written: Vec<_> = futures::stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).collect().await;
+        // Collected first, as a stream that holds the closure is not provably `Send`.
+        let writes =
+            Vec::from_iter(by_repo.into_values().map(|jobs| self.record_all(jobs, run, listing.asked_at)));
+        let written: Vec<_> = stream::iter(writes).buffer_unordered(REPOS_AT_ONCE).collect().await;
         // A job that a listing no longer shows is read singly, never taken for finished.
-        let reads: Vec<_> = unseen.into_iter().map(|job| self.reread(job)).collect();
-        let read: Vec<_> = futures::stream::iter(reads).buffer_unordered(READS_AT_ONCE).collect().await;
-        let failure = failure.or(written.into_iter().chain(read).find_map(Result::err));
-        listing.gap.or(failure.map(Gap::from)).map_or(Ok(()), Err)
+        let budget = self.budget.with_overdraft(CALLS_PER_STEP);
+        let reads = Vec::from_iter(expected.into_iter().map(|job| self.reread(job, run, &budget)));
+        let read: Vec<_> = stream::iter(reads).buffer_unordered(READS_AT_ONCE).collect().await;
+
+        listing.gap.map_or(Ok(()), Err)?;
+        let errors = written.iter().filter_map(|written| written.as_ref().err().cloned());
+        let failure = errors.chain(read.into_iter().filter_map(Result::err)).map(Gap::from).next();
+        Ok(Intake { recorded: written.into_iter().flatten().flatten().collect(), failure })
     }
 
-    /// If the job is any of our business, whether its repository is public.
-    async fn weigh(&self, sighting: &Sighting) -> Result<Option<bool>> {
+    /// The jobs were listed under one name, which may have led to another repository. So before a job is first
+    /// recorded, the forge is asked which repository that is.
+    async fn record_all(&self, jobs: Vec<Sighting>, run: RunState, asked_at: Time) -> Result<Vec<u64>> {
         let dispatcher = self.dispatcher;
-        if let Some(known) = dispatcher.known_job(sighting.id).await {
-            return Ok(Some(known.public));
-        }
-        if !dispatcher.wants_runner(sighting) {
-            return Ok(dispatcher.explains_a_runner(sighting).await.then_some(false));
-        }
-        let public = self.is_public(&sighting.repo).await?;
-        let routed = route(&dispatcher.config, dispatcher.forge(), &sighting.repo, public, &sighting.labels);
-        Ok(routed.inspect_err(|refusal| tracing::info!(job = sighting.id, repository = %sighting.repo, %refusal, "no runner")).ok().map(|_| public))
-    }
-
-    /// Asked afresh in each scan that finds a job, since a repository can be made public at any time.
-    async fn is_public(&self, repo: &Repo) -> Result<bool> {
-        if let Some(public) = lock(&self.findings).public.get(repo) {
-            return public.clone();
-        }
-        // Outside the budget: a job has been found, and this is the first step of its launch.
-        let public = self.dispatcher.api.repository(repo, None).await.map(|found| found.is_public());
-        lock(&self.findings).public.insert(repo.clone(), public.clone());
-        public
-    }
-
-    async fn record(&self, sighting: Sighting, public: bool, asked_at: Time) -> Result<()> {
-        let known = self.dispatcher.known_job(sighting.id).await;
-        let expected = known.as_ref().is_some_and(|job| job.state == JobState::Queued || job.doubt.is_some());
-        let repo = RepoInfo { id: None, name: sighting.repo.clone(), public };
-        if let Some(job) = self.dispatcher.record_answer(known, sighting, &repo, asked_at).await? {
-            self.nudge.send();
-            if job.state == JobState::Queued && !expected {
-                tracing::info!(job = job.id, repository = %job.repo, run_id = job.run_id, "found a job that no webhook announced");
-                *lock(&self.findings).unannounced.entry(job.repo).or_default() += 1;
+        let mut current: Option<Result<RepoInfo>> = None;
+        let mut writes = Vec::new();
+        let mut recorded = Vec::new();
+        for job in jobs {
+            let known = dispatcher.known_job(job.id).await.filter(|known| known.run_id == job.run_id);
+            let is_queued = job.state == JobState::Queued && !run.leaves_behind(&job);
+            let is_ours = match &known {
+                Some(known) => known.is_live() || !is_queued,
+                None => dispatcher.explains_a_runner(&job).await,
+            };
+            let is_wanted = is_queued && dispatcher.wants_runner(&job);
+            if !is_ours && !is_wanted {
+                continue;
             }
+            let repo = match known.filter(|known| is_ours && known.repo == job.repo) {
+                Some(known) => known.repo_info(),
+                None => {
+                    if current.is_none() {
+                        current = Some(self.identify(&job.repo, None).await);
+                    }
+                    let Some(Ok(repo)) = &current else { continue };
+                    repo.clone()
+                }
+            };
+            match route(&dispatcher.config, dispatcher.forge(), &repo.name, repo.public, &job.labels) {
+                Err(refusal) if !is_ours => {
+                    tracing::info!(job = job.id, repository = %repo.name, %refusal, "no runner");
+                }
+                _ => {
+                    recorded.push(job.id);
+                    writes.push(self.record(job, repo, run, asked_at));
+                }
+            }
+        }
+        let written: Vec<_> = stream::iter(writes).buffer_unordered(WRITES_AT_ONCE).collect().await;
+        written.into_iter().collect::<Result<()>>()?;
+        current.transpose().map(|_| recorded)
+    }
+
+    async fn record(&self, mut job: Sighting, repo: RepoInfo, run: RunState, asked_at: Time) -> Result<()> {
+        let known = self.dispatcher.known_job(job.id).await;
+        if run.leaves_behind(&job) {
+            let ended_as = known.as_ref().and_then(|known| known.conclusion.clone());
+            job.state = JobState::Done;
+            job.conclusion = ended_as.or_else(|| Some(LEFT_BEHIND.into()));
+        }
+        let was_expected =
+            known.as_ref().is_some_and(|job| job.state == JobState::Queued || job.doubt.is_some());
+        let Some(job) = self.dispatcher.record_answer(known, job, &repo, asked_at).await? else {
+            return Ok(());
+        };
+        self.scan.nudge.send();
+        if job.state == JobState::Queued && !was_expected {
+            tracing::info!(job = job.id, repository = %job.repo, run_id = job.run_id, "found a job that no webhook announced");
+            self.scan.findings().found_jobs += 1;
+            // Without webhooks every job is unannounced, and that is no news.
+            if self.scan.forge().webhooks {
+                self.scan.memory().unheard.add(job.id, self.now());
+            }
+            // Where one webhook went missing, more may.
+            self.with_repo(key_of(repo.id, &repo.name), |repo| repo.keep_active(self.now() + hours(1)));
         }
         Ok(())
     }
 
-    /// The tracked jobs that the listing should have shown, and did not.
-    fn unseen_jobs(&self, scope: &Scope, run_id: Option<u64>, listing: &Listing<Sighting>) -> Vec<&Job> {
-        let expected = match (scope, &listing.gap) {
-            (Scope::Repo(repo), None | Some(Gap::Shifted)) => self.tracked.range(repo..=repo),
-            (Scope::Repo(repo), Some(gap)) if gap.has_status(&[404]) => self.tracked.range(repo..=repo),
-            (_, None | Some(Gap::Shifted)) => self.tracked.range::<Repo, _>(..),
-            _ => return Vec::new(),
+    async fn reread(&self, job: &Job, run: RunState, budget: &ScanBudget) -> Result<()> {
+        let asked_at = self.now();
+        let job = self.dispatcher.known_job(job.id).await.map_or_else(|| job.clone(), |newer| newer.value);
+        if job.state == JobState::Done {
+            return Ok(());
+        }
+        let answer = match self.dispatcher.api.job(&job.repo, job.id, Some(budget)).await {
+            Err(error) if self.is_out_of_sight(&job.repo, &error.clone().into()) => None,
+            answer => answer?,
         };
-        let shown: BTreeSet<_> = listing.items.iter().map(|job| job.id).collect();
-        let expected = expected.filter(|(repo, _)| scope.contains(repo)).flat_map(|(_, jobs)| jobs);
-        expected.filter(|job| run_id.is_none_or(|id| id == job.run_id) && !shown.contains(&job.id)).collect()
+        if answer.is_none() && self.has_moved(&job).await? {
+            return Ok(());
+        }
+        self.record(answer.unwrap_or_else(|| job.as_vanished()), job.repo_info(), run, asked_at).await
     }
 
-    async fn reread(&self, job: &Job) -> Result<()> {
-        self.dispatcher.reread_job(job, Some(&self.budget)).await.map(|_| self.nudge.send())
+    /// If the repository's name has passed to another, the job is not gone, and its record gets the new name.
+    async fn has_moved(&self, job: &Job) -> Result<bool> {
+        if job.repo_id.is_none() {
+            return Ok(false);
+        }
+        match self.identify(&job.repo, job.repo_id).await {
+            Err(error) if self.is_out_of_sight(&job.repo, &error.clone().into()) => Ok(false),
+            repo => Ok(repo?.name != job.repo),
+        }
     }
 }

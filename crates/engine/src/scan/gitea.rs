@@ -1,47 +1,60 @@
 //! Gitea lists all the live jobs of a repository, an organisation or the instance in one go.
 
-use std::collections::BTreeMap;
+use muster_core::job::Job;
+use muster_core::repo::{Repo, Scope, ScopeId};
+use muster_core::time::Time;
 
-use muster_core::repo::Scope;
-use muster_core::time::minutes;
-
-use super::rotation::Outcome;
-use super::{Memory, Scan};
+use super::attempt::Attempt;
+use super::findings::RunState;
+use super::rotation::Work;
+use super::turn::Turn;
 use crate::forge::Gap;
 
-impl Scan<'_> {
-    pub(super) async fn list_gitea_jobs(&self, scope: &Scope) -> Result<(), Gap> {
-        let listing = self.dispatcher.api.live_jobs(scope, Some(&self.budget)).await;
-        self.take_in(scope, None, listing).await
+impl Attempt<'_> {
+    pub(super) async fn visit_gitea_repo(&self, key: ScopeId, name: &Repo) -> Result<(), Gap> {
+        let expected = self.start.jobs.of(key, name);
+        let asked_at = self.list_live_jobs(&Work::Jobs(key), &Scope::Repo(name.clone()), expected).await?;
+        self.with_repo(key, |repo| {
+            repo.rotated_at = asked_at;
+            repo.swept_at = Some(asked_at);
+        });
+        self.scan.findings().rotated += 1;
+        Ok(())
     }
 
-    /// Uses the widest lists that the token may read and that save calls. Returns what they covered.
-    pub(super) async fn list_wide_scopes(&self, memory: &mut Memory) -> Vec<(Scope, Outcome)> {
-        memory.denied.retain(|_, until| *until > self.now());
-        let mut repos_of: BTreeMap<String, usize> = BTreeMap::new();
-        memory.repos.keys().for_each(|repo| *repos_of.entry(repo.owner().into()).or_default() += 1);
-        let instance = (repos_of.len() > 1).then_some(Scope::Instance);
-        let orgs = repos_of.into_iter().filter(|(_, repos)| *repos > 1).map(|(owner, _)| Scope::Org(owner));
-
-        let mut covered = Vec::new();
-        for scope in instance.into_iter().chain(orgs) {
-            if memory.denied.contains_key(&scope.path()) {
-                continue;
-            }
-            match self.list_gitea_jobs(&scope).await {
-                Err(gap) if gap.has_status(&[403, 404]) => {
-                    memory.denied.insert(scope.path(), self.now() + minutes(30));
-                }
-                // Its repositories get their own lists, so that one bad repository does not hide the others.
-                Err(gap @ Gap::Failed { .. }) => self.note_gap(&scope.to_string(), &gap),
-                listed => {
-                    covered.push((scope.clone(), self.outcome(&scope, listed)));
-                    if scope == Scope::Instance {
-                        break;
-                    }
-                }
-            }
+    /// While this is denied or failing, its repositories get their own lists, so that one hides no other.
+    pub(super) async fn list_wide_scope(&self, scope: &Scope) -> Result<(), Gap> {
+        let expected = self.start.jobs.all().filter(|job| scope.contains(&job.repo)).collect();
+        let listed = self.list_live_jobs(&Work::WideJobs(scope.clone()), scope, expected).await;
+        let mut memory = self.scan.memory();
+        let is_denied = listed.as_ref().is_err_and(|gap| gap.has_status(&[403, 404]));
+        memory.wide_scope(scope).is_denied = is_denied;
+        if is_denied {
+            memory.wide_scope(scope).jobs.note_flaw(None);
+            return Ok(());
         }
-        covered
+        let asked_at = listed?;
+        for repo in memory.inventory.repos.values_mut().filter(|repo| scope.contains(&repo.name)) {
+            repo.jobs = Turn::default();
+            repo.rotated_at = asked_at;
+            repo.swept_at = Some(asked_at);
+            self.scan.findings().rotated += 1;
+        }
+        Ok(())
+    }
+
+    /// Returns the time that the listing is complete as of.
+    async fn list_live_jobs(&self, work: &Work, scope: &Scope, expected: Vec<&Job>) -> Result<Time, Gap> {
+        let listing = self.dispatcher.api.live_jobs(scope, Some(&self.budget)).await;
+        let asked_at = listing.asked_at;
+        let intake = self.take_in(scope, None, listing, expected, RunState::MayBeLive).await?;
+        let flaw = match intake.failure {
+            Some(gap) if gap.is_postponement() => return Err(gap),
+            failure => failure.map(|gap| self.describe(work, &gap)),
+        };
+        if let Some(turn) = self.scan.memory().turn_mut(work) {
+            turn.note_flaw(flaw.as_deref());
+        }
+        Ok(asked_at)
     }
 }

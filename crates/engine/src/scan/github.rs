@@ -1,177 +1,193 @@
-//! GitHub lists runs by repository and jobs by run, so the work is in not listing what cannot have changed.
+//! GitHub lists runs by repository and jobs by run. Each step of a visit is remembered as it ends, so a visit that
+//! is cut short goes on from there.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use muster_core::job::{Job, JobState, Sighting};
+use muster_core::repo::{Repo, Scope, ScopeId};
 
-use muster_core::job::JobState;
-use muster_core::repo::{Repo, Scope};
-use muster_core::time::{Time, hours, minutes, seconds};
-
-use super::Scan;
-use super::memory::{RepoMemory, RunMemory};
-use super::rotation::Depth;
+use super::attempt::{Attempt, CALLS_PER_STEP};
+use super::findings::{Intake, RunState};
+use super::rotation::{Depth, Work};
+use super::runs::{OpenJob, Runs};
 use crate::error::{CallError, Failure};
 use crate::forge::wire::parse_time;
-use crate::forge::{Gap, LIVE_RUN_STATUSES, Run};
+use crate::forge::{Gap, NewestRuns, ScanBudget};
 use crate::record::log_listing;
 
-/// A run that seems unchanged is listed again all the same: after this, or after half its age.
-const RELIST_AFTER: Duration = seconds(270);
-/// A new run's jobs appear over a few seconds.
-const RUN_FILLS_WITHIN: Duration = seconds(20);
-/// Keeps a repository with very many runs from taking a whole pass.
-const MOST_RUNS_PER_VISIT: usize = 100;
+struct Visit<'a> {
+    attempt: &'a Attempt<'a>,
+    key: ScopeId,
+    name: &'a Repo,
+    /// The table's live jobs in the repository.
+    jobs: Vec<&'a Job>,
+    /// `None` if the repository's runs are not listed, and only the table's jobs are followed.
+    newest: Option<NewestRuns>,
+}
 
-impl Scan<'_> {
-    pub(super) async fn visit_github_repo(
-        &self,
-        repo: &Repo,
-        depth: Depth,
-        memory: &mut RepoMemory,
-    ) -> Result<(), Gap> {
-        let mut live = BTreeSet::new();
-        let found = self.find_live_runs(repo, depth, memory, &mut live).await;
-        for job in self.tracked.get(repo).into_iter().flatten() {
-            let run = memory.runs.entry(job.run_id).or_default();
-            if !run.open.contains(&job.id) && run.due_at > self.now() + RELIST_AFTER {
-                run.due_at = Time(0);
-            }
+impl Attempt<'_> {
+    pub(super) async fn visit_github_repo(&self, key: ScopeId, name: &Repo, depth: Depth) -> Result<(), Gap> {
+        let mut visit = Visit { attempt: self, key, name, jobs: self.start.jobs.of(key, name), newest: None };
+        let found = if self.scan.forge().lists(name) { visit.read_newest(depth).await } else { Ok(()) };
+        // If the repository is gone, the runs of the table's jobs are still asked for, which closes those.
+        if found.as_ref().is_err_and(|gap| !gap.has_status(&[404])) {
+            return found;
         }
-
-        let mut due: Vec<_> = memory
-            .runs
-            .iter()
-            .filter(|(_, run)| self.is_due(run))
-            .map(|(id, run)| (run.due_at, std::cmp::Reverse(*id)))
-            .collect();
-        due.sort();
-        let too_many = due.len() > MOST_RUNS_PER_VISIT;
-        let mut listed = Ok(());
-        for (_, std::cmp::Reverse(id)) in due.into_iter().take(MOST_RUNS_PER_VISIT) {
-            let outcome = self.list_run(repo, id, memory.runs.entry(id).or_default()).await;
-            let postponed = outcome.as_ref().is_err_and(Gap::is_postponement);
-            listed = listed.and(outcome);
-            if postponed {
-                break;
-            }
+        if visit.newest.is_none() {
+            visit.with_runs(|runs| runs.keep_only_those_of(&visit.jobs));
         }
-        if too_many {
-            listed = listed.and(Err(CallError::new(
-                Failure::Yielded,
-                "list",
-                repo.as_str(),
-                "more runs than one visit takes",
-            )
-            .into()));
-        }
-
-        // A run is let go once its jobs are over and it is finished or has dropped out of the lists.
-        let now = self.now();
-        let lists_are_whole = found.is_ok() && depth == Depth::Full;
-        memory.runs.retain(|id, run| {
-            let quiet = run.open.is_empty() && run.due_at > Time(0);
-            !(quiet
-                && !live.contains(id)
-                && (lists_are_whole
-                    || !LIVE_RUN_STATUSES.contains(&run.stage.0.as_str())
-                    || run.updated_at + hours(1) > now))
-        });
+        visit.with_runs(|runs| runs.note_table(&visit.jobs, &self.start.jobs.watched, self.start.pass));
+        let listed = visit.list_all_that_is_due().await;
+        self.with_repo(key, |repo| repo.swept_at = repo.runs.complete_as_of().or(repo.swept_at));
         found.and(listed)
-    }
-
-    async fn find_live_runs(
-        &self,
-        repo: &Repo,
-        mut depth: Depth,
-        memory: &mut RepoMemory,
-        live: &mut BTreeSet<u64>,
-    ) -> Result<(), Gap> {
-        let (api, budget) = (&self.dispatcher.api, Some(&self.budget));
-        let newest = api.newest_runs(repo, budget).await?;
-        memory.glanced_at = self.now();
-        if newest.ids().all(|id| id > memory.newest_run) {
-            // More may have happened than one page shows.
-            depth = depth.max(Depth::Common);
-        }
-        newest.live.iter().for_each(|run| memory.note_run(run, live));
-        // One whose jobs the table still has as live is listed once more, as a run that is new to the memory.
-        memory.runs.retain(|id, _| !newest.completed.contains(id));
-
-        let statuses = match depth {
-            Depth::Newest => &[],
-            Depth::Common => &LIVE_RUN_STATUSES[..2],
-            Depth::Full => &LIVE_RUN_STATUSES[..],
-        };
-        // If that page holds every run there is, filters can add nothing.
-        let mut found = Ok(());
-        for status in statuses.iter().filter(|_| newest.has_older) {
-            let mut created_by = None;
-            let gap = loop {
-                let listing = api.runs(repo, status, created_by, budget).await;
-                log_listing(&format!("{status} runs"), repo, None, &listing, None);
-                for run in listing.items.iter().filter(|run| newest.ids().all(|id| id != run.id)) {
-                    memory.note_run(run, live);
-                }
-                let oldest = listing.items.iter().filter_map(|run| parse_time(&run.created_at)).min();
-                if !matches!(listing.gap, Some(Gap::Capped)) || oldest == created_by {
-                    break listing.gap;
-                }
-                created_by = oldest;
-            };
-            found = found.and(gap.map_or(Ok(()), Err));
-        }
-        if found.is_ok() {
-            memory.newest_run = newest.ids().max().unwrap_or(0);
-        }
-        found
-    }
-
-    /// A run gains a queued job only when another of its jobs ends or is approved. While the table watches all
-    /// of them, that cannot have happened.
-    fn is_due(&self, run: &RunMemory) -> bool {
-        run.due_at <= self.now() || run.open.iter().any(|job| !self.watched.contains(job))
-    }
-
-    async fn list_run(&self, repo: &Repo, id: u64, run: &mut RunMemory) -> Result<(), Gap> {
-        let asked_at = self.now();
-        let listing = self.dispatcher.api.jobs_of_run(repo, id, Some(&self.budget)).await;
-        let deleted = listing.gap.as_ref().is_some_and(|gap| gap.has_status(&[404]));
-        let open: Vec<_> =
-            listing.items.iter().filter(|job| job.state != JobState::Done).map(|job| job.id).collect();
-        let recorded = self.take_in(&Scope::Repo(repo.clone()), Some(id), listing).await;
-        if recorded.is_err() && !deleted {
-            return recorded;
-        }
-        let age = asked_at.since(run.updated_at);
-        run.due_at = match (open.is_empty(), age < RUN_FILLS_WITHIN && run.open.is_empty()) {
-            (_, true) => asked_at,
-            // Between two stages, or a ghost that will never have a job: the longer it lasts, the rarer the look.
-            (true, _) => asked_at + (age.saturating_sub(minutes(2)) / 4).min(hours(6)),
-            // A long backlog must not spend the calls that finding new jobs needs.
-            (false, _) => asked_at + (age / 2).clamp(RELIST_AFTER, hours(1)),
-        };
-        run.open = open;
-        Ok(())
     }
 }
 
-impl RepoMemory {
-    fn note_run(&mut self, run: &Run, live: &mut BTreeSet<u64>) {
-        live.insert(run.id);
-        let remembered = self.runs.entry(run.id).or_default();
-        let (stage, updated_at) =
-            ((run.status.clone(), run.run_attempt), parse_time(&run.updated_at).unwrap_or_default());
-        // The start of a run's first job adds no other.
-        let just_started =
-            remembered.stage == ("queued".into(), run.run_attempt) && run.status == "in_progress";
-        let changed = match remembered.open[..] {
-            // A run without jobs to watch has only its own time to show that something has happened.
-            [] => stage != remembered.stage || updated_at > remembered.updated_at,
-            _ => stage != remembered.stage && !just_started,
-        };
-        if changed {
-            remembered.due_at = Time(0);
+impl Visit<'_> {
+    fn with_runs<T: Default>(&self, action: impl FnOnce(&mut Runs) -> T) -> T {
+        self.attempt.with_repo(self.key, |repo| action(&mut repo.runs)).unwrap_or_default()
+    }
+
+    async fn read_newest(&mut self, depth: Depth) -> Result<(), Gap> {
+        let attempt = self.attempt;
+        let asked_at = attempt.now();
+        let newest = attempt.dispatcher.api.newest_runs(self.name, Some(&attempt.budget)).await?;
+        attempt.with_repo(self.key, |repo| {
+            let reached = repo.runs.note_newest(&newest, depth, attempt.start.pass, asked_at);
+            if depth.max(reached) >= Depth::Common {
+                repo.rotated_at = asked_at;
+            }
+            if depth.max(reached) == Depth::Full {
+                repo.fully_rotated_at = asked_at;
+            }
+        });
+        attempt.scan.findings().rotated += usize::from(depth >= Depth::Common);
+        self.newest = Some(newest);
+        Ok(())
+    }
+
+    /// The runs that are known come before the lists by status, which GitHub can be slow to answer.
+    async fn list_all_that_is_due(&self) -> Result<(), Gap> {
+        let attempt = self.attempt;
+        let due = || self.with_runs(|runs| runs.due(attempt.start.pass, attempt.now()));
+        let step = || attempt.budget.with_overdraft(CALLS_PER_STEP);
+        let known = self.list_runs(&due().urgent, &step()).await;
+        let swept = self.sweep().await;
+        known?;
+        let due = due();
+        self.list_runs(&due.urgent, &step()).await?;
+        swept?;
+        if due.has_more_urgent {
+            let why = "more runs than one visit takes";
+            return Err(CallError::new(Failure::Yielded, "list", self.name.as_str(), why).into());
         }
-        (remembered.stage, remembered.updated_at) = (stage, updated_at);
+        if !attempt.dispatcher.api.has_slack(self.name.owner(), &attempt.budget) {
+            return Ok(());
+        }
+        match self.list_runs(&due.routine, &attempt.budget.with_overdraft(0)).await {
+            Err(gap) if gap.is_postponement() => Ok(()),
+            listed => listed,
+        }
+    }
+
+    /// A list that fails backs off by itself, and the newest runs are still read.
+    async fn sweep(&self) -> Result<(), Gap> {
+        let Some(newest) = &self.newest else { return Ok(()) };
+        let attempt = self.attempt;
+        let is_retry = self.with_runs(|runs| runs.are_lists_failing());
+        let budget = attempt.budget.with_overdraft(CALLS_PER_STEP).without_retries_if(is_retry);
+        while let Some((status, created_by)) = self.with_runs(|runs| runs.next_list()) {
+            let listing = attempt.dispatcher.api.runs(self.name, status, created_by, Some(&budget)).await;
+            log_listing(&format!("{status} runs"), self.name, None, &listing, None);
+            // A filtered list can be stale, so the unfiltered page has the last word on its runs.
+            let older = listing.items.iter().filter(|run| newest.ids().all(|id| id != run.id));
+            self.with_runs(|runs| older.for_each(|run| runs.note_run(run, attempt.now())));
+            let oldest = listing.items.iter().filter_map(|run| parse_time(&run.created_at)).min();
+            match listing.gap {
+                None => self.with_runs(Runs::note_list_end),
+                Some(Gap::Capped) if oldest.is_some() && (created_by.is_none() || oldest < created_by) => {
+                    self.with_runs(|runs| runs.continue_list_from(oldest));
+                }
+                Some(gap) if gap.is_postponement() => return Err(gap),
+                Some(gap) => {
+                    let problem = attempt.describe(&Work::Jobs(self.key), &gap);
+                    self.with_runs(|runs| runs.note_list_failure(&problem, attempt.start.pass));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A run that fails backs off by itself. A second one shows that the trouble is the repository's.
+    async fn list_runs(&self, ids: &[u64], budget: &ScanBudget) -> Result<(), Gap> {
+        let mut has_failed = false;
+        for &id in ids {
+            let is_retry = self.with_runs(|runs| runs.is_failing(id));
+            let retry_budget = is_retry.then(|| budget.with_overdraft(0).without_retries_if(true));
+            let Err(gap) = self.list_run(id, retry_budget.as_ref().unwrap_or(budget)).await else { continue };
+            if gap.is_postponement() {
+                return Err(gap);
+            }
+            let problem = self.attempt.describe(&Work::Jobs(self.key), &gap);
+            self.with_runs(|runs| runs.note_listing_failure(id, &problem, self.attempt.start.pass));
+            if std::mem::replace(&mut has_failed, true) {
+                return Err(gap);
+            }
+        }
+        Ok(())
+    }
+
+    async fn list_run(&self, id: u64, budget: &ScanBudget) -> Result<(), Gap> {
+        let attempt = self.attempt;
+        let listing = attempt.dispatcher.api.jobs_of_run(self.name, id, Some(budget)).await;
+        let is_gone = listing.gap.as_ref().is_some_and(|gap| attempt.is_out_of_sight(self.name, gap));
+        let expected: Vec<_> = self.jobs.iter().copied().filter(|job| job.run_id == id).collect();
+        let state = match listing.gap {
+            None | Some(Gap::Shifted) => self.state_of_run(id, &listing.items, &expected).await?,
+            Some(_) if listing.items.is_empty() => RunState::MayBeLive,
+            Some(_) => self.state_of_run(id, &listing.items, &[]).await?,
+        };
+        let is_on_our_runner =
+            |job: &Sighting| job.runner.as_ref().is_some_and(|name| attempt.dispatcher.namer.owns(name));
+        let unfinished = listing.items.iter().filter(|job| job.state != JobState::Done);
+        let mut open: Vec<_> = unfinished
+            .filter(|job| !state.leaves_behind(job))
+            .map(|job| {
+                let is_watched = job.state == JobState::Queued || is_on_our_runner(job);
+                OpenJob { id: job.id, state: job.state, is_watched }
+            })
+            .collect();
+
+        match attempt.take_in(&Scope::Repo(self.name.clone()), Some(id), listing, expected, state).await {
+            Ok(Intake { recorded, failure: None }) => {
+                open.iter_mut().for_each(|job| job.is_watched &= recorded.contains(&job.id));
+                self.with_runs(|runs| runs.note_listing(id, &open, attempt.now()));
+            }
+            Err(_) if is_gone => self.with_runs(|runs| runs.note_deleted(id, attempt.now())),
+            Ok(Intake { failure: Some(gap), .. }) | Err(gap) => return Err(gap),
+        }
+        Ok(())
+    }
+
+    /// GitHub can leave a job queued in a run that is over. The run is read after its jobs, or a rerun in between
+    /// would make its new jobs seem left behind.
+    async fn state_of_run(&self, id: u64, listed: &[Sighting], expected: &[&Job]) -> Result<RunState, Gap> {
+        let attempt = self.attempt;
+        let is_expected = |id| expected.iter().any(|job| job.id == id);
+        let is_listed = |id| listed.iter().any(|job| job.id == id);
+        let has_new_job =
+            listed.iter().any(|job| attempt.dispatcher.wants_runner(job) && !is_expected(job.id));
+        let has_known_job = listed.iter().any(|job| job.state <= JobState::Queued && is_expected(job.id))
+            || expected.iter().any(|job| job.state <= JobState::Queued && !is_listed(job.id));
+        let is_fresh = self.newest.as_ref().is_some_and(|newest| newest.live.iter().any(|run| run.id == id));
+        // What a filtered list once said is enough for a job that is recorded, and not for recording one.
+        let is_in_doubt = has_new_job || (has_known_job && !self.with_runs(|runs| runs.is_live(id)));
+        if is_fresh || !is_in_doubt {
+            return Ok(RunState::MayBeLive);
+        }
+        let budget = attempt.budget.with_overdraft(CALLS_PER_STEP);
+        match attempt.dispatcher.api.run(self.name, id, Some(&budget)).await {
+            Ok(run) if run.status == "completed" => Ok(RunState::Over),
+            Err(error) if !error.has_status(&[404]) => Err(error.into()),
+            _ => Ok(RunState::MayBeLive),
+        }
     }
 }

@@ -1,107 +1,136 @@
-//! What one scan leaves for the next: the rotation's place, the runs to watch, and the ETags.
+//! What one scan leaves for the next: whose turn it is, the runs to watch, and the ETags.
 //! It lives in the bucket, and losing it costs only calls.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
-use muster_core::job::{Job, JobState};
-use muster_core::repo::Repo;
-use muster_core::time::{Time, minutes, seconds};
+use muster_core::repo::Scope;
+use muster_core::time::{CLOCKS_DIFFER_BY, Time};
 use serde::{Deserialize, Serialize};
 
-use super::rotation::{Depth, Outcome};
+use super::inventory::Inventory;
+use super::rotation::Work;
+use super::turn::{Backoff, Outcome, Pass, Turn};
+use super::unannounced::Unheard;
 use crate::bucket::cache_prefix;
 use crate::dispatcher::Dispatcher;
 use crate::error::{Failure, Result};
 use crate::forge::EtagCache;
 use crate::lock;
 
-/// How long after its last job a repository is looked at on every pass.
-const ACTIVE_FOR: Duration = minutes(12);
-const DISCOVER_EVERY: Duration = seconds(270);
-/// Up to here discovery is one conditional call, and is made on every pass.
-const REPOS_PER_PAGE: usize = 100;
-
+/// Format 1 kept its repositories by name under `repos`. A name may have changed hands since, so that is not read.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Memory {
     pub(super) generation: u64,
-    pub(super) repos: BTreeMap<Repo, RepoMemory>,
-    pub(super) discovered_at: Time,
-    pub(super) discovery_fails: bool,
-    /// Gitea's wide lists that the token may not read, with when to try each again.
-    pub(super) denied: BTreeMap<String, Time>,
-    pub(super) wide_scopes_swept_at: Time,
+    pub(super) passes: u64,
+    /// The latest that the clock has shown.
+    latest: Time,
+    config_digest: String,
+    pub(super) inventory: Inventory,
+    /// By the scope's path.
+    pub(super) wide_scopes: BTreeMap<String, WideScope>,
     /// Repositories that the rotation gets through in a pass, smoothed.
     pub(super) pace: f64,
+    /// Whether the last pass left work undone for want of calls or time.
+    pub(super) ran_short: bool,
+    /// Points that passes have spent beyond their share, which the next ones go without.
+    pub(super) overdrawn: u32,
+    pub(super) unheard: Unheard,
     pub(super) pages: EtagCache,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// An organisation or the instance.
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct RepoMemory {
-    pub active_until: Time,
-    /// When calls run short, the active repository that was looked at longest ago is next.
-    pub glanced_at: Time,
-    /// The rotation's cursor: the repository that was tried longest ago is next.
-    pub tried_at: Time,
-    pub fully_tried_at: Time,
-    pub swept_at: Option<Time>,
-    pub failing: bool,
-    pub newest_run: u64,
-    pub runs: BTreeMap<u64, RunMemory>,
-}
-
-/// A GitHub run that may still produce jobs.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct RunMemory {
-    /// Its status and attempt when a list last showed it.
-    pub stage: (String, u32),
-    pub updated_at: Time,
-    /// Its unfinished jobs when they were last listed.
-    pub open: Vec<u64>,
-    /// When to list them again even if nothing seems to have changed.
-    pub due_at: Time,
+pub(super) struct WideScope {
+    pub jobs: Turn,
+    /// Whether the token was refused the list of jobs when that was last tried.
+    pub is_denied: bool,
+    pub runners: Turn,
 }
 
 impl Memory {
-    pub(super) fn is_discovery_due(&self, now: Time) -> bool {
-        self.repos.len() < REPOS_PER_PAGE || now >= self.discovered_at + DISCOVER_EVERY
-    }
-
-    /// A job that waits days for an approval does not keep its repository active.
-    pub(super) fn note_activity(&mut self, job: &Job, now: Time) {
-        if let Some(repo) = self.repos.get_mut(&job.repo) {
-            let last_active =
-                if matches!(job.state, JobState::Queued | JobState::Running) { now } else { job.since };
-            repo.active_until = repo.active_until.max(last_active + ACTIVE_FOR);
-        }
-    }
-
-    pub(super) fn note_pace(&mut self, rotated: usize) {
-        let rotated = rotated as f64;
-        self.pace = if self.generation == 0 { rotated } else { self.pace + (rotated - self.pace) / 20.0 };
-    }
-}
-
-impl RepoMemory {
-    pub fn active(now: Time) -> Self {
-        Self { active_until: now + ACTIVE_FOR, ..Self::default() }
-    }
-
-    pub fn note_visit(&mut self, depth: Depth, outcome: Outcome, at: Time) {
-        if outcome == Outcome::Postponed {
+    /// If the clock was set back, every remembered time moves with it, so that nothing waits out the step.
+    /// A step forward only makes work due early.
+    pub(super) fn note_time(&mut self, now: Time) {
+        let step = self.latest.since(now);
+        self.latest = now;
+        if step <= CLOCKS_DIFFER_BY {
             return;
         }
-        self.failing = outcome == Outcome::Failed;
-        if depth >= Depth::Common {
-            self.tried_at = at;
-            self.swept_at = if self.failing { self.swept_at } else { Some(at) };
+        let of_scopes = self
+            .wide_scopes
+            .values_mut()
+            .flat_map(|scope| [&mut scope.jobs.tried_at, &mut scope.runners.tried_at]);
+        let times = self.inventory.times_mut().chain(of_scopes).chain(self.unheard.times_mut());
+        for time in times.filter(|time| **time != Time::default()) {
+            *time = *time - step;
         }
-        if depth == Depth::Full {
-            self.fully_tried_at = at;
+    }
+
+    /// Another config may want the jobs that the last one refused.
+    pub(super) fn note_config(&mut self, digest: &str) {
+        if self.config_digest != digest {
+            self.config_digest = digest.into();
+            self.inventory.repos.values_mut().for_each(|repo| repo.runs.reconsider());
         }
+    }
+
+    /// `None` if the work's subject has gone, or the work keeps no turn.
+    pub(super) fn turn(&self, work: &Work) -> Option<&Turn> {
+        match work {
+            Work::Search(source) => self.inventory.sources.get(source).map(|source| &source.turn),
+            Work::LookUp(_) => None,
+            Work::Jobs(key) => self.inventory.repos.get(key).map(|repo| &repo.jobs),
+            Work::Runners(key) => self.inventory.repos.get(key).map(|repo| &repo.runners),
+            Work::WideJobs(scope) => self.wide_scopes.get(&scope.path()).map(|scope| &scope.jobs),
+            Work::WideRunners(scope) => self.wide_scopes.get(&scope.path()).map(|scope| &scope.runners),
+        }
+    }
+
+    pub(super) fn turn_mut(&mut self, work: &Work) -> Option<&mut Turn> {
+        match work {
+            Work::Search(source) => self.inventory.sources.get_mut(source).map(|source| &mut source.turn),
+            Work::LookUp(_) => None,
+            Work::Jobs(key) => self.inventory.repos.get_mut(key).map(|repo| &mut repo.jobs),
+            Work::Runners(key) => self.inventory.repos.get_mut(key).map(|repo| &mut repo.runners),
+            Work::WideJobs(scope) => Some(&mut self.wide_scope(scope).jobs),
+            Work::WideRunners(scope) => Some(&mut self.wide_scope(scope).runners),
+        }
+    }
+
+    pub(super) fn wide_scope(&mut self, scope: &Scope) -> &mut WideScope {
+        self.wide_scopes.entry(scope.path()).or_default()
+    }
+
+    pub(super) fn is_failing(&self, work: &Work) -> bool {
+        self.turn(work).is_some_and(Turn::is_failing)
+    }
+
+    /// When a lasting failure ends, the other failures may have had the same cause, so none waits any longer.
+    pub(super) fn note_outcome(&mut self, work: &Work, outcome: &Outcome, pass: Pass, started_at: Time) {
+        let Some(turn) = self.turn_mut(work) else { return };
+        let recovers =
+            *outcome == Outcome::Complete && turn.backoff.as_ref().is_some_and(Backoff::is_lasting);
+        turn.note(outcome, pass, started_at);
+        if recovers {
+            for repo in self.inventory.repos.values_mut() {
+                let own = repo.jobs.backoff.iter_mut().chain(&mut repo.runners.backoff);
+                own.chain(repo.runs.backoffs_mut()).for_each(Backoff::waive);
+            }
+        }
+    }
+
+    /// Forgets the organisations that have no repository left.
+    pub(super) fn trim_wide_scopes(&mut self) {
+        let owners: BTreeSet<_> = self.inventory.repos.values().map(|repo| repo.name.owner()).collect();
+        let scopes = owners.into_iter().map(|owner| Scope::Org(owner.into())).chain([Scope::Instance]);
+        let paths: BTreeSet<_> = scopes.map(|scope| scope.path()).collect();
+        self.wide_scopes.retain(|path, _| paths.contains(path));
+    }
+
+    pub(super) fn note_pace(&mut self, rotated_per_pass: f64) {
+        self.pace += (rotated_per_pass - self.pace) / if self.pace == 0.0 { 1.0 } else { 20.0 };
     }
 }
 

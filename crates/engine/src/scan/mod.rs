@@ -1,51 +1,65 @@
 //! Finding what the webhooks missed, within the forge's allowance.
+//!
+//! A scan is made of small pieces of work, such as listing an owner's repositories or one repository's jobs. Each
+//! takes its turn, keeps its progress when it is cut short, and backs off by itself when it fails. `rotation` and
+//! `runs` decide what is due, `scheduler` runs it, and `attempt` leads to the calls.
 
+mod attempt;
+mod discovery;
 mod findings;
 mod gitea;
 mod github;
+mod inventory;
+mod live_jobs;
 mod memory;
+mod points;
 mod registrations;
+mod report;
 mod rotation;
+mod runs;
+mod scheduler;
+mod turn;
+mod unannounced;
+mod workers;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::future::join;
-use muster_core::allowance::Allowance;
-use muster_core::config::ForgeKind;
+use muster_core::config::Forge;
 use muster_core::facts::{Stored, key};
-use muster_core::job::{Job, JobState};
 use muster_core::notes::{ScanClaim, ScanReport};
-use muster_core::plan::{Wait, plan};
-use muster_core::repo::{Repo, Scope};
-use muster_core::time::{Time, minutes, seconds};
+use muster_core::time::{CLOCKS_DIFFER_BY, Time, seconds};
 
 use self::findings::Findings;
+use self::inventory::key_of;
+use self::live_jobs::LiveJobs;
 pub(crate) use self::memory::Memory;
-use self::memory::RepoMemory;
-use self::rotation::{Depth, Outcome};
+use self::points::Share;
+use self::turn::Pass;
 use crate::dispatcher::Dispatcher;
 use crate::drive::Nudge;
 use crate::error::Result;
-use crate::forge::{Gap, ScanBudget};
+use crate::forge::ScanBudget;
 use crate::lock;
 
 /// Leaves the next minute's scan a clear start.
 const LONGEST_SCAN: Duration = seconds(45);
-const REPOS_AT_ONCE: usize = 8;
+/// For the last calls to end and the results to be stored.
+const WIND_UP: Duration = seconds(5);
 
 /// One scan of one forge.
 struct Scan<'a> {
     dispatcher: &'a Dispatcher,
     budget: ScanBudget,
     nudge: &'a Nudge,
-    /// The table's live jobs when the scan began.
-    tracked: BTreeMap<Repo, Vec<Job>>,
-    /// Those of them whose end is sure to be noticed without the scan.
-    watched: BTreeSet<u64>,
+    memory: Mutex<Memory>,
     findings: Mutex<Findings>,
+}
+
+/// What all the work of one pass starts from.
+struct Start {
+    pass: Pass,
+    jobs: LiveJobs,
 }
 
 impl Dispatcher {
@@ -55,114 +69,48 @@ impl Dispatcher {
         let until = until.min(started_at + LONGEST_SCAN);
         let Some(claimed) = self.claim_scan(until).await? else { return Ok(None) };
         let mut memory = self.recall(claimed.generation).await?;
-        let (scan, set_aside_until) = self.begin_scan(until, &mut memory, nudge).await?;
-
-        scan.discover(&mut memory).await;
-        let covered = match self.forge().kind {
-            ForgeKind::Gitea => scan.list_wide_scopes(&mut memory).await,
-            ForgeKind::Github => Vec::new(),
-        };
-        // Side by side, so that neither can spend all the calls before the other begins.
-        let sweep = scan.sweep_wide_scopes(&memory);
-        if let (Some(swept_at), ()) = join(sweep, scan.visit_repos(&mut memory, &covered)).await {
-            memory.wide_scopes_swept_at = swept_at;
-        }
-
-        let now = self.now();
-        memory.pages = std::mem::take(&mut *scan.budget.etags());
-        memory.pages.forget_unused(now);
         memory.generation = claimed.generation + 1;
-        let calls = scan.budget.take_spent();
-        let report = lock(&scan.findings).report(&claimed, &mut memory, self.forge(), calls, started_at);
+        memory.note_config(&self.config.digest);
+        let budget = ScanBudget::new(until, std::mem::take(&mut memory.pages));
+        let scan =
+            Scan { dispatcher: self, budget, nudge, memory: memory.into(), findings: Mutex::default() };
+
+        let (passes, last) = scan.make_passes().await?;
+        let unannounced_jobs = scan.count_unannounced().await;
+        // What the scan has learnt is kept even if its points cannot be shared.
+        let settled = scan.settle_points().await;
+        let (memory, report) = scan.conclude(&claimed, passes, &last, started_at);
+        let report = ScanReport { unannounced_jobs, ..report };
         tracing::info!(
             repos = report.repos,
             active = report.active_repos,
-            calls,
+            calls = report.calls,
             incomplete = report.incomplete_listings,
+            found = report.found_jobs,
             unannounced = report.unannounced_jobs,
             bound_seconds = report.bound_seconds,
             "scanned"
         );
         self.remember(memory).await;
-        self.share_scan_points(Some(set_aside_until), calls, now).await?;
+        settled?;
         self.table.put(claimed.version, report.clone()).await?;
         Ok(Some(report))
     }
 
     async fn claim_scan(&self, until: Time) -> Result<Option<Stored<ScanReport>>> {
-        let claim = Some(ScanClaim { holder: fastrand::u64(..1 << 63), until: until + seconds(5) });
+        let claim = Some(ScanClaim { holder: fastrand::u64(..1 << 63), until: until + WIND_UP });
         let claimed = |old: Option<&Stored<ScanReport>>| {
             let report = old.map(|old| old.value.clone()).unwrap_or_default();
-            report
-                .claim
-                .is_none_or(|claim| claim.until <= self.now())
-                .then_some(ScanReport { claim, ..report })
+            let is_held = report.claim.is_some_and(|claim| is_in_force(claim, self.now()));
+            (!is_held).then_some(ScanReport { claim, ..report })
         };
         self.table.update(self.table.get(key::SCAN).await?, claimed).await
     }
+}
 
-    /// Works out the scan's share of this minute's points, and sets them aside so that launches plan around them.
-    async fn begin_scan<'a>(
-        &'a self,
-        until: Time,
-        memory: &mut Memory,
-        nudge: &'a Nudge,
-    ) -> Result<(Scan<'a>, Time)> {
-        let picture = self.picture().await?;
-        let (input, facts) = (picture.input(), picture.facts());
-        let waits = plan(input).waits;
-        let about_to_launch = waits
-            .iter()
-            .filter(|(_, wait)| matches!(wait, Wait::Launching | Wait::Pacing | Wait::RateLimited { .. }))
-            .count() as u32;
-        let passes = minutes(1).div_duration_f64(self.forge().scan_interval()).max(1.0) as u32;
-        let points = self.forge().points_per_minute.map(|per_minute| {
-            facts.allowance.points_for_scan(
-                per_minute,
-                passes,
-                input.ledger.points.recent(input.now),
-                about_to_launch,
-                input.now,
-            )
-        });
-
-        let (mut tracked, mut watched) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
-        for job in facts.jobs.values() {
-            let on_live_runner = job
-                .runner
-                .as_ref()
-                .and_then(|name| facts.runners.get(name))
-                .is_some_and(|runner| runner.holds_place());
-            if job.state == JobState::Queued || (job.state == JobState::Running && on_live_runner) {
-                watched.insert(job.id);
-            }
-            memory.note_activity(job, input.now);
-            if job.state != JobState::Done {
-                tracked.entry(job.repo.clone()).or_default().push(job.value.clone());
-            }
-        }
-        drop(picture);
-
-        if let Some(points) = points {
-            self.share_scan_points(None, points, until).await?;
-        }
-        let budget = ScanBudget::new(until, std::mem::take(&mut memory.pages));
-        budget.refill(points.unwrap_or(u32::MAX), waits.len() as u32);
-        Ok((Scan { dispatcher: self, budget, nudge, tracked, watched, findings: Mutex::default() }, until))
-    }
-
-    async fn share_scan_points(&self, instead_of: Option<Time>, points: u32, at: Time) -> Result<()> {
-        let (now, known) = (self.now(), self.api.allowance_with(&Allowance::default()));
-        let edit = |shared: &mut Allowance| {
-            shared.merge_accounts(&known);
-            shared.scan_points.forget_old(now);
-            instead_of.into_iter().for_each(|set_aside| shared.scan_points.release(set_aside));
-            if self.forge().points_per_minute.is_some() {
-                shared.scan_points.spend(points, at);
-            }
-        };
-        self.table.edit(key::ALLOWANCE, edit).await
-    }
+/// A claim that reaches further ahead than any scan lasts was made before the clock was set back.
+fn is_in_force(claim: ScanClaim, now: Time) -> bool {
+    now < claim.until && claim.until <= now + LONGEST_SCAN + WIND_UP + CLOCKS_DIFFER_BY
 }
 
 impl Scan<'_> {
@@ -170,68 +118,63 @@ impl Scan<'_> {
         self.dispatcher.now()
     }
 
-    /// Follows additions, renames, archiving and removal. Only a complete search removes anything.
-    async fn discover(&self, memory: &mut Memory) {
-        let forge = self.dispatcher.forge();
-        if memory.is_discovery_due(self.now()) {
-            let (found, gaps) = self.dispatcher.api.discover(Some(&self.budget)).await;
-            if gaps.is_empty() {
-                memory.repos.retain(|repo, _| found.contains(repo));
-                memory.discovered_at = self.now();
-            }
-            memory.discovery_fails = gaps.iter().any(|gap| !gap.is_postponement());
-            gaps.iter().for_each(|gap| self.note_gap("discovery", gap));
-            for repo in found {
-                memory.repos.entry(repo).or_default();
-            }
-        }
-        memory.repos.retain(|repo, _| forge.lists(repo));
-        // A job in the table is followed to its end, wherever it is.
-        for repo in self.tracked.keys() {
-            memory.repos.entry(repo.clone()).or_insert_with(|| RepoMemory::active(self.now()));
-        }
+    fn forge(&self) -> &Forge {
+        self.dispatcher.forge()
     }
 
-    /// `covered` are the scopes whose jobs one wide list has already given.
-    async fn visit_repos(&self, memory: &mut Memory, covered: &[(Scope, Outcome)]) {
-        let itinerary = rotation::itinerary(memory, self.dispatcher.forge(), self.now());
-        let visits = itinerary.into_iter().map(|(repo, depth)| {
-            let mut remembered = memory.repos.get(&repo).cloned().unwrap_or_default();
-            async move {
-                if self.budget.left(self.now()) == 0 {
-                    return None;
-                }
-                let started_at = self.now();
-                let scope = Scope::Repo(repo.clone());
-                let outcome = match (
-                    self.dispatcher.forge().kind,
-                    covered.iter().find(|(wide, _)| wide.contains(&repo)),
-                ) {
-                    (_, Some((_, outcome))) => *outcome,
-                    (ForgeKind::Gitea, None) => self.outcome(&scope, self.list_gitea_jobs(&scope).await),
-                    (ForgeKind::Github, None) => {
-                        self.outcome(&scope, self.visit_github_repo(&repo, depth, &mut remembered).await)
-                    }
-                };
-                let swept = depth == Depth::Full && self.sweep_registrations(&scope).await;
-                remembered.note_visit(
-                    if swept { depth } else { depth.min(Depth::Common) },
-                    outcome,
-                    started_at,
-                );
-                Some((repo, remembered, depth > Depth::Newest && outcome != Outcome::Postponed))
-            }
-        });
-        // Collected first, as a stream that holds the closure is not provably `Send`.
-        let visited: Vec<_> =
-            futures::stream::iter(visits.collect::<Vec<_>>()).buffer_unordered(REPOS_AT_ONCE).collect().await;
-        memory.note_pace(visited.iter().flatten().filter(|(_, _, rotated)| *rotated).count());
-        memory.repos.extend(visited.into_iter().flatten().map(|(repo, remembered, _)| (repo, remembered)));
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        lock(&self.memory)
     }
 
-    fn outcome(&self, scope: &Scope, listed: Result<(), Gap>) -> Outcome {
-        let Err(gap) = listed else { return Outcome::Complete };
-        self.note_gap(&scope.to_string(), &gap);
-        if gap.is_postponement() { Outcome::Postponed } else { Outcome::Failed }
+    fn findings(&self) -> MutexGuard<'_, Findings> {
+        lock(&self.findings)
+    }
+
+    /// Reads the table, and gives the budget this pass's share.
+    async fn begin_pass(&self) -> Result<Arc<Start>> {
+        let began_at = self.now();
+        let (start, share) = {
+            let picture = self.dispatcher.picture().await?;
+            let mut memory = self.memory();
+            memory.note_time(began_at);
+            memory.passes += 1;
+            picture.facts().jobs.values().for_each(|job| memory.inventory.note_job(job, began_at));
+            let pass = Pass { number: memory.passes, began_at, interval: self.forge().scan_interval() };
+            (Start { pass, jobs: LiveJobs::new(picture.facts()) }, Share::of(picture.input()))
+        };
+        self.set_aside(share).await?;
+        Ok(Arc::new(start))
+    }
+
+    fn conclude(
+        self,
+        before: &ScanReport,
+        passes: u32,
+        last: &Start,
+        started_at: Time,
+    ) -> (Memory, ScanReport) {
+        let now = self.now();
+        let findings = std::mem::take(&mut *self.findings());
+        let mut memory = std::mem::take(&mut *self.memory());
+        memory.pages = std::mem::take(&mut *self.budget.etags());
+        memory.pages.forget_unused(now);
+        memory.note_time(now);
+        memory.note_pace(findings.rotated as f64 / f64::from(passes));
+        let limits = memory
+            .inventory
+            .trim(|repo| !last.jobs.of(key_of(repo.id, &repo.name), &repo.name).is_empty(), now);
+        memory.trim_wide_scopes();
+
+        let report = report::report(before, &memory, limits, last.pass.interval, started_at.min(now));
+        let report = ScanReport {
+            calls: findings.calls,
+            found_jobs: findings.found_jobs,
+            last_unannounced_at: report
+                .last_scan_at
+                .filter(|_| findings.found_jobs > 0)
+                .or(report.last_unannounced_at),
+            ..report
+        };
+        (memory, report)
     }
 }

@@ -6,12 +6,12 @@ use muster_core::config::ScopeLevel;
 use muster_core::repo::Scope;
 use muster_core::time::Time;
 
-use super::rotation::{FEW, FULL_ROTATION};
-use super::{Memory, Scan};
+use super::Scan;
+use super::attempt::Attempt;
+use super::rotation::Work;
 use crate::dispatcher::Dispatcher;
 use crate::error::Result;
 use crate::forge::{Gap, Registered};
-use crate::lock;
 use crate::record::log_listing;
 
 impl Dispatcher {
@@ -48,36 +48,20 @@ impl Dispatcher {
 }
 
 impl Scan<'_> {
-    /// Gives the time, if a sweep was due and is done.
-    pub(super) fn sweep_wide_scopes(&self, memory: &Memory) -> impl Future<Output = Option<Time>> + use<'_> {
-        let due = memory.repos.len() <= FEW || self.now() >= memory.wide_scopes_swept_at + FULL_ROTATION;
-        let scopes = due.then(|| self.dispatcher.wide_scopes(memory.repos.keys()));
-        async move {
-            let mut all_swept = true;
-            for scope in scopes? {
-                all_swept &= self.sweep_registrations(&scope).await;
-            }
-            all_swept.then(|| self.now())
-        }
+    /// One for each scope at which the pools register runners. A token for an organisation's runners may have no
+    /// right to a repository's.
+    pub(super) fn runner_lists(&self) -> Vec<Work> {
+        let memory = self.memory();
+        let repos = memory.inventory.repos.iter().filter(|(_, repo)| repo.is_listed());
+        let wide = self.dispatcher.wide_scopes(repos.clone().map(|(_, repo)| &repo.name));
+        let narrow =
+            repos.filter(|_| self.dispatcher.registers_at_repos()).map(|(key, _)| Work::Runners(*key));
+        wide.into_iter().map(Work::WideRunners).chain(narrow).collect()
     }
+}
 
-    /// Returns false if some of it had to wait for allowance.
-    pub(super) async fn sweep_registrations(&self, scope: &Scope) -> bool {
-        // A token for organisation runners may have no right to a repository's.
-        if matches!(scope, Scope::Repo(_)) && !self.dispatcher.registers_at_repos() {
-            return true;
-        }
-        let Err(gap) = self.remove_leftovers(scope).await else { return true };
-        if !gap.is_postponement() {
-            tracing::warn!(%scope, %gap, "could not clean up registrations");
-            let mut findings = lock(&self.findings);
-            findings.failed_cleanups += 1;
-            findings.note_problem(&format!("runners of {scope}"), &gap);
-        }
-        !gap.is_postponement()
-    }
-
-    async fn remove_leftovers(&self, scope: &Scope) -> Result<(), Gap> {
+impl Attempt<'_> {
+    pub(super) async fn remove_leftovers(&self, scope: &Scope) -> Result<(), Gap> {
         let (api, budget) = (&self.dispatcher.api, Some(&self.budget));
         let asked_at = self.now();
         let listing = api.runners(scope, budget).await;

@@ -1,19 +1,45 @@
-//! Which repositories a pass visits, and how closely.
+//! What a pass does, and in which order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use muster_core::config::{Forge, ForgeKind};
-use muster_core::repo::Repo;
-use muster_core::time::{Time, minutes};
+use muster_core::repo::{Scope, ScopeId};
+use muster_core::time::{Time, minutes, seconds};
 
-use super::memory::{Memory, RepoMemory};
+use super::inventory::{RepoMemory, SourceMemory};
+use super::memory::Memory;
+use super::turn::{Pass, Turn};
+use crate::forge::{LIVE_RUN_STATUSES, Source};
 
-/// The rotation's aim, where the allowance lets it.
-const ROTATION: Duration = minutes(5);
-pub(super) const FULL_ROTATION: Duration = minutes(30);
+/// The rotation's aim, where the allowance lets it. A stale list can hide a job from one visit, and two visits and
+/// a boot must fit in ten minutes.
+const ROTATION: Duration = minutes(4);
+const FULL_ROTATION: Duration = minutes(30);
+const DISCOVER_EVERY: Duration = minutes(4);
+/// A refusal is paid for, where an unchanged list is free.
+const MIN_INDIRECT_PERIOD: Duration = seconds(30);
+/// A repository that has recovered waits no longer than a quiet one.
+pub(super) const MAX_BACKOFF: Duration = ROTATION;
+/// For the lists that many repositories depend on.
+const MAX_SHARED_BACKOFF: Duration = minutes(1);
+
 /// So few repositories are cheap enough to visit in full on every pass.
-pub(super) const FEW: usize = 10;
+const FEW: usize = 10;
+/// Up to here a source is one conditional call.
+const REPOS_PER_PAGE: usize = 100;
+
+/// The unit that takes turns, fails and backs off by itself.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Work {
+    Search(Source),
+    /// Ask what a repository is called now.
+    LookUp(ScopeId),
+    Jobs(ScopeId),
+    Runners(ScopeId),
+    WideJobs(Scope),
+    WideRunners(Scope),
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Depth {
@@ -21,60 +47,184 @@ pub(super) enum Depth {
     Newest,
     /// Also every queued and in-progress run, which finds reruns of old ones.
     Common,
-    /// Also the rarer live statuses, and the runner list.
+    /// Also the rarer live statuses.
     Full,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Outcome {
-    Complete,
-    Failed,
-    /// Out of allowance or time. It keeps its place in the rotation.
-    Postponed,
-}
-
-/// Active repositories alternate with the rotation, so that neither starves the other when calls run short.
-pub(super) fn itinerary(memory: &Memory, forge: &Forge, now: Time) -> Vec<(Repo, Depth)> {
-    let count = memory.repos.len();
-    let longest_ago = |time: fn(&RepoMemory) -> Time| {
-        let mut repos: Vec<_> = memory.repos.iter().collect();
-        repos.sort_by_key(|(_, remembered)| time(remembered));
-        repos
-    };
-
-    let overdue = memory
-        .repos
-        .values()
-        .filter(|repo| repo.tried_at + ROTATION <= now + forge.scan_interval() / 2)
-        .count();
-    // Gitea has no allowance to spare, and without webhooks the scan is all there is.
-    let period =
-        if forge.kind == ForgeKind::Gitea || !forge.webhooks { forge.scan_interval() } else { ROTATION };
-    let share = (count as f64 * forge.scan_interval().div_duration_f64(period)).ceil() as usize;
-    let mut rotation = longest_ago(|repo| repo.tried_at);
-    rotation.truncate(share.max(overdue).max(FEW));
-
-    // Full visits are spread evenly, so that they keep their share when the pass is cut short.
-    let visits_per_full_one = if count <= FEW { 1 } else { FULL_ROTATION.div_duration_f64(period) as usize };
-    let in_full = rotation
-        .chunks(visits_per_full_one)
-        .filter_map(|group| group.iter().min_by_key(|(_, remembered)| remembered.fully_tried_at));
-    let mut depths: BTreeMap<_, _> = rotation.iter().map(|(repo, _)| (*repo, Depth::Common)).collect();
-    depths.extend(in_full.map(|(repo, _)| (*repo, Depth::Full)));
-
-    let mut active = longest_ago(|repo| repo.glanced_at)
-        .into_iter()
-        .filter(|(_, remembered)| remembered.active_until > now);
-    let mut rotation = rotation.into_iter();
-    let mut itinerary = Vec::new();
-    let mut planned = std::collections::BTreeSet::new();
-    loop {
-        let next = [active.next(), active.next(), rotation.next()];
-        if next.iter().all(Option::is_none) {
-            return itinerary;
-        }
-        for (repo, _) in next.into_iter().flatten().filter(|(repo, _)| planned.insert(*repo)) {
-            itinerary.push((repo.clone(), depths.get(repo).copied().unwrap_or(Depth::Newest)));
+impl Depth {
+    /// How many of [`LIVE_RUN_STATUSES`] are listed.
+    pub fn statuses(self) -> usize {
+        match self {
+            Self::Newest => 0,
+            Self::Common => 2,
+            Self::Full => LIVE_RUN_STATUSES.len(),
         }
     }
+}
+
+#[derive(Clone, Copy)]
+enum Line {
+    Active,
+    Rotation,
+    Runners,
+    Failing,
+}
+
+/// The order in which the lines are served, so that none starves another when calls run short.
+const LINES: [Line; 20] = {
+    use Line::{Active as A, Failing, Rotation as R, Runners};
+    [A, A, R, A, A, R, A, A, R, Runners, A, A, R, A, A, R, A, A, R, Failing]
+};
+
+/// The work that says which repositories there are.
+pub(super) fn discovery(memory: &Memory, pass: Pass) -> Vec<Work> {
+    // It comes before all other work, and could otherwise take the calls of every pass.
+    if memory.ran_short && pass.number.is_multiple_of(2) {
+        return Vec::new();
+    }
+    let inventory = &memory.inventory;
+    let is_cheap = inventory.repos.len() < REPOS_PER_PAGE && inventory.sources.len() <= FEW;
+    let period = match (is_cheap, memory.ran_short) {
+        (true, false) => seconds(0),
+        (true, true) => DISCOVER_EVERY.min(pass.interval * 10),
+        (false, _) => DISCOVER_EVERY,
+    };
+    let is_due = |known: &SourceMemory| {
+        let period = if known.is_indirect { period.max(MIN_INDIRECT_PERIOD) } else { period };
+        known.turn.is_due(pass, period, MAX_SHARED_BACKOFF)
+    };
+    let mut sources: Vec<_> = inventory.sources.iter().filter(|(_, known)| is_due(known)).collect();
+    sources.sort_by_key(|(_, known)| (known.turn.is_failing(), known.turn.tried_at));
+    let doubtful = inventory.repos.iter().filter(|(_, repo)| repo.needs_lookup);
+    let searches = sources.into_iter().map(|(source, _)| Work::Search(source.clone()));
+    searches.chain(doubtful.map(|(key, _)| Work::LookUp(*key))).collect()
+}
+
+/// Gitea's lists of jobs that save calls: the instance's, and the organisations' while that one cannot be read.
+fn wide_lists(memory: &Memory, forge: &Forge) -> Vec<Scope> {
+    if forge.kind == ForgeKind::Github {
+        return Vec::new();
+    }
+    let mut repos_of: BTreeMap<&str, usize> = BTreeMap::new();
+    for repo in memory.inventory.listed() {
+        *repos_of.entry(repo.name.owner()).or_default() += 1;
+    }
+    let instance = (repos_of.len() > 1).then_some(Scope::Instance);
+    if instance.is_some() && is_readable(memory, &Scope::Instance) {
+        return vec![Scope::Instance];
+    }
+    let orgs = repos_of.into_iter().filter(|(_, repos)| *repos > 1);
+    instance.into_iter().chain(orgs.map(|(owner, _)| Scope::Org(owner.into()))).collect()
+}
+
+fn is_readable(memory: &Memory, scope: &Scope) -> bool {
+    memory.wide_scopes.get(&scope.path()).is_none_or(|known| !known.is_denied && !known.jobs.is_failing())
+}
+
+pub(super) fn wide_listings(memory: &Memory, forge: &Forge, pass: Pass) -> Vec<Work> {
+    let is_due = |scope: &Scope| {
+        memory.wide_scopes.get(&scope.path()).is_none_or(|known| {
+            let period = if known.is_denied { FULL_ROTATION } else { seconds(0) };
+            known.jobs.is_due(pass, period, MAX_SHARED_BACKOFF)
+        })
+    };
+    wide_lists(memory, forge).into_iter().filter(is_due).map(Work::WideJobs).collect()
+}
+
+/// The visits to repositories and the clean-ups. `runner_lists` are all the lists of runners that there are.
+pub(super) fn itinerary(
+    memory: &Memory,
+    forge: &Forge,
+    runner_lists: Vec<Work>,
+    pass: Pass,
+) -> VecDeque<(Work, Depth)> {
+    let mut covered = wide_lists(memory, forge);
+    covered.retain(|scope| is_readable(memory, scope));
+    let repos = memory.inventory.repos.iter().map(|(key, repo)| (*key, repo));
+    let (failing, healthy): (Vec<_>, Vec<_>) = repos
+        .filter(|(_, repo)| !covered.iter().any(|scope| scope.contains(&repo.name)))
+        .partition(|(_, repo)| repo.jobs.is_failing());
+    let has_few = memory.inventory.repos.len() <= FEW && !memory.ran_short;
+
+    let rotation = rotation(healthy.clone(), forge, has_few, pass);
+    let depths: BTreeMap<_, _> = rotation.iter().cloned().collect();
+    let is_active = |repo: &RepoMemory| repo.active_until > pass.began_at || repo.jobs.unfinished;
+    let mut active: Vec<_> = healthy.into_iter().filter(|(_, repo)| is_active(repo)).collect();
+    active.sort_by_key(|(_, repo)| repo.jobs.tried_at);
+    let active = active.into_iter().map(|(key, _)| Work::Jobs(key));
+
+    let mut retries: Vec<_> =
+        failing.into_iter().filter(|(_, repo)| repo.jobs.is_due(pass, ROTATION, MAX_BACKOFF)).collect();
+    retries.sort_by_key(|(_, repo)| (!is_active(repo), repo.jobs.tried_at));
+    let (sweeps, failing_sweeps) = sweeps(memory, runner_lists, pass);
+    let retries = retries.into_iter().map(|(key, _)| Work::Jobs(key)).chain(failing_sweeps);
+
+    let lines = [
+        active.map(|work| (work.clone(), depths.get(&work).copied().unwrap_or(Depth::Newest))).collect(),
+        rotation.into(),
+        sweeps.into_iter().map(|work| (work, Depth::Full)).collect(),
+        retries.map(|work| (work, Depth::Common)).collect(),
+    ];
+    interleave(lines, pass)
+}
+
+/// This pass's share of the repositories, or all that are overdue.
+fn rotation(
+    mut repos: Vec<(ScopeId, &RepoMemory)>,
+    forge: &Forge,
+    has_few: bool,
+    pass: Pass,
+) -> Vec<(Work, Depth)> {
+    // Gitea has no allowance to spare, and without webhooks the scan is all there is.
+    let period = if forge.kind == ForgeKind::Gitea || !forge.webhooks { pass.interval } else { ROTATION };
+    let is_overdue = |repo: &RepoMemory| repo.rotated_at + ROTATION <= pass.began_at + pass.interval / 2;
+    let overdue = repos.iter().filter(|(_, repo)| is_overdue(repo)).count();
+    repos.sort_by_key(|(_, repo)| repo.rotated_at);
+    repos.truncate(share(repos.len(), period, pass).max(overdue).max(FEW));
+
+    // Full visits are spread evenly, so that they keep their share when the pass is cut short.
+    let visits_per_full_one = if has_few { 1 } else { FULL_ROTATION.div_duration_f64(period) as usize };
+    let mut visits = Vec::new();
+    for group in repos.chunks(visits_per_full_one) {
+        let in_full = group.iter().min_by_key(|(_, repo)| repo.fully_rotated_at).map(|(key, _)| key);
+        let depth = |key| if Some(key) == in_full { Depth::Full } else { Depth::Common };
+        visits.extend(group.iter().map(|(key, _)| (Work::Jobs(*key), depth(key))));
+    }
+    visits
+}
+
+/// The lists of runners whose turn it is, and the failing ones that are due again.
+fn sweeps(memory: &Memory, lists: Vec<Work>, pass: Pass) -> (Vec<Work>, Vec<Work>) {
+    // A token that may not list runners is refused in every repository, and each refusal is paid for.
+    let longest_backoff = if lists.len() <= FEW { MAX_BACKOFF } else { FULL_ROTATION };
+    let (mut failing, mut healthy): (Vec<_>, Vec<_>) =
+        lists.into_iter().partition(|work| memory.is_failing(work));
+    failing.retain(|work| memory.turn(work).is_some_and(|turn| turn.is_due(pass, ROTATION, longest_backoff)));
+    let tried_at = |work: &Work| memory.turn(work).map_or(Time::default(), |turn| turn.tried_at);
+    failing.sort_by_key(tried_at);
+    healthy.sort_by_key(tried_at);
+
+    let has_few = memory.inventory.repos.len() <= FEW && !memory.ran_short;
+    let turns = if has_few { healthy.len() } else { share(healthy.len(), FULL_ROTATION, pass) };
+    let is_unfinished = |work: &Work| memory.turn(work).is_some_and(|turn: &Turn| turn.unfinished);
+    let due = healthy.into_iter().enumerate().filter(|(place, work)| *place < turns || is_unfinished(work));
+    (due.map(|(_, work)| work).collect(), failing)
+}
+
+/// How many of `count` one pass takes, to get through all of them in `period`.
+fn share(count: usize, period: Duration, pass: Pass) -> usize {
+    (count as f64 * pass.interval.div_duration_f64(period)).ceil() as usize
+}
+
+/// Each pass begins at another place in [`LINES`], since it may have calls for only the first piece of work.
+fn interleave(mut lines: [VecDeque<(Work, Depth)>; 4], pass: Pass) -> VecDeque<(Work, Depth)> {
+    let mut planned = BTreeSet::new();
+    let mut itinerary = VecDeque::new();
+    for line in LINES.iter().cycle().skip(pass.number as usize % LINES.len()) {
+        if lines.iter().all(VecDeque::is_empty) {
+            break;
+        }
+        itinerary.extend(lines[*line as usize].pop_front().filter(|(work, _)| planned.insert(work.clone())));
+    }
+    itinerary
 }

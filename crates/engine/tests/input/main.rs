@@ -1,5 +1,6 @@
 //! What forges and ECS send, including what they should not. The random cases are seeded.
 
+mod client;
 mod deliveries;
 mod pagers;
 mod tasks;

@@ -254,7 +254,7 @@ async fn what_the_functions_report_shows_even_if_this_machine_cannot_reach_the_f
     checks.expect("credentials", "unchecked", &["this machine cannot reach the forge"]);
     checks.expect("permissions", "unchecked", &[]).expect("endpoint", "pass", &[]);
     checks.expect("scan", "fail", &["answered 403"]);
-    checks.expect("deliveries", "warn", &["1 job that no webhook announced", "--rotate-secret"]);
+    checks.expect("deliveries", "warn", &["that no webhook announced", "--rotate-secret"]);
     checks.expect("leftovers", "fail", &["1 offline runner", &ours, "muster prune"]);
 }
 

@@ -183,20 +183,26 @@ fn another_host() -> ForgeServer {
 }
 
 #[tokio::test]
-async fn a_link_or_redirect_to_another_host_is_not_followed() {
+async fn a_link_or_redirect_to_another_host_sends_nothing_there() {
     let elsewhere = another_host();
     let target = format!("{}/api/v3/repos/{REPO}/actions/runs/1/jobs?page=2", elsewhere.url());
     let link = Response::builder().header("link", format!("<{target}>; rel=\"next\""));
     let redirect = Response::builder().status(StatusCode::MOVED_PERMANENTLY).header("location", &target);
-    for reply in [link, redirect] {
+    for (reply, is_link) in [(link, true), (redirect, false)] {
         let world = without_webhooks(Kind::GitHub).start();
         world.push_job();
         let reply = reply.body(r#"{"total_count": 1, "jobs": []}"#.into()).unwrap();
         world.forge.faults().inject("/jobs", 1, Fault::Reply(reply));
         world.scan().await;
 
-        let line = &world.logged("listing incomplete")[0];
-        assert!(line["gap"].as_str().unwrap().contains("check the forge's `url`"), "{line}");
+        if is_link {
+            assert!(
+                world.forge.requests().iter().any(|request| request.path.ends_with("/runs/1/jobs?page=2"))
+            );
+        } else {
+            let line = &world.logged("listing incomplete")[0];
+            assert!(line["gap"].as_str().unwrap().contains("check the forge's `url`"), "{line}");
+        }
         assert!(elsewhere.requests().is_empty());
     }
 }
@@ -234,5 +240,5 @@ async fn a_reply_beyond_the_limit_is_refused_with_its_cause() {
         Network::loopback().send(request.unwrap()).await.map(|reply| reply.body().len())
     };
     assert_eq!(fetch(MAX_REPLY_BYTES).await, Ok(MAX_REPLY_BYTES));
-    assert_eq!(fetch(MAX_REPLY_BYTES + 1).await, Err("the reply is larger than 32 MiB".into()));
+    assert_eq!(fetch(MAX_REPLY_BYTES + 1).await, Err("the reply is larger than 16 MiB".into()));
 }

@@ -2,16 +2,21 @@
 //! `SEED` in the environment plays them with other latencies and boot times.
 
 mod access;
+mod blindness;
 mod breakers;
 mod busy_runners;
 mod capacity;
 mod clocks;
+mod credentials;
 mod discovery;
 mod events;
 mod leftovers;
+mod moves;
 mod replacement;
 mod reports;
 mod scale;
+mod scan_memory;
+mod scan_turns;
 mod scene;
 mod warmth;
 mod withheld;

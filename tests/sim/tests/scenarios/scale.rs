@@ -14,7 +14,7 @@ const API: &str = "https://api.github.com/";
 const A_MONTH: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 /// Muster is an App with GitHub's limits on. Each repository last ran something a month ago, and has been scanned.
-async fn organisation_of(scene: &Scene, repos: usize) {
+pub async fn organisation_of(scene: &Scene, repos: usize) {
     scene.use_app(GITHUB, "acme");
     scene.on_forge(|forge| forge.settings.limits = Some(Limits::per_hour(12_500)));
     for repo in (1..repos).map(|number| format!("acme/repo-{number}")) {
@@ -25,12 +25,12 @@ async fn organisation_of(scene: &Scene, repos: usize) {
     assert_eq!(scene.status().await.scan.repos, repos);
 }
 
-fn finished_run() -> RunSpec {
+pub fn finished_run() -> RunSpec {
     RunSpec::matrix(1, LABELS).first_finished(1)
 }
 
 /// Buries what came before beyond the first page of the repository's runs.
-fn bury(scene: &Scene) {
+pub fn bury(scene: &Scene) {
     (0..120).for_each(|_| drop(scene.start(REPO, finished_run())));
 }
 
@@ -84,7 +84,7 @@ fn a_job_in_a_silent_repository_starts_within_the_stated_bound_and_its_late_webh
         }
         scene.deliver_all(late).await;
         scene.finish(&jobs).await;
-        assert_eq!((scene.tasks().len(), unannounced, refused_calls(scene)), (4, 4, 0));
+        assert_eq!((scene.tasks().len(), unannounced, refused_calls(scene)), (4, 0, 0));
         assert!(scene.tasks().iter().all(|task| task.launched_at <= queued_at + bound));
     });
 }

@@ -10,6 +10,8 @@ use super::Operator;
 
 async fn serve(gitea: &Gitea, pool_keys: &str) -> (Local, Operator) {
     gitea.create_org("acme").await;
+    // A scan that finds no repository at all reports a problem.
+    gitea.create_repo("acme/app-quiet", Visibility::Private).await;
     let mut local = Local::for_gitea(gitea, &["acme/app-*"], pool_keys);
     local.command.args(["--scan-interval", "1h"]);
     local.set_job_time(Duration::from_secs(600));

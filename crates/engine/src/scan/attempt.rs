@@ -1,0 +1,98 @@
+//! One try at one piece of work.
+
+use std::sync::Arc;
+
+use muster_core::config::ForgeKind;
+use muster_core::repo::{Repo, Scope, ScopeId};
+use muster_core::time::Time;
+
+use super::inventory::RepoMemory;
+use super::rotation::{Depth, Work};
+use super::turn::Outcome;
+use super::{Scan, Start};
+use crate::dispatcher::Dispatcher;
+use crate::error::Failure;
+use crate::forge::{Gap, ScanBudget};
+
+/// Each step of work that has begun may make this many calls when the pass has none left. So every turn makes
+/// progress, however short the calls run.
+pub(super) const CALLS_PER_STEP: u32 = 2;
+
+pub(super) struct Attempt<'a> {
+    pub scan: &'a Scan<'a>,
+    pub dispatcher: &'a Dispatcher,
+    pub start: Arc<Start>,
+    pub budget: ScanBudget,
+}
+
+impl<'a> Attempt<'a> {
+    /// Work that failed last time gets one try of each call.
+    pub fn new(scan: &'a Scan<'a>, start: Arc<Start>, is_retry: bool) -> Self {
+        let budget = scan.budget.for_work(!is_retry).with_overdraft(CALLS_PER_STEP);
+        Self { scan, dispatcher: scan.dispatcher, start, budget }
+    }
+
+    pub async fn make(self, work: Work, depth: Depth) -> Outcome {
+        let started_at = self.now();
+        let result = match &work {
+            Work::Search(source) => self.search(source).await,
+            Work::LookUp(key) => self.look_up(*key).await,
+            Work::Jobs(key) => self.visit(*key, depth).await,
+            Work::WideJobs(scope) => self.list_wide_scope(scope).await,
+            Work::Runners(key) => match self.name_of(*key) {
+                Some(name) => self.remove_leftovers(&Scope::Repo(name)).await,
+                None => Ok(()),
+            },
+            Work::WideRunners(scope) => self.remove_leftovers(scope).await,
+        };
+        let outcome = match result {
+            Ok(()) => Outcome::Complete,
+            Err(gap) if !gap.is_postponement() => Outcome::Failed(self.describe(&work, &gap)),
+            Err(_) if !self.budget.has_begun() => Outcome::Postponed,
+            Err(Gap::Failed { error, .. }) if error.failure == Failure::Yielded => Outcome::Unfinished,
+            Err(_) => Outcome::RateLimited,
+        };
+        self.scan.memory().note_outcome(&work, &outcome, self.start.pass, started_at);
+        outcome
+    }
+
+    async fn visit(&self, key: ScopeId, depth: Depth) -> Result<(), Gap> {
+        let Some(name) = self.name_of(key) else { return Ok(()) };
+        match self.scan.forge().kind {
+            ForgeKind::Github => self.visit_github_repo(key, &name, depth).await,
+            ForgeKind::Gitea => self.visit_gitea_repo(key, &name).await,
+        }
+    }
+
+    /// Logs the failure, and returns it as `muster status` shows it.
+    pub fn describe(&self, work: &Work, gap: &Gap) -> String {
+        let name_of = |key| self.name_of(key).map_or_else(|| format!("repository {key}"), String::from);
+        let subject = match work {
+            Work::Search(source) => source.to_string(),
+            Work::LookUp(key) | Work::Jobs(key) => name_of(*key),
+            Work::WideJobs(scope) => scope.to_string(),
+            Work::Runners(key) => format!("runners of {}", name_of(*key)),
+            Work::WideRunners(scope) => format!("runners of {scope}"),
+        };
+        match work {
+            Work::Runners(_) | Work::WideRunners(_) => {
+                tracing::warn!(subject, %gap, "could not clean up registrations")
+            }
+            _ => tracing::warn!(subject, %gap, "scan incomplete"),
+        }
+        format!("{subject}: {gap}")
+    }
+
+    /// `None` if the repository has been forgotten.
+    pub fn with_repo<T>(&self, key: ScopeId, action: impl FnOnce(&mut RepoMemory) -> T) -> Option<T> {
+        self.scan.memory().inventory.repos.get_mut(&key).map(action)
+    }
+
+    pub fn name_of(&self, key: ScopeId) -> Option<Repo> {
+        self.with_repo(key, |repo| repo.name.clone())
+    }
+
+    pub fn now(&self) -> Time {
+        self.dispatcher.now()
+    }
+}

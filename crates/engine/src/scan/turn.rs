@@ -1,0 +1,118 @@
+//! When a piece of work was last tried, how that went, and how long it waits after failures.
+
+use std::time::Duration;
+
+use muster_core::text::bounded;
+use muster_core::time::{Time, doubled};
+use serde::{Deserialize, Serialize};
+
+const MAX_PROBLEM_CHARS: usize = 400;
+
+/// One round through the work that is due.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pass {
+    pub number: u64,
+    pub began_at: Time,
+    /// From one pass to the next.
+    pub interval: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Complete,
+    /// It ran out of calls or time, and goes on from there at its next turn.
+    Unfinished,
+    /// The same because the forge asked for a pause, so its next turn is not in this pass.
+    RateLimited,
+    /// It could not make a single call, so it keeps its place.
+    Postponed,
+    Failed(String),
+}
+
+/// Failures in a row. The back-off is counted in passes, so that no step of the clock can lengthen it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Backoff {
+    pub problem: String,
+    failures: u32,
+    /// `None` if the wait has been waived.
+    failed_in_pass: Option<u64>,
+}
+
+impl Backoff {
+    pub fn after(earlier: Option<&Self>, problem: &str, pass: Pass) -> Self {
+        Self {
+            problem: bounded(problem, MAX_PROBLEM_CHARS),
+            failures: earlier.map_or(1, |earlier| earlier.failures.saturating_add(1)),
+            failed_in_pass: Some(pass.number),
+        }
+    }
+
+    /// The wait is one pass after the first failure, and doubles up to `longest`.
+    pub fn is_over(&self, pass: Pass, longest: Duration) -> bool {
+        let wait = doubled(pass.interval, self.failures.saturating_sub(1), longest);
+        let passes = wait.div_duration_f64(pass.interval).ceil() as u64;
+        self.failed_in_pass.is_none_or(|failed_in| pass.number.abs_diff(failed_in) >= passes)
+    }
+
+    pub fn is_lasting(&self) -> bool {
+        self.failures > 1
+    }
+
+    pub fn waive(&mut self) {
+        self.failed_in_pass = None;
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Turn {
+    /// The work that was tried longest ago is next in its line.
+    pub tried_at: Time,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unfinished: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backoff: Option<Backoff>,
+    /// What failed about one of the jobs last time. It is no reason for the others to wait.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    flaw: Option<String>,
+}
+
+impl Turn {
+    pub fn note(&mut self, outcome: &Outcome, pass: Pass, started_at: Time) {
+        match outcome {
+            Outcome::Postponed => return,
+            // Work that is cut short has not shown that it no longer fails.
+            Outcome::Unfinished | Outcome::RateLimited => {}
+            Outcome::Complete => self.backoff = None,
+            Outcome::Failed(problem) => {
+                self.backoff = Some(Backoff::after(self.backoff.as_ref(), problem, pass));
+            }
+        }
+        self.tried_at = started_at;
+        self.unfinished = matches!(outcome, Outcome::Unfinished | Outcome::RateLimited);
+    }
+
+    pub fn note_flaw(&mut self, problem: Option<&str>) {
+        self.flaw = problem.map(|problem| bounded(problem, MAX_PROBLEM_CHARS));
+    }
+
+    pub fn problem(&self) -> Option<&str> {
+        self.backoff.as_ref().map(|backoff| backoff.problem.as_str()).or(self.flaw.as_deref())
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.backoff.is_some()
+    }
+
+    pub fn was_tried(&self) -> bool {
+        self.tried_at != Time::default()
+    }
+
+    /// Whether it is time for work that is done once in each `period`, and backs off for `longest` at most.
+    pub fn is_due(&self, pass: Pass, period: Duration, longest: Duration) -> bool {
+        match &self.backoff {
+            Some(backoff) => backoff.is_over(pass, longest),
+            None => self.unfinished || self.tried_at + period <= pass.began_at + pass.interval / 2,
+        }
+    }
+}
