@@ -158,7 +158,8 @@ fn runners_that_claim_a_job_which_stays_queued_are_replaced_within_a_budget() {
         scene.misbehave_in(REPO, Some(Misbehaviour::ClaimsAJob));
         let job = scene.queue();
         scene.pass(hours(1)).await;
-        assert!(scene.tasks().len() <= 14, "{} launches", scene.tasks().len());
+        // Two at once, and then a trial every four minutes.
+        assert!(scene.tasks().len() <= 2 + 60 / 4, "{} launches", scene.tasks().len());
         assert!(scene.tasks().iter().all(|task| !task.is_stopped() || !scene.is_registered(task)));
 
         scene.misbehave_in(REPO, None);

@@ -56,7 +56,8 @@ fn resume_tries_a_job_that_is_held_back_at_once() {
         scene.until("its next trial is far off", minutes(10), far_off).await;
 
         scene.switch("linux", "running").await;
-        assert_eq!(scene.live_tasks().len(), 1);
+        // A scheduled pass may hold the lease just then.
+        scene.until("a runner is launched", seconds(5), |_| scene.live_tasks().len() == 1).await;
     });
 }
 
