@@ -140,6 +140,7 @@ pub fn records() -> Vec<Record> {
     let runner = Runner { repo_id: Some(70), skipped_seconds: 9, progress, ..ledger.reservations[0].clone() };
     let end = End::new(NOW, Cause::RepositoryChanged, "");
     let mut holdback = Holdback::default();
+    holdback.extend(NOW, true);
     holdback.record_misses(2, 1, NOW);
     ledger.breakers.push(Breaker::new(
         Step::Connect { pool: "a".into() },
@@ -161,6 +162,7 @@ pub fn records() -> Vec<Record> {
         runner.into(),
         ledger.into(),
         checks.into(),
+        ScanReport { found_jobs: 2, departures: vec!["acme/moved".into()], ..ScanReport::default() }.into(),
         PlannerHealth { failure: Some(PlanFailure { since: NOW, error: "too large".into() }) }.into(),
     ]);
     records
