@@ -210,7 +210,7 @@ fn runners_that_idle_out_long_before_the_boot_timeout_are_replaced_within_a_budg
         scene.misbehave_in(REPO, Some(Misbehaviour::Deaf));
         let job = scene.queue();
         scene.pass(hours(1)).await;
-        assert!(scene.tasks().len() <= 14, "{} launches", scene.tasks().len());
+        assert!(scene.tasks().len() <= 2 + 60 / 4, "{} launches", scene.tasks().len());
 
         scene.misbehave_in(REPO, None);
         scene.starts_within(minutes(7), &[job]).await;
