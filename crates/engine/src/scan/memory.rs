@@ -2,9 +2,10 @@
 //! It lives in the bucket, and losing it costs only calls.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use muster_core::repo::Scope;
-use muster_core::time::{CLOCKS_DIFFER_BY, Time};
+use muster_core::time::{CLOCKS_DIFFER_BY, Time, minutes};
 use serde::{Deserialize, Serialize};
 
 use super::inventory::Inventory;
@@ -16,6 +17,9 @@ use crate::dispatcher::Dispatcher;
 use crate::error::{Failure, Result};
 use crate::forge::EtagCache;
 use crate::lock;
+
+/// So long without a scan shows that the functions, or something that they need, were down.
+const OUTAGE_AFTER: Duration = minutes(5);
 
 /// Format 1 kept its repositories by name under `repos`. A name may have changed hands since, so that is not read.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -51,9 +55,12 @@ pub(super) struct WideScope {
 
 impl Memory {
     /// If the clock was set back, every remembered time moves with it, so that nothing waits out the step.
-    /// A step forward only makes work due early.
+    /// A step forward is taken for an outage, which only makes work due early.
     pub(super) fn note_time(&mut self, now: Time) {
         let step = self.latest.since(now);
+        if self.latest != Time::default() && now.since(self.latest) > OUTAGE_AFTER {
+            self.inventory.repos.values_mut().for_each(|repo| repo.jobs.is_behind = true);
+        }
         self.latest = now;
         if step <= CLOCKS_DIFFER_BY {
             return;
@@ -115,6 +122,7 @@ impl Memory {
         turn.note(outcome, pass, started_at);
         if recovers {
             for repo in self.inventory.repos.values_mut() {
+                repo.jobs.is_behind |= repo.jobs.is_failing();
                 let own = repo.jobs.backoff.iter_mut().chain(&mut repo.runners.backoff);
                 own.chain(repo.runs.backoffs_mut()).for_each(Backoff::waive);
             }

@@ -141,9 +141,11 @@ pub(super) fn itinerary(
     let mut covered = wide_lists(memory, forge);
     covered.retain(|scope| is_readable(memory, scope));
     let repos = memory.inventory.repos.iter().map(|(key, repo)| (*key, repo));
-    let (failing, healthy): (Vec<_>, Vec<_>) = repos
+    let (mut behind, others): (Vec<_>, Vec<_>) = repos
         .filter(|(_, repo)| !covered.iter().any(|scope| scope.contains(&repo.name)))
-        .partition(|(_, repo)| repo.jobs.is_failing());
+        .partition(|(_, repo)| repo.jobs.is_behind);
+    let (failing, healthy): (Vec<_>, Vec<_>) =
+        others.into_iter().partition(|(_, repo)| repo.jobs.is_failing());
     let has_few = memory.inventory.repos.len() <= FEW && !memory.ran_short;
 
     let rotation = rotation(healthy.clone(), forge, has_few, pass);
@@ -159,12 +161,21 @@ pub(super) fn itinerary(
     let (sweeps, failing_sweeps) = sweeps(memory, runner_lists, pass);
     let retries = retries.into_iter().map(|(key, _)| Work::Jobs(key)).chain(failing_sweeps);
 
-    let lines = [
+    let mut lines = [
         active.map(|work| (work.clone(), depths.get(&work).copied().unwrap_or(Depth::Newest))).collect(),
         rotation.into(),
         sweeps.into_iter().map(|work| (work, Depth::Full)).collect(),
         retries.map(|work| (work, Depth::Common)).collect(),
     ];
+    if !behind.is_empty() {
+        // After an outage any repository may have jobs, and one call finds nearly all of them. Until each has had
+        // that call, the rotation has the larger share.
+        behind.sort_by_key(|(_, repo)| (!is_active(repo), repo.jobs.tried_at));
+        let depth = if has_few { Depth::Full } else { Depth::Newest };
+        let rotation: &mut VecDeque<_> = &mut lines[Line::Rotation as usize];
+        behind.into_iter().rev().for_each(|(key, _)| rotation.push_front((Work::Jobs(key), depth)));
+        lines.swap(Line::Active as usize, Line::Rotation as usize);
+    }
     interleave(lines, pass)
 }
 

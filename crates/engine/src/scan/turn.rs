@@ -70,6 +70,9 @@ pub(super) struct Turn {
     pub tried_at: Time,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unfinished: bool,
+    /// An outage has kept it from its turns, so its next comes early.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_behind: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backoff: Option<Backoff>,
     /// What failed about one of the jobs last time. It is no reason for the others to wait.
@@ -89,6 +92,7 @@ impl Turn {
             }
         }
         self.tried_at = started_at;
+        self.is_behind = false;
         self.unfinished = matches!(outcome, Outcome::Unfinished | Outcome::RateLimited);
     }
 

@@ -162,6 +162,7 @@ async fn a_delivery_that_finds_no_lambda_slot_is_lost_and_a_scan_finds_its_job()
 
     world.crash();
     world.aws.faults().clear();
-    world.scan().await;
+    // An instance can still take the lease as it dies, and then only a later scan launches.
+    world.keep_scanning(std::time::Duration::from_secs(1));
     assert_eq!(world.finished().await, Tally::clean(jobs));
 }

@@ -6,7 +6,7 @@ use muster_core::facts::key;
 use muster_core::job::{Job, JobState, LEFT_BEHIND};
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobId, JobSpec, Limits, RunSpec, TOKEN};
-use muster_sim::Mishap;
+use muster_sim::{Mishap, Outage};
 
 use crate::scale::{bury, finished_run, organisation_of};
 use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scene, assert_says, config, on, with_config};
@@ -63,6 +63,26 @@ fn every_job_is_found_and_the_scan_completes_however_few_calls_a_pass_has() {
                 scene.calls("GET https://").len() <= share + 20,
                 "scans keep to two fifths of the points"
             );
+        });
+    }
+}
+
+#[test]
+fn after_an_outage_every_repository_is_read_once_before_the_rotation_goes_on() {
+    for outage in [Outage::Forges, Outage::Lambda] {
+        on(GITHUB, "max_runners = 1", async |scene| {
+            scene.jobs_take(seconds(20));
+            let names = add_repos_with_history(scene, "repo", 300);
+            scene.pass(minutes(10)).await;
+            scene.set(|conditions| _ = conditions.outages.insert(outage));
+            scene.pass(minutes(15)).await;
+            let jobs: Vec<_> = names.iter().step_by(3).map(|name| scene.queue_in(name, LABELS)).collect();
+            scene.pass(seconds(50)).await;
+            scene.set(|conditions| conditions.outages.clear());
+
+            // That takes 500 calls, and a pass has 360.
+            let all_found = |_: &_| jobs.iter().all(|job| record_of(scene, *job).is_some());
+            scene.until("all are found", seconds(170), all_found).await;
         });
     }
 }
