@@ -5,7 +5,7 @@
 # shellcheck disable=SC2329 # Timers and traps call functions by name.
 set -u
 
-RAN=0 IDLE=80 CANNOT_START=81 TOO_OLD=82 NEVER_ONLINE=83 TIME_LIMIT=84 SIGNALLED=85 DIED=86
+RAN=0 IDLE=80 CANNOT_START=81 TOO_OLD=82 NEVER_ONLINE=83 TIME_LIMIT=84 SIGNALLED=85 DIED=86 FORBIDDEN=87
 
 finish() {
   printf 'muster: %s\n' "$2"
@@ -81,6 +81,14 @@ write_hook() {
   case $own_hook in '' | *.sh) ;; *) return 1 ;; esac
   # Running it while it is empty shows whether programs may run from this directory.
   echo '#!/bin/sh' >"$hook" && chmod +x "$hook" && "$hook" 2>/dev/null || return 1
+  # Muster cannot remove the runner of a repository that has moved beyond its credential's reach. The hook waits
+  # to be killed, since after a mere failure the steps with `if: always()` would run.
+  [ -z "${MUSTER_OWNERS-}" ] || cat >>"$hook" <<EOF
+case \$(printf %s "\${GITHUB_REPOSITORY%%/*}" | tr A-Z a-z) in
+  '' | $MUSTER_OWNERS) ;;
+  *) echo forbidden 1<>$dir/events; sleep 60; exit 1 ;;
+esac
+EOF
   echo "echo job 2>/dev/null 1<>$dir/events || true" >>"$hook"
   [ -z "$own_hook" ] || echo "exec '$(command -v bash || command -v sh)' -e $own_hook" >>"$hook"
 }
@@ -339,6 +347,7 @@ supervise() {
       pid) pid=$value ;;
       online) on_online ;;
       job) on_job ;;
+      forbidden) finish $FORBIDDEN "refused a job: its repository now has an owner that is not in \`repos\`" ;;
       unregistered) on_unregistered ;;
       completed) completed=1 ;;
       deprecated) deprecated=1 ;;
@@ -365,6 +374,9 @@ require_seconds MUSTER_JOB_TIMEOUT "${MUSTER_JOB_TIMEOUT-}"
 # A task definition's variables outrank those of a task's own file, so the file uses another name.
 MUSTER_IDLE_TIMEOUT=${MUSTER_SHORT_IDLE_TIMEOUT:-$MUSTER_IDLE_TIMEOUT}
 require_seconds MUSTER_SHORT_IDLE_TIMEOUT "$MUSTER_IDLE_TIMEOUT"
+case ${MUSTER_OWNERS-} in
+  *[!a-z0-9._*\|-]*) finish $CANNOT_START "could not start: MUSTER_OWNERS must be owners' names with | between them" ;;
+esac
 case $kind in
   github) prepare_github ;;
   gitea) prepare_gitea ;;

@@ -98,7 +98,9 @@ impl Breaker {
         }
         if self.holds_back() && runner.serial > self.trials_after {
             let (first, longest) = self.delays();
-            self.until = now + doubled(first, self.rounds, longest);
+            // A boot can take minutes to fail, which would add to the wait of the jobs after a fix.
+            let last_try = if self.step.is_boot() { runner.reserved_at.min(now) } else { now };
+            self.until = (now + doubled(first, self.rounds, longest)).min(last_try + longest);
             self.rounds = self.rounds.saturating_add(1);
             self.trials_after = latest_serial;
         }

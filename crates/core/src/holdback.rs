@@ -14,7 +14,7 @@ use crate::time::{Time, minutes};
 /// The wait before a trial, by the number of runners in a row that were given nothing. A single one may simply
 /// be faulty. The longest wait leaves time for a trial that fails and for the backlog's own boots, within the ten
 /// minutes in which a released job should start.
-const TRIAL_DELAYS: [Duration; 3] = [Duration::ZERO, minutes(2), minutes(4)];
+const TRIAL_DELAYS: [Duration; 3] = [Duration::ZERO, minutes(2), minutes(3)];
 /// The wait before a trial once another job of the repository has ended, which may have freed a concurrency group.
 const DELAY_AFTER_AN_END: Duration = minutes(1);
 /// Each job that a trial starts earns this many more trials, so a backlog that is released clears in a few boots.

@@ -123,6 +123,7 @@ impl Cause {
             84 => Self::TimeLimit,
             85 | 143 => Self::Stopped,
             86 | 137 => Self::Died,
+            87 => Self::RepositoryChanged,
             _ => Self::CouldNotStart,
         }
     }

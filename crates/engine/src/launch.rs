@@ -1,5 +1,6 @@
 //! Turning a reservation into a task. Another function can take over after any step.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use muster_core::facts::{Stored, key};
@@ -59,6 +60,10 @@ impl Dispatcher {
             self.api.register(runner, pool.runner_group_id).await.map_err(registration_failure)?;
         runner.progress.registration = Some(registration.id);
         let mut file = format!("MUSTER_CREDENTIAL={}\n", registration.credential.expose());
+        if runner.scope.repo().is_some() {
+            let owners: BTreeSet<_> = self.forge().owner_patterns().collect();
+            file += &format!("MUSTER_OWNERS={}\n", Vec::from_iter(owners).join("|"));
+        }
         if runner.limits.idle() < pool.limits().idle() {
             file += &format!("MUSTER_SHORT_IDLE_TIMEOUT={}\n", runner.limits.idle().as_secs());
         }

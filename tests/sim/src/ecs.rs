@@ -57,6 +57,8 @@ pub struct SimTask {
     pub(crate) start_heard: bool,
     /// It misbehaves, or the table has lost it, so that Muster has reason not to count on it.
     pub(crate) is_doubtful: bool,
+    /// The start script ended it before the first step of the job that it took.
+    pub refused_its_job: bool,
     pub(crate) bell: Arc<Notify>,
     visible_at: Time,
 }
@@ -208,6 +210,7 @@ impl State {
             reserved_at: now - self.engine_clock.now().since(runner.reserved_at),
             start_heard: false,
             is_doubtful: false,
+            refused_its_job: false,
             bell: Arc::default(),
             visible_at: now + between(&(Duration::ZERO..self.conditions.tasks_invisible_for)),
         };

@@ -71,6 +71,7 @@ enum Ending {
 struct Environment {
     credential: Option<Credential>,
     short_idle_timeout: Option<Duration>,
+    owners: Option<String>,
 }
 
 struct Life {
@@ -124,8 +125,11 @@ impl Life {
     /// An error is an end that came from outside or too early.
     async fn run(&self) -> Result<Ending, Ending> {
         let environment = self.boot().await?;
-        let registration = self.connect(environment.credential).await?;
-        let job = self.wait_for_job(registration, environment.short_idle_timeout).await?;
+        let registration = self.connect(environment.credential.as_ref()).await?;
+        let job = self.wait_for_job(registration, &environment).await?;
+        if self.world.state().cluster.task(self.id).refused_its_job {
+            return Ok(Ending::Exit(87));
+        }
         self.work(registration, job).await
     }
 
@@ -176,7 +180,7 @@ impl Life {
         Ok(environment)
     }
 
-    async fn connect(&self, credential: Option<Credential>) -> Result<RunnerId, Ending> {
+    async fn connect(&self, credential: Option<&Credential>) -> Result<RunnerId, Ending> {
         self.sleep(CONNECTING).await?;
         match self.misbehaviour {
             Misbehaviour::TooOld => Err(Ending::Exit(82))?,
@@ -189,18 +193,15 @@ impl Life {
         }
         let mut state = self.world.state();
         let site = &mut state.sites[self.site];
-        let connected = credential.and_then(|credential| site.forge.connect(&credential).ok());
+        let connected = credential.and_then(|credential| site.forge.connect(credential).ok());
         let registration = connected.ok_or(Ending::Exit(81))?;
         site.connected.insert(registration, self.id);
         state.cluster.task(self.id).registration = Some(registration);
         if self.misbehaviour == Misbehaviour::DiesIdle { Err(Ending::Exit(137)) } else { Ok(registration) }
     }
 
-    async fn wait_for_job(
-        &self,
-        registration: RunnerId,
-        short_idle_timeout: Option<Duration>,
-    ) -> Result<JobId, Ending> {
+    async fn wait_for_job(&self, registration: RunnerId, environment: &Environment) -> Result<JobId, Ending> {
+        let short_idle_timeout = environment.short_idle_timeout;
         // GitHub's runner holds a request open; Gitea's asks every two seconds.
         let (patience, reaction) = match self.kind {
             Kind::GitHub => (short_idle_timeout.unwrap_or(self.limits.idle_backstop()), 200..1000),
@@ -215,7 +216,7 @@ impl Life {
             self.kind == Kind::GitHub && self.misbehaviour != Misbehaviour::IgnoresDeregistration;
         let deadline = self.world.now() + patience;
         loop {
-            match self.fetch(registration) {
+            match self.fetch(registration, environment) {
                 Ok(Some(job)) => return Ok(job),
                 Err(Gone) if exits_when_gone => return Err(Ending::Exit(80)),
                 _ if self.world.now() >= deadline => return Err(Ending::Exit(80)),
@@ -226,14 +227,20 @@ impl Life {
         }
     }
 
-    fn fetch(&self, registration: RunnerId) -> Result<Option<JobId>, Gone> {
+    fn fetch(&self, registration: RunnerId, environment: &Environment) -> Result<Option<JobId>, Gone> {
         let (mut state, now) = (self.world.state(), self.world.now());
         let forge = &mut state.sites[self.site].forge;
         let job = match self.misbehaviour {
             Misbehaviour::Deaf => forge.runner(registration).map(|_| None).ok_or(Gone)?,
             _ => forge.fetch(registration, now.timestamp())?,
         };
+        // An older Gitea runner has no job-started hook.
+        let is_refused = self.kind == Kind::GitHub
+            && job
+                .and_then(|job| forge.job(job))
+                .is_some_and(|job| environment.refuses(&forge.repo(job.repo).full_name));
         let task = state.cluster.task(self.id);
+        task.refused_its_job = is_refused;
         (task.job, task.job_started_at) = (job, job.map(|_| now));
         state.pump(self.site);
         Ok(job)
@@ -319,7 +326,15 @@ impl Environment {
             short_idle_timeout: variable("MUSTER_SHORT_IDLE_TIMEOUT")
                 .and_then(|count| count.parse().ok())
                 .map(seconds),
+            owners: variable("MUSTER_OWNERS").map(String::from),
         }
+    }
+
+    /// No preset has a wildcard in an owner's name, so one that a scenario gives simply lets every job through.
+    fn refuses(&self, repo: &str) -> bool {
+        let repo = repo.to_ascii_lowercase();
+        let matches = |owner: &str| owner.contains('*') || repo.starts_with(&format!("{owner}/"));
+        self.owners.as_ref().is_some_and(|owners| !owners.split('|').any(matches))
     }
 }
 

@@ -228,7 +228,7 @@ fn the_release_of_a_job_that_is_held_back_outlasts_the_record_of_the_job_that_re
     runners.iter().for_each(|runner| desk.boot(runner));
     desk.wait(minutes(5));
     runners.iter().for_each(|runner| desk.end(runner, Cause::Idle));
-    let retry_at = Some(desk.now + minutes(4));
+    let retry_at = Some(desk.now + minutes(3));
     assert_eq!(desk.plan().wait_of(1), Some(&Wait::Withheld { unservable: true, retry_at }));
     desk.wait(seconds(1));
     desk.write(job(5, "acme/a", &["ecs"], JobState::Done, desk.now));

@@ -9,6 +9,7 @@ use muster_e2e::world::{LABEL, REPO, Tally, World};
 use muster_sandbox::aws::host::{self, ProcessHost, TaskHost};
 use muster_sandbox::forge::{Conclusion, JobId, JobSpec, JobState, RunId, RunSpec};
 use tempfile::TempDir;
+use tokio::sync::watch;
 
 const VARIABLE: &str = "marker-value-of-a-variable";
 /// Leaves a daemon behind, says that it has begun, and would go on for longer than any test.
@@ -27,6 +28,15 @@ struct Trial {
 impl Trial {
     /// `pool` gives more lines for the pool's section, given the directory `$OUT`.
     fn start(pool: impl FnOnce(&Path) -> String, steps: &[&str]) -> Self {
+        Self::start_after(watch::channel(true).1, pool, steps)
+    }
+
+    /// The task boots until `booted` is true.
+    fn start_after(
+        booted: watch::Receiver<bool>,
+        pool: impl FnOnce(&Path) -> String,
+        steps: &[&str],
+    ) -> Self {
         let (directory, proxy) = (tempfile::tempdir().unwrap(), Proxy::start());
         let path = |name| directory.path().join(name).display().to_string();
         ["out", "tmp"].into_iter().for_each(|name| fs::create_dir(path(name)).unwrap());
@@ -42,8 +52,11 @@ impl Trial {
             for (name, value) in &image {
                 container.environment.entry((*name).into()).or_insert_with(|| value.clone());
             }
-            let processes = processes.clone();
-            async move { processes.run(container).await }
+            let (processes, mut booted) = (processes.clone(), booted.clone());
+            async move {
+                booted.wait_for(|booted| *booted).await.unwrap();
+                processes.run(container).await
+            }
         });
         let pool = pool(&directory.path().join("out"));
         let world = World::github().built_functions().pool(&pool).host(in_image).start();
@@ -165,4 +178,19 @@ async fn a_killed_worker_is_a_runner_that_died() {
     let trial = Trial::start(|_| String::new(), &["kill -KILL $PPID"]);
     let log = trial.ends_privately(Conclusion::Failure, 86).await;
     assert!(log.ends_with("muster: the runner's worker died during its job, with status 137\n"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_step_runs_if_the_repository_moves_to_an_unlisted_owner_after_the_launch() {
+    let (boot, booted) = watch::channel(false);
+    let trial = Trial::start_after(booted, |_| String::new(), &["touch $OUT/first"]);
+    trial.world.until("the task is launched", |world| world.tasks().len() == 1).await;
+    trial.world.forge.with(|forge, _| forge.transfer_repo(REPO, "rival"));
+    boot.send(true).unwrap();
+
+    trial.world.until("the task has ended", |world| world.tasks()[0].exit_code.is_some()).await;
+    trial.world.until("its processes have ended", |_| !trial.has_processes()).await;
+    assert_eq!(trial.world.tasks()[0].exit_code, Some(87));
+    assert!(trial.task_log().contains("muster: refused a job"));
+    assert!(!trial.output("first").exists());
 }

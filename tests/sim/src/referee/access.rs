@@ -113,8 +113,14 @@ impl State {
         else {
             return;
         };
-        if !pool.bans.contains_key(&job.repo) {
-            return;
+        match (pool.bans.contains_key(&job.repo), task.refused_its_job) {
+            (true, false) => {}
+            (false, true) => {
+                let what =
+                    format!("job {} on {}: refused, although its pool allows it", job.id, task.runner.name);
+                return self.breach(Promise::Killed, what);
+            }
+            (true, true) | (false, false) => return,
         }
         // A wide scope is unsafe from the moment that the first forbidden repository appears in it.
         let in_scope = pool.bans.iter().filter(|(repo, _)| forge.repo(**repo).scopes().contains(&scope));

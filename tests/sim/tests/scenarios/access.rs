@@ -181,3 +181,17 @@ fn a_registration_whose_id_has_passed_to_another_runner_is_not_deleted() {
         assert!(scene.on_forge(|forge| forge.runner(theirs).is_some()) && !scene.is_registered(&spare));
     });
 }
+
+#[test]
+fn an_idle_runner_that_moves_beyond_the_apps_reach_with_its_repository_runs_no_job_there() {
+    on(GITHUB, "", async |scene| {
+        scene.use_app(GITHUB, "acme");
+        scene.spare_runner().await;
+        scene.on_forge(|forge| forge.transfer_repo(REPO, "rival"));
+        scene.pass(minutes(4)).await;
+        let job = scene.queue_in("rival/widgets", LABELS);
+
+        scene.starts_within(seconds(5), &[job]).await;
+        assert!(scene.task_of(job).refused_its_job);
+    });
+}

@@ -158,8 +158,8 @@ fn runners_that_claim_a_job_which_stays_queued_are_replaced_within_a_budget() {
         scene.misbehave_in(REPO, Some(Misbehaviour::ClaimsAJob));
         let job = scene.queue();
         scene.pass(hours(1)).await;
-        // Two at once, and then a trial every four minutes.
-        assert!(scene.tasks().len() <= 2 + 60 / 4, "{} launches", scene.tasks().len());
+        // Two at once, and then a trial every three minutes.
+        assert!(scene.tasks().len() <= 2 + 60 / 3, "{} launches", scene.tasks().len());
         assert!(scene.tasks().iter().all(|task| !task.is_stopped() || !scene.is_registered(task)));
 
         scene.misbehave_in(REPO, None);
@@ -210,7 +210,7 @@ fn runners_that_idle_out_long_before_the_boot_timeout_are_replaced_within_a_budg
         scene.misbehave_in(REPO, Some(Misbehaviour::Deaf));
         let job = scene.queue();
         scene.pass(hours(1)).await;
-        assert!(scene.tasks().len() <= 2 + 60 / 4, "{} launches", scene.tasks().len());
+        assert!(scene.tasks().len() <= 2 + 60 / 3, "{} launches", scene.tasks().len());
 
         scene.misbehave_in(REPO, None);
         scene.starts_within(minutes(7), &[job]).await;

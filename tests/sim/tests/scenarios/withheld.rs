@@ -9,8 +9,8 @@ use muster_sim::Misbehaviour;
 
 use crate::scene::{GITHUB, LABELS, ONE_BOOT, ONE_STOP, OTHER_REPO, REPO, Scene, assert_says, on, on_both};
 
-/// Each trial boots and idles for a minute or more, and the next comes four minutes later.
-const TRIALS_PER_HOUR: usize = 12;
+/// Each trial boots and idles for a minute or more, and the next comes three minutes later.
+const TRIALS_PER_HOUR: usize = 15;
 
 fn withhold(scene: &Scene, count: usize) -> Vec<JobId> {
     scene.start(REPO, RunSpec::new((0..count).map(|_| JobSpec::new("build", LABELS).withheld())))
