@@ -2,9 +2,8 @@
 
 use futures::future::{join, join_all};
 use muster_core::facts::key;
-use muster_core::ledger::Ledger;
 use muster_core::notes::{ScanReport, Switches};
-use muster_core::plan::{PoolTally, tally};
+use muster_core::plan::{Input, PoolTally, tally};
 use muster_core::time::{Time, minutes};
 
 use crate::Engine;
@@ -58,19 +57,18 @@ impl Engine {
 
 impl Dispatcher {
     async fn patrol(&self, scans_before: Time, until: Time, nudge: &Nudge) -> Result<Metrics> {
-        if self.is_drained().await? {
+        let picture = self.picture().await?;
+        let (is_drained, is_new) = (is_drained(picture.input()), picture.ledger.serial == 0);
+        drop(picture);
+        if is_drained {
             self.empty_bucket().await?;
             if !self.sweep_tasks().await? {
                 return Ok(Metrics::default());
             }
         }
+        let (sweep, scan) = (self.sweep(nudge), self.scan_repeatedly(scans_before, until, nudge));
         // A table that starts afresh may have lost runners, which must count before the scan finds their jobs.
-        // If this fails, the sweep below reports it.
-        if self.table.get_or_default::<Ledger>(key::LEDGER).await?.serial == 0 {
-            self.sweep_tasks().await.ok();
-        }
-        let (failed_sweeps, found) =
-            join(self.sweep(nudge), self.scan_repeatedly(scans_before, until, nudge)).await;
+        let (failed_sweeps, found) = if is_new { (sweep.await, scan.await) } else { join(sweep, scan).await };
         Ok(self
             .health()
             .await?
@@ -78,12 +76,8 @@ impl Dispatcher {
             .and(Metrics { failed_cleanups: failed_sweeps, ..Metrics::default() }))
     }
 
-    /// Whether everything is switched off and nothing is left running.
     pub async fn is_drained(&self) -> Result<bool> {
-        let picture = self.picture().await?;
-
-        Ok(picture.facts().switches.draining.contains(Switches::ALL)
-            && tally(picture.input()).values().all(PoolTally::is_empty))
+        Ok(is_drained(self.picture().await?.input()))
     }
 
     /// Returns how many of the sweeps failed.
@@ -146,4 +140,9 @@ impl Dispatcher {
             ..Metrics::default()
         })
     }
+}
+
+/// Whether everything is switched off and nothing is left running.
+fn is_drained(input: Input<'_>) -> bool {
+    input.facts.switches.draining.contains(Switches::ALL) && tally(input).values().all(PoolTally::is_empty)
 }

@@ -6,7 +6,8 @@ use muster_sandbox::forge::{JobState, RunSpec};
 use muster_sim::{Misbehaviour, Mishap, Outage};
 
 use crate::scene::{
-    GITEA, GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, Scene, assert_says, config, on, on_both, with_config,
+    GITEA, GITHUB, LABELS, ONE_BOOT, ONE_STOP, OTHER_REPO, REPO, Scene, assert_says, config, on, on_both,
+    with_config,
 };
 
 /// A task costs 1 an hour, and the world begins two hours before midnight.
@@ -77,7 +78,7 @@ fn a_task_that_spot_takes_back_while_it_boots_is_replaced() {
         scene.misbehave(3, Misbehaviour::InterruptedAfter(seconds(10)));
         let jobs = scene.queue_many(3);
 
-        scene.starts_within(seconds(35) + ONE_BOOT, &jobs).await;
+        scene.starts_within(seconds(10) + ONE_STOP + ONE_BOOT, &jobs).await;
         scene.finish(&jobs).await;
         assert_eq!(scene.tasks().len(), 6);
     });
