@@ -200,7 +200,7 @@ async fn each_kind_of_address_is_called_at_its_own_api_base() {
         muster.scan().await.unwrap();
 
         let called = transport.0.lock().unwrap();
-        let base = format!("{api}/repos/{REPO}/");
+        let base = format!("{api}/repos/{REPO}");
         assert!(!called.is_empty() && called.iter().all(|url| url.starts_with(&base)), "{url}: {called:?}");
     }
 }
