@@ -109,7 +109,7 @@ impl ScanBudget {
     /// Pays for a call on `account`, if the scan may make it.
     pub(super) fn take(&self, points: u32, account: &Account, now: Time) -> bool {
         let affordable = self.left(now) >= points && account.lets_scan(self.queued_jobs(), now);
-        let overdraw = || self.overdraft.fetch_update(Relaxed, Relaxed, |calls| calls.checked_sub(1)).is_ok();
+        let overdraw = || self.overdraft.try_update(Relaxed, Relaxed, |calls| calls.checked_sub(1)).is_ok();
         let allowed = affordable || (self.has_begun() && now < self.until() && overdraw());
         if allowed {
             self.shared.spent.fetch_add(points, Relaxed);

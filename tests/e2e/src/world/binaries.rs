@@ -30,11 +30,10 @@ fn beside_the_test(name: &str) -> PathBuf {
     fresh(&program, &program.with_extension("d"), BUILD)
 }
 
-/// Such as `target/debug`.
+/// Such as `target/debug`. Cargo keeps a test under `build` in there.
 fn profile() -> PathBuf {
     let test = env::current_exe().unwrap();
-    let is_profile = |directory: &&Path| !directory.ends_with("deps") && !directory.ends_with("examples");
-    test.ancestors().skip(1).find(is_profile).unwrap().into()
+    test.ancestors().find(|directory| directory.ends_with("build")).and_then(Path::parent).unwrap().into()
 }
 
 fn fresh(program: &Path, dep_info: &Path, command: &str) -> PathBuf {
