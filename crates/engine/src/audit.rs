@@ -57,9 +57,29 @@ impl Dispatcher {
 
     /// Records what has become of the run's jobs. Returns whether any is still queued.
     async fn audit_run(&self, run: &RunJobs, asked_at: Time) -> Result<bool> {
+        let seen = self.reread_run(run, asked_at).await?;
+        let has_queued_jobs = !still_queued(run, &seen).is_empty();
+        let may_be_over = self.forge().kind.capabilities().leaves_jobs_behind
+            && has_queued_jobs
+            && seen.iter().all(|job| job.state != JobState::Running);
+        if !may_be_over || self.api.run(&run.repo, run.run_id, None).await?.status != "completed" {
+            return Ok(has_queued_jobs);
+        }
+        // The jobs may have run since they were read. Only one that is queued after the run's end was left behind.
+        let seen = self.reread_run(run, self.now()).await?;
+        let asked_at = self.now();
+        for job in still_queued(run, &seen) {
+            let known = self.known_job(job.id).await;
+            self.record_answer(known, job.as_left_behind(), &job.repo_info(), asked_at).await?;
+        }
+        Ok(false)
+    }
+
+    /// Reads and records the run's jobs, and returns what the API said.
+    async fn reread_run(&self, run: &RunJobs, asked_at: Time) -> Result<Vec<Sighting>> {
         let mut seen: Vec<Sighting> = Vec::new();
-        let repo = run.queued[0].repo_info();
         if run.queued.len() > 1 {
+            let repo = run.queued[0].repo_info();
             let listing = self.api.jobs_of_run(&run.repo, run.run_id, None).await;
             let wanting = listing.items.iter().filter(|job| self.wants_runner(job)).count();
             log_listing("jobs", &run.repo, Some(run.run_id), &listing, Some(wanting));
@@ -78,21 +98,11 @@ impl Dispatcher {
         for job in run.queued.iter().filter(|job| !listed.contains(&job.id)) {
             seen.extend(self.reread_job(job).await?);
         }
-
-        let is_queued =
-            |job: &&Job| seen.iter().any(|seen| seen.id == job.id && seen.state == JobState::Queued);
-        let queued: Vec<_> = run.queued.iter().filter(is_queued).collect();
-        let may_be_over = self.forge().kind.capabilities().leaves_jobs_behind
-            && !queued.is_empty()
-            && seen.iter().all(|job| job.state != JobState::Running);
-        if may_be_over && self.api.run(&run.repo, run.run_id, None).await?.status == "completed" {
-            let asked_at = self.now();
-            for job in queued {
-                self.record_answer(self.known_job(job.id).await, job.as_left_behind(), &repo, asked_at)
-                    .await?;
-            }
-            return Ok(false);
-        }
-        Ok(!queued.is_empty())
+        Ok(seen)
     }
+}
+
+fn still_queued<'a>(run: &'a RunJobs, seen: &[Sighting]) -> Vec<&'a Job> {
+    let is_queued = |job: &&Job| seen.iter().any(|seen| seen.id == job.id && seen.state == JobState::Queued);
+    run.queued.iter().filter(is_queued).collect()
 }

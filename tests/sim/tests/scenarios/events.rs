@@ -76,7 +76,7 @@ fn a_gitea_job_that_is_rerun_under_its_id_runs_again() {
             assert_eq!(scene.rerun(scene.run_of(job)), [job]);
             scene.starts_within(if announced { ONE_BOOT } else { minutes(1) + ONE_BOOT }, &[job]).await;
             scene.finish(&[job]).await;
-            assert_eq!(scene.jobs_of_tasks(), [Some(job).filter(|_| !cancelled), Some(job)]);
+            assert_eq!(scene.jobs_of_tasks(), [(!cancelled).then_some(job), Some(job)]);
         });
     }
 }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use muster_core::facts::key;
+use muster_core::job::Job;
 use muster_core::plan::Wait;
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobId, JobSpec, JobState, RunSpec};
-use muster_sim::Misbehaviour;
+use muster_sim::{Misbehaviour, Mishap};
 
 use crate::scene::{GITHUB, LABELS, ONE_BOOT, ONE_STOP, OTHER_REPO, REPO, Scene, assert_says, on, on_both};
 
@@ -196,5 +198,23 @@ fn a_released_backlog_of_one_job_runs_triples_its_runners_with_each_boot() {
 
         scene.starts_within(minutes(7), &jobs[..1]).await;
         scene.starts_within(ONE_BOOT * 2, &jobs).await;
+    });
+}
+
+#[test]
+fn a_job_that_ends_while_its_run_is_being_read_is_not_taken_for_one_that_was_left_behind() {
+    on(GITHUB, "", async |scene| {
+        scene.stop_schedule();
+        scene.misbehave(1, Misbehaviour::Deaf);
+        scene.inject("/actions/jobs/", 1, Mishap::Stall(seconds(4)));
+        let job = scene.queue();
+        scene.until("the job is being read", minutes(2), |_| !scene.calls("/actions/jobs/").is_empty()).await;
+        scene.pass(seconds(1)).await;
+        scene.lose_webhooks(true);
+        scene.cancel(job);
+
+        scene.pass(seconds(10)).await;
+        let record = scene.record::<Job>(GITHUB, &key::job(job)).unwrap();
+        assert_eq!(record.conclusion.as_deref(), Some("cancelled"));
     });
 }
