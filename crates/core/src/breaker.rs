@@ -71,6 +71,9 @@ pub struct Breaker {
     /// Runners with a later serial are trials. Earlier ones were under way together, so all their failures
     /// lengthen the wait only once.
     pub trials_after: u64,
+    /// Another scope has recovered from the same failure, so the next trial need not wait for its turn.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skips_turn: bool,
 }
 
 impl Breaker {
@@ -85,6 +88,7 @@ impl Breaker {
             until: Time(0),
             first: runner.serial,
             trials_after: 0,
+            skips_turn: false,
         }
     }
 
@@ -103,6 +107,7 @@ impl Breaker {
             self.until = (now + doubled(first, self.rounds, longest)).min(last_try + longest);
             self.rounds = self.rounds.saturating_add(1);
             self.trials_after = latest_serial;
+            self.skips_turn = false;
         }
     }
 
@@ -132,7 +137,7 @@ impl Breaker {
     /// Whether its trials take turns with those of the other scopes that fail at the same step.
     pub fn shares_trials(&self) -> bool {
         let refused = self.failures > 0 && self.last.cause == Cause::RegistrationRefused;
-        self.scope.is_some() && (self.is_open() || refused)
+        self.scope.is_some() && !self.skips_turn && (self.is_open() || refused)
     }
 
     /// The first and the longest wait before a trial.

@@ -91,6 +91,7 @@ impl From<Brake> for Breaker {
             until: old.until,
             first: old.first_serial,
             trials_after: old.probes_after,
+            skips_turn: false,
         }
     }
 }

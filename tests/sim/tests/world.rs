@@ -166,9 +166,9 @@ fn the_referee_sees_a_forbidden_job_start_on_a_runner_that_was_left_up() {
             world.forge("github", |forge, now| forge.cancel(run, now));
             world.pass(minutes(1)).await;
             world.inject("dynamodb:", usize::MAX, Mishap::Fail);
-            world.forge("github", |forge, _| forge.transfer_repo(REPO, "rival"));
+            world.forge("github", |forge, _| forge.set_private(REPO, false));
             world.pass(after).await;
-            let (_, jobs) = world.push("github", "rival/widgets", RunSpec::matrix(1, &["fargate"]));
+            let (_, jobs) = world.push("github", REPO, RunSpec::matrix(1, &["fargate"]));
             world.pass(seconds(5)).await;
 
             assert_eq!(world.tasks()[0].job, Some(jobs[0]));

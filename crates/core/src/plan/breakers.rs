@@ -118,9 +118,15 @@ pub(super) fn close_recovered(fleet: &Fleet<'_>, queue: &Queue<'_>, ledger: &mut
             passed < TRIALS_TO_CLOSE && (breaker.failures > 0 || now < breaker.last.at + minutes(1))
         }
     });
-    // Scopes that fail alike often share a cause, such as a token or a firewall, so none waits for its own trial.
-    ledger.breakers.retain(|breaker| {
-        !breaker.shares_trials() || !recovered.contains(&(breaker.step.clone(), breaker.last.cause))
+    // Scopes that fail alike often share a cause, such as a token or a firewall, so none waits any longer.
+    ledger.breakers.retain_mut(|breaker| {
+        if !breaker.shares_trials() || !recovered.contains(&(breaker.step.clone(), breaker.last.cause)) {
+            return true;
+        }
+        // The cause may also be the scope's own. A refused registration costs little, but a boot is paid for, so
+        // that breaker stays and lets only one through.
+        (breaker.until, breaker.skips_turn) = (now, true);
+        breaker.step.is_boot()
     });
 }
 

@@ -142,12 +142,8 @@ pub fn records() -> Vec<Record> {
     let mut holdback = Holdback::default();
     holdback.extend(NOW, true);
     holdback.record_misses(2, 1, NOW);
-    ledger.breakers.push(Breaker::new(
-        Step::Connect { pool: "a".into() },
-        ScopeId::of_repo(70),
-        &runner,
-        &end,
-    ));
+    let breaker = Breaker::new(Step::Connect { pool: "a".into() }, ScopeId::of_repo(70), &runner, &end);
+    ledger.breakers.push(Breaker { skips_turn: true, ..breaker });
     ledger.counted_misses.insert(runner.id());
     ledger.holdbacks.insert(runner.id(), holdback);
     ledger.turns.insert(runner.id(), 7);

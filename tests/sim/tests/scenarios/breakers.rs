@@ -239,3 +239,24 @@ fn three_hundred_repositories_that_refuse_runners_cost_few_calls_and_hold_no_oth
         refused.into_iter().for_each(|job| scene.cancel(job));
     });
 }
+
+#[test]
+fn when_one_repositorys_runners_connect_again_another_that_still_fails_gets_only_trials() {
+    on_both("max_runners = 50", async |scene| {
+        scene.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        for repo in [REPO, OTHER_REPO] {
+            scene.misbehave_in(repo, Some(Misbehaviour::NeverOnline));
+        }
+        scene.queue_many(20);
+        let job = scene.queue_in(OTHER_REPO, LABELS);
+        scene.pass(minutes(30)).await;
+        scene.misbehave_in(OTHER_REPO, None);
+        let earlier = scene.tasks().len();
+
+        scene.starts_within(minutes(4) + ONE_BOOT, &[job]).await;
+        scene.pass(minutes(4)).await;
+        let tasks = scene.tasks();
+        let trials = tasks[earlier..].iter().filter(|task| task.runner.scope.to_string() == REPO).count();
+        assert!((1..=3).contains(&trials), "{trials} launches for 20 jobs");
+    });
+}
