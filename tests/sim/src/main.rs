@@ -24,19 +24,24 @@ struct Arguments {
     /// In `neighbours`, leave out the bad repositories; the others push what they would have
     #[arg(long)]
     without_bad_repos: bool,
+    /// In `neighbours`, raise the caps so far that no pool fills
+    #[arg(long)]
+    never_full: bool,
     /// Write the engine's log, and each job's changes, to standard error
     #[arg(long)]
     log: bool,
 }
 
 fn main() -> ExitCode {
-    let Arguments { preset, seed, days, hours, repos, without_bad_repos, log } = Arguments::parse();
+    let Arguments { preset, seed, days, hours, repos, without_bad_repos, never_full, log } =
+        Arguments::parse();
     let report = Trial {
         preset,
         seed,
         repos: repos.into(),
         hours: hours.unwrap_or(u64::from(days) * 24),
         without_bad_repos,
+        never_full,
         log,
     }
     .run();

@@ -49,16 +49,19 @@ pub struct Trial {
     pub hours: u64,
     /// In [`Preset::Neighbours`], leaves out the bad repositories. The others push what they would have.
     pub without_bad_repos: bool,
+    /// In [`Preset::Neighbours`], raises the caps so far that no pool fills. In a full pool a job also waits for the
+    /// bad repositories' rightful turns, as it would under an ideal dispatcher.
+    pub never_full: bool,
     pub log: bool,
 }
 
 impl Preset {
     /// Waits are measured in pools with room, since a full pool delays an ideal dispatcher too.
-    fn config(self) -> String {
+    fn config(self, never_full: bool) -> String {
         let [common, large, gitea] = match self {
             Self::Calm | Self::Faults => [1000; 3],
             Self::Storm | Self::Github | Self::Options => [200, 20, 60],
-            Self::Neighbours => return neighbours_config(false),
+            Self::Neighbours => return neighbours_config(false, never_full),
         };
         let overlap = if self == Self::Calm { "" } else { r#""fargate", "# };
         let (spend, github_options, gitea_options) = match self {
@@ -96,10 +99,11 @@ impl Preset {
 
 /// The pools fill with the largest matrices. The redeployment renames a pool and shuts the busiest of the bad
 /// repositories out of it, raises one cap, and lowers another with its idle limit.
-fn neighbours_config(redeployed: bool) -> String {
-    let common_cap = if redeployed { 320 } else { 300 };
-    let gitea_limits =
-        if redeployed { "max_runners = 110, idle_timeout = '4m'" } else { "max_runners = 120" };
+fn neighbours_config(redeployed: bool, never_full: bool) -> String {
+    let caps = if redeployed { [320, 60, 110, 40] } else { [300, 60, 120, 40] };
+    let [common_cap, large_cap, gitea_cap, gitea_large_cap] =
+        caps.map(|cap| if never_full { cap + 1000 } else { cap });
+    let gitea_idle = if redeployed { ", idle_timeout = '4m'" } else { "" };
     let large_name = if redeployed { "big" } else { "large" };
     let large_repos = if redeployed { format!("repos = ['!{OWNER}/repo-3']") } else { String::new() };
     let repos = format!("'{OWNER}/*', '!{OWNER}/{EXCLUDED_PREFIX}-*'");
@@ -109,20 +113,20 @@ fn neighbours_config(redeployed: bool) -> String {
         gitea = {{ kind = 'gitea', url = 'https://git.example.com', repos = [{repos}] }}
         [pools]
         common = {{ forge = 'github', labels = ['fargate'], max_runners = {common_cap} }}
-        gitea = {{ forge = 'gitea', labels = ['fargate'], {gitea_limits} }}
-        gitea-large = {{ forge = 'gitea', labels = ['fargate', 'large'], cpu = 8, max_runners = 40 }}
+        gitea = {{ forge = 'gitea', labels = ['fargate'], max_runners = {gitea_cap}{gitea_idle} }}
+        gitea-large = {{ forge = 'gitea', labels = ['fargate', 'large'], cpu = 8, max_runners = {gitea_large_cap} }}
         [pools.{large_name}]
         forge = 'github'
         labels = ['fargate', 'large']
         cpu = 8
-        max_runners = 60
+        max_runners = {large_cap}
         {large_repos}"
     )
 }
 
 impl Trial {
     pub fn run(self) -> Report {
-        simulate(self.seed, &self.preset.config(), async |world| {
+        simulate(self.seed, &self.preset.config(self.never_full), async |world| {
             let _log = self.log.then(|| world.show_log());
             self.prepare(world);
             let mut workload =
@@ -152,7 +156,7 @@ impl Trial {
     async fn redeploy(self, world: World) {
         if self.preset == Preset::Neighbours {
             world.pass(hours(self.hours) / 2).await;
-            world.deploy(&neighbours_config(true));
+            world.deploy(&neighbours_config(true, self.never_full));
         }
     }
 

@@ -4,7 +4,9 @@ use muster_core::time::{minutes, seconds};
 use muster_sim::{Preset, Report, Trial};
 
 fn trial(preset: Preset, seed: u64, repos: usize) -> Report {
-    let report = Trial { preset, seed, repos, hours: 1, without_bad_repos: false, log: false }.run();
+    let report =
+        Trial { preset, seed, repos, hours: 1, without_bad_repos: false, never_full: false, log: false }
+            .run();
     assert!(report.breaches.is_empty() && report.figures.waits.count() > 500, "{report}");
     report
 }
