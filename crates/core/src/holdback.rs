@@ -62,7 +62,7 @@ impl Holdback {
         if running > self.running {
             if self.trials > 0 {
                 self.trials = self.trials.saturating_add((running - self.running) * TRIALS_PER_SUCCESS);
-                self.misses = 0;
+                self.misses = 1;
             }
             self.running = running;
         }
@@ -76,9 +76,9 @@ impl Holdback {
         }
     }
 
-    /// If the runners were at fault, one job that starts shows that the forge withholds nothing.
-    pub fn is_disproved(&self) -> bool {
-        self.runners_at_fault && self.misses == 0
+    /// If the runners were at fault, one job that a trial starts shows that the forge withholds nothing.
+    pub fn is_disproved_by(&self, running: u32) -> bool {
+        self.runners_at_fault && self.trials > 0 && running > self.running
     }
 
     /// How many runners the withheld runs may have, busy or not.

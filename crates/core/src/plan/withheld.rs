@@ -48,17 +48,21 @@ pub(super) fn update_holdbacks(
         if jobs.is_empty() {
             continue;
         }
-        let running = activity.running_beside(&jobs, &holdback);
-        if let Some(count) = misses.get(&position).filter(|count| **count > 0) {
-            holdback.record_misses(*count, running, input.now);
+        let new_misses = misses.get(&position).copied().unwrap_or(0);
+        let missed_at = if new_misses > 0 { input.now } else { holdback.missed_at() };
+        let running_jobs = activity.running_beside(&jobs, &holdback, missed_at);
+        let running = running_jobs.len() as u32;
+        if new_misses > 0 {
+            holdback.record_misses(new_misses, running, input.now);
         }
-        holdback.advance(running, activity.last_end_beside(&jobs), input.now);
-        if holdback.is_disproved() {
+        if holdback.is_disproved_by(running) {
             continue;
         }
+        holdback.advance(running, activity.last_end_beside(&jobs), input.now);
         let wait =
             Wait::Withheld { unservable: holdback.is_unservable(), retry_at: holdback.next_trial_at() };
-        let runners = holdback.limit().saturating_sub(running) as usize;
+        let allowed = holdback.limit().saturating_sub(running) as usize;
+        let runners = allowed.min(worth_trying(&jobs, &running_jobs));
         holdbacks.push((position, key, holdback, Limit { runners, jobs: jobs.len(), wait }));
     }
     // Beyond the bound, the demands that were tried longest ago are tried again.
@@ -77,6 +81,18 @@ pub(super) fn update_holdbacks(
         limits.insert(position, limit);
     }
     limits
+}
+
+/// How many of the withheld `jobs`, oldest first, may well be given a runner.
+///
+/// A concurrency group releases one run at a time. So until two runs are seen to run at once, that is the jobs of the
+/// running run, or else of the oldest, and one more to find out.
+fn worth_trying(jobs: &[&Job], running: &[&Job]) -> usize {
+    let run = running.first().unwrap_or(&jobs[0]).run_id;
+    if running.iter().any(|job| job.run_id != run) {
+        return jobs.len();
+    }
+    jobs.iter().filter(|job| job.run_id == run).count() + usize::from(!running.is_empty())
 }
 
 /// Extends the holdbacks over the jobs that idle runners were not given. Returns, by the position of each demand,
@@ -150,18 +166,18 @@ impl<'a> Activity<'a> {
         activity
     }
 
-    /// How many jobs are running that are of the same runs as `jobs`, or that were withheld with them. The last
-    /// job of a run leaves no other to be counted beside.
-    fn running_beside(&self, jobs: &[&Job], holdback: &Holdback) -> u32 {
+    /// The running jobs that are of the same runs as `jobs`, or that were withheld with them and have started since
+    /// `missed_at`. The last job of a run leaves no other to be counted beside.
+    fn running_beside(&self, jobs: &[&Job], holdback: &Holdback, missed_at: Time) -> Vec<&'a Job> {
         let runs: HashSet<_> = jobs.iter().map(|job| job.run_id).collect();
         let repos: HashSet<_> = jobs.iter().map(|job| &job.repo).collect();
         let was_released = |job: &Job| {
-            job.since > holdback.missed_at()
+            job.since > missed_at
                 && job.queued_at.is_some_and(|at| holdback.covers(at))
                 && job.labels == jobs[0].labels
         };
         let running = repos.into_iter().filter_map(|repo| self.running_by_repo.get(repo)).flatten();
-        running.filter(|job| runs.contains(&job.run_id) || was_released(job)).count() as u32
+        running.filter(|job| runs.contains(&job.run_id) || was_released(job)).copied().collect()
     }
 
     /// When a job of the same repositories as `jobs` last ended.

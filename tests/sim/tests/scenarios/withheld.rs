@@ -188,16 +188,16 @@ fn once_runners_stop_claiming_jobs_falsely_the_backlog_starts_one_boot_after_the
 }
 
 #[test]
-fn a_released_backlog_of_one_job_runs_triples_its_runners_with_each_boot() {
+fn a_released_backlog_of_one_job_runs_starts_within_a_few_boots() {
     on(GITHUB, "max_runners = 40", async |scene| {
         scene.jobs_take(minutes(10));
         scene.misbehave_in(REPO, Some(Misbehaviour::Deaf));
-        let jobs: Vec<_> = (0..13).map(|_| scene.queue()).collect();
+        let jobs: Vec<_> = (0..20).map(|_| scene.queue()).collect();
         scene.pass(minutes(30)).await;
         scene.misbehave_in(REPO, None);
 
         scene.starts_within(minutes(7), &jobs[..1]).await;
-        scene.starts_within(ONE_BOOT * 2, &jobs).await;
+        scene.starts_within(ONE_BOOT * 3, &jobs).await;
     });
 }
 
@@ -216,5 +216,21 @@ fn a_job_that_ends_while_its_run_is_being_read_is_not_taken_for_one_that_was_lef
         scene.pass(seconds(10)).await;
         let record = scene.record::<Job>(GITHUB, &key::job(job)).unwrap();
         assert_eq!(record.conclusion.as_deref(), Some("cancelled"));
+    });
+}
+
+#[test]
+fn each_run_that_a_concurrency_group_releases_costs_few_unused_runners() {
+    on(GITHUB, "max_runners = 100", async |scene| {
+        scene.jobs_take(minutes(3));
+        let runs =
+            [8, 1].repeat(6).into_iter().map(|size| RunSpec::matrix(size, LABELS).concurrency("deploy"));
+        let jobs: Vec<_> = runs.flat_map(|run| scene.start(REPO, run)).collect();
+        scene.pass(minutes(3)).await;
+        let first_tries = scene.tasks().len();
+
+        scene.finish(&jobs).await;
+        let unused = scene.tasks()[first_tries..].iter().filter(|task| task.job.is_none()).count();
+        assert!(unused <= 2 * 12, "{unused} unused runners for 12 runs");
     });
 }
