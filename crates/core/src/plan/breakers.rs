@@ -119,15 +119,12 @@ pub(super) fn close_recovered(fleet: &Fleet<'_>, queue: &Queue<'_>, ledger: &mut
         }
     });
     // Scopes that fail alike often share a cause, such as a token or a firewall, so none waits any longer.
-    ledger.breakers.retain_mut(|breaker| {
-        if !breaker.shares_trials() || !recovered.contains(&(breaker.step.clone(), breaker.last.cause)) {
-            return true;
+    // The cause may also be the scope's own, so its breaker stays and lets only one trial through.
+    for breaker in ledger.breakers.iter_mut().filter(|breaker| breaker.shares_trials()) {
+        if recovered.contains(&(breaker.step.clone(), breaker.last.cause)) {
+            (breaker.until, breaker.skips_turn) = (now, true);
         }
-        // The cause may also be the scope's own. A refused registration costs little, but a boot is paid for, so
-        // that breaker stays and lets only one through.
-        (breaker.until, breaker.skips_turn) = (now, true);
-        breaker.step.is_boot()
-    });
+    }
 }
 
 pub(super) fn record_end(member: &Member<'_>, end: &End, fleet: &Fleet<'_>, ledger: &mut Ledger, now: Time) {

@@ -260,3 +260,24 @@ fn when_one_repositorys_runners_connect_again_another_that_still_fails_gets_only
         assert!((1..=3).contains(&trials), "{trials} launches for 20 jobs");
     });
 }
+
+#[test]
+fn when_one_repository_accepts_runners_again_another_that_still_refuses_them_gets_only_trials() {
+    on_both("max_runners = 50", async |scene| {
+        scene.on_forge(|forge| {
+            forge.add_repo(OTHER_REPO);
+            forge.refuse_runners(REPO, true);
+            forge.refuse_runners(OTHER_REPO, true);
+        });
+        scene.queue_many(20);
+        let job = scene.queue_in(OTHER_REPO, LABELS);
+        scene.pass(minutes(15)).await;
+        scene.on_forge(|forge| forge.refuse_runners(OTHER_REPO, false));
+        scene.record_calls();
+
+        scene.starts_within(minutes(4) + ONE_BOOT, &[job]).await;
+        let registering = if scene.name == GITHUB { "/generate-jitconfig" } else { "/registration-token" };
+        let trials = scene.calls(&format!("{REPO}/actions/runners{registering}")).len();
+        assert!((1..=3).contains(&trials), "{trials} registrations for 20 jobs");
+    });
+}
