@@ -12,6 +12,9 @@ use crate::error::Result;
 use crate::forge::Registered;
 use crate::record::log_listing;
 
+/// If a run's jobs cannot be listed, this many of them are read one by one, oldest first.
+const MAX_JOBS_READ_WITHOUT_A_LIST: usize = 10;
+
 impl Dispatcher {
     pub async fn audit(&self, Audit { runners, runs }: &Audit) -> Result<()> {
         let asked_at = self.now();
@@ -78,6 +81,7 @@ impl Dispatcher {
     /// Reads and records the run's jobs, and returns what the API said.
     async fn reread_run(&self, run: &RunJobs, asked_at: Time) -> Result<Vec<Sighting>> {
         let mut seen: Vec<Sighting> = Vec::new();
+        let mut failure = None;
         if run.queued.len() > 1 {
             let repo = run.queued[0].repo_info();
             let listing = self.api.jobs_of_run(&run.repo, run.run_id, None).await;
@@ -89,13 +93,19 @@ impl Dispatcher {
                     self.record_answer(known, sighting.clone(), &repo, asked_at).await?;
                 }
             }
-            if let Some(gap) = listing.gap.filter(|gap| !gap.has_status(&[404])) {
-                return Err(gap.into_error("jobs"));
+            match listing.gap {
+                Some(gap) if gap.is_postponement() => return Err(gap.into_error("jobs")),
+                gap => failure = gap.filter(|gap| !gap.has_status(&[404])),
             }
             seen = listing.items;
         }
         let listed: BTreeSet<_> = seen.iter().map(|job| job.id).collect();
-        for job in run.queued.iter().filter(|job| !listed.contains(&job.id)) {
+        let unlisted = run.queued.iter().filter(|job| !listed.contains(&job.id));
+        // A list can fail for hours. A job whose end was not announced would get a runner after each that idles out.
+        for (count, job) in unlisted.enumerate() {
+            if let Some(gap) = failure.take_if(|_| count == MAX_JOBS_READ_WITHOUT_A_LIST) {
+                return Err(gap.into_error("jobs"));
+            }
             seen.extend(self.reread_job(job).await?);
         }
         Ok(seen)

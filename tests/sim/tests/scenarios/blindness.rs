@@ -97,3 +97,20 @@ fn a_job_counts_as_unannounced_only_if_no_webhook_has_come_minutes_later() {
         });
     }
 }
+
+#[test]
+fn jobs_that_end_unannounced_while_their_lists_hang_get_no_more_runners() {
+    for (forge, count) in [(GITHUB, 2), (GITHUB, 25), (GITEA, 2)] {
+        on(forge, "max_runners = 30", async |scene| {
+            scene.hang_lists(forge, REPO, true);
+            let jobs = scene.queue_many(count);
+            scene.pass(seconds(5)).await;
+            scene.lose_webhooks(true);
+            scene.cancel(jobs[0]);
+
+            scene.pass(minutes(40)).await;
+            assert_eq!(scene.tasks().len(), count);
+            assert!(jobs.iter().all(|job| scene.wait_of(*job).is_none()));
+        });
+    }
+}
