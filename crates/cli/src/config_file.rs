@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use muster_core::config::{Config, Forge};
-use muster_engine::transport::Network;
+use muster_engine::ports::transport::Network;
 use muster_stack::Bundle;
 
 pub const DEFAULT: &str = "muster.toml";

@@ -1,7 +1,7 @@
 //! `muster demo`.
 
 mod narrator;
-mod stage;
+mod setup;
 
 use std::process::ExitCode;
 
@@ -13,7 +13,7 @@ use muster_sandbox::forge::{JobSpec, RunSpec};
 use tracing_subscriber::util::SubscriberInitExt;
 
 use self::narrator::Narrator;
-use self::stage::{LABELS, REPO, Stage, Tally};
+use self::setup::{Demo, LABELS, REPO, Tally};
 use crate::operate::why;
 use crate::terminal::count;
 
@@ -32,33 +32,33 @@ pub async fn run() -> Result<ExitCode> {
     if std::env::var_os("MUSTER_LOG").is_some() {
         muster_engine::logging::subscriber(std::io::stderr).init();
     }
-    let stage = Stage::set_up()?;
-    let narrator = Narrator::new(&stage, JOBS);
+    let demo = Demo::set_up()?;
+    let narrator = Narrator::new(&demo, JOBS);
     narrator.say(
         "This is Muster's real engine, between stand-ins for GitHub and AWS. Nothing leaves this machine, \
          and the jobs run no steps.",
     )?;
 
-    let recorded = push_a_matrix(&stage, &narrator).await?;
-    launch_by_webhook(&stage, &narrator, recorded).await?;
-    scan_for_the_rest(&stage, &narrator).await?;
-    let all_is_well = close_the_books(&stage, &narrator)?;
-    ask_why(&stage, &narrator).await?;
+    let recorded = push_a_matrix(&demo, &narrator).await?;
+    launch_by_webhook(&demo, &narrator, recorded).await?;
+    scan_for_the_rest(&demo, &narrator).await?;
+    let all_is_well = close_the_books(&demo, &narrator)?;
+    ask_why(&demo, &narrator).await?;
     narrator.conclude(if all_is_well {
         "Every job of the matrix ran, and nothing was left behind. Next: `muster local` serves your own forge from this machine."
     } else {
         "The demo failed. Run it with MUSTER_LOG=info to see Muster's log."
     })?;
 
-    stage.muster.kill();
+    demo.muster.kill();
     Ok(if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Returns how many jobs Muster has recorded.
-async fn push_a_matrix(stage: &Stage, narrator: &Narrator<'_>) -> Result<usize> {
+async fn push_a_matrix(demo: &Demo, narrator: &Narrator<'_>) -> Result<usize> {
     narrator.chapter(&format!("A push to {REPO} queues a matrix of {JOBS} jobs"))?;
-    stage.aws.faults().inject("ecs:RunTask", 1, capacity_failure());
-    let webhooks = stage.github.with(|github, now| {
+    demo.aws.faults().inject("ecs:RunTask", 1, capacity_failure());
+    let webhooks = demo.github.with(|github, now| {
         github.push(REPO, RunSpec::matrix(JOBS, &LABELS), now);
         github.take_deliveries()
     });
@@ -69,7 +69,7 @@ async fn push_a_matrix(stage: &Stage, narrator: &Narrator<'_>) -> Result<usize> 
 
     let mut decisions = Vec::new();
     for webhook in arriving.iter().chain(&arriving[..WEBHOOKS_DOUBLED]) {
-        let answer = stage.deliver(webhook.clone()).await.context("a webhook got no answer")?;
+        let answer = demo.deliver(webhook.clone()).await.context("a webhook got no answer")?;
         decisions.push(answer.decision);
         narrator.show_progress()?;
     }
@@ -82,9 +82,9 @@ async fn push_a_matrix(stage: &Stage, narrator: &Narrator<'_>) -> Result<usize> 
     Ok(answered(Decision::Queued))
 }
 
-async fn launch_by_webhook(stage: &Stage, narrator: &Narrator<'_>, recorded: usize) -> Result<()> {
+async fn launch_by_webhook(demo: &Demo, narrator: &Narrator<'_>, recorded: usize) -> Result<()> {
     narrator.chapter("Each recorded job gets a fresh runner in its own task")?;
-    stage.deliver_all_from_now_on();
+    demo.deliver_all_from_now_on();
     let tally = narrator.wait_until(|tally| tally.tasks >= recorded).await?;
     narrator.line(&format!(
         "ECS has no capacity for {} of {} launches. Muster deregisters that runner, waits, and launches another.",
@@ -99,17 +99,17 @@ async fn launch_by_webhook(stage: &Stage, narrator: &Narrator<'_>, recorded: usi
     ))
 }
 
-async fn scan_for_the_rest(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
+async fn scan_for_the_rest(demo: &Demo, narrator: &Narrator<'_>) -> Result<()> {
     narrator.chapter("The scheduled scan asks GitHub what is really queued")?;
-    let before = stage.tally()?;
-    stage.muster.scan().await.context("the scan failed; MUSTER_LOG=info shows why")?;
-    let status: Status = stage.muster.ask(&Request::Status).await?;
+    let before = demo.tally()?;
+    demo.muster.scan().await.context("the scan failed; MUSTER_LOG=info shows why")?;
+    let status: Status = demo.muster.ask(&Request::Status).await?;
     let found: u32 = status.forges.iter().map(|forge| forge.scan.found_jobs).sum();
     narrator.line(&format!(
         "It reads the run to its last page, and finds {} that no webhook announced.",
         count(found as usize, "job")
     ))?;
-    stage.keep_scanning();
+    demo.keep_scanning();
     let after = narrator.wait_until(|tally| tally.succeeded == JOBS && tally.left_behind() == 0).await?;
     narrator.line(&format!(
         "Muster launches {}, and {} run.",
@@ -118,9 +118,9 @@ async fn scan_for_the_rest(stage: &Stage, narrator: &Narrator<'_>) -> Result<()>
     ))
 }
 
-fn close_the_books(stage: &Stage, narrator: &Narrator<'_>) -> Result<bool> {
+fn close_the_books(demo: &Demo, narrator: &Narrator<'_>) -> Result<bool> {
     narrator.chapter("The tally, read from GitHub, ECS and S3")?;
-    let tally @ Tally { succeeded, tasks, live_tasks, registrations, credentials, .. } = stage.tally()?;
+    let tally @ Tally { succeeded, tasks, live_tasks, registrations, credentials, .. } = demo.tally()?;
     for (what, number) in [
         ("jobs that succeeded", format!("{succeeded} of {JOBS}")),
         ("tasks started", tasks.to_string()),
@@ -133,13 +133,13 @@ fn close_the_books(stage: &Stage, narrator: &Narrator<'_>) -> Result<bool> {
     Ok(succeeded == JOBS && tally.left_behind() == 0)
 }
 
-async fn ask_why(stage: &Stage, narrator: &Narrator<'_>) -> Result<()> {
+async fn ask_why(demo: &Demo, narrator: &Narrator<'_>) -> Result<()> {
     narrator.chapter("Somebody misspells a label, and asks why the job waits")?;
-    let url = stage.github.with(|github, now| {
+    let url = demo.github.with(|github, now| {
         let run = github.push(REPO, RunSpec::new([JobSpec::new("lint", &["self-hosted", "fargte"])]), now);
         let job = github.run(run)?.jobs.first()?;
-        Some(format!("{}/{REPO}/actions/runs/{run}/job/{job}", stage.github.url()))
+        Some(format!("{}/{REPO}/actions/runs/{run}/job/{job}", demo.github.url()))
     });
-    let why = stage.muster.ask(&Request::Why { url: url.context("the run has no job")? }).await?;
+    let why = demo.muster.ask(&Request::Why { url: url.context("the run has no job")? }).await?;
     narrator.quote(&format!("\n$ muster why JOB_URL\n{}", why::render(&why)))
 }

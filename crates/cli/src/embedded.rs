@@ -15,11 +15,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use http::HeaderMap;
+use muster_aws::ecs::EcsTask;
 use muster_core::time::{Time, seconds};
-use muster_engine::compute::Task;
-use muster_engine::delivery::Delivery;
 use muster_engine::metrics::Metrics;
 use muster_engine::operator::Request;
+use muster_engine::webhook::delivery::Delivery;
 use muster_engine::{Answer, Engine};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -73,12 +73,8 @@ impl Embedded {
     pub async fn deliver(&self, path: String, headers: HeaderMap, body: Bytes) -> Option<Answer> {
         let (reply, answer) = oneshot::channel();
         self.invoke(|engine, until| async move {
-            let mut answer = engine.receive(&path, Delivery { headers: &headers, body: &body }).await;
-            let follow_up = answer.follow_up.take();
-            reply.send(answer).ok();
-            if let Some(follow_up) = follow_up {
-                engine.follow_up(follow_up, until).await;
-            }
+            let delivery = Delivery { headers: &headers, body: &body };
+            engine.deliver(&path, delivery, until, |answer| drop(reply.send(answer))).await;
         });
         answer.await.ok()
     }
@@ -106,7 +102,8 @@ impl Embedded {
     pub fn task_changed(&self, event: Value) {
         self.invoke(|engine, until| async move {
             let handle = async {
-                anyhow::Ok(engine.task_changed(&Task::deserialize(&event["detail"])?, until).await?)
+                let task = EcsTask::deserialize(&event["detail"])?.to_task(engine.clock().now());
+                anyhow::Ok(engine.task_changed(&task, until).await?)
             };
             if let Err(error) = handle.await {
                 tracing::error!(%error, "could not take a task event; the next scan will read the task");

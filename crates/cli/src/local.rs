@@ -11,14 +11,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use muster_aws::{Ecs, Resources};
 use muster_core::config::{Config, ForgeKind};
 use muster_core::text::parse_span;
 use muster_core::time::{hours, seconds};
-use muster_engine::aws::{Ecs, Resources};
-use muster_engine::compute::Compute;
 use muster_engine::operator::{Position, Request, Status};
+use muster_engine::ports::compute::{Compute, TaskLogs, short_id};
 
-use muster_engine::{Deployment, RunnerLogs};
+use muster_engine::Deployment;
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::host::ProcessHost;
 
@@ -33,7 +33,7 @@ use crate::connect::random_secret;
 use crate::embedded::{self, Embedded};
 
 /// The start script gives GitHub's runner 25 seconds to cancel its job.
-const LONGEST_WIND_DOWN: Duration = seconds(40);
+const MAX_WIND_DOWN: Duration = seconds(40);
 
 /// Serve a real forge from this machine, with no AWS account
 #[derive(clap::Args)]
@@ -81,7 +81,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     warnings(&config).for_each(|warning| tracing::warn!("{warning}"));
     let aws = Aws::start_private(ProcessHost::new(&state.task_logs), random_secret()?.expose());
     let deployment = Deployment {
-        runner_logs: Some(RunnerLogs::Directory(state.task_logs.clone())),
+        runner_logs: Some(Arc::new(LogDirectory(state.task_logs.clone()))),
         ..Deployment::new(&state.deployment, &config.stack.name)
     };
     let (muster, resources) =
@@ -102,7 +102,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     tracing::info!("stopping the tasks and removing their registrations; press Ctrl-C to kill them at once");
     let outcome = tokio::select! {
         outcome = wind_down(&muster, &aws, &config, resources) => outcome,
-        () = tokio::time::sleep(LONGEST_WIND_DOWN) => Err(anyhow!("it took too long")),
+        () = tokio::time::sleep(MAX_WIND_DOWN) => Err(anyhow!("it took too long")),
         () = signals.next() => Err(anyhow!("it was interrupted")),
     };
     muster.kill();
@@ -113,6 +113,16 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     };
     tracing::warn!(%error, "could not clean up; the next run with this config removes offline registrations");
     Ok(ExitCode::FAILURE)
+}
+
+/// The directory that holds one log file for each task.
+#[derive(Debug)]
+struct LogDirectory(PathBuf);
+
+impl TaskLogs for LogDirectory {
+    fn location(&self, _pool: &str, task: &str) -> String {
+        self.0.join(format!("{}.log", short_id(task))).display().to_string()
+    }
 }
 
 fn for_this_machine(mut config: Config, scan_interval: Duration) -> Config {

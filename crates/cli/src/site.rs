@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use muster_aws::call_error;
 use muster_core::config::{Config, Forge};
 use muster_core::time::Time;
 use muster_engine::Deployment;
-use muster_engine::aws::call_error;
-use muster_engine::clock::Clock;
 use muster_engine::forge::Api;
-use muster_engine::secrets::{ForgeSecrets, SecretCache, Secrets};
-use muster_engine::transport::Network;
+use muster_engine::ports::clock::Clock;
+use muster_engine::ports::secrets::{ForgeSecrets, SecretCache, Secrets};
+use muster_engine::ports::transport::Network;
 use muster_stack::Bundle;
 use tokio::sync::Mutex;
 

@@ -7,9 +7,9 @@ use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{Region, SdkConfig};
 use aws_sdk_lambda::error::ProvideErrorMetadata;
-use muster_core::text::bounded;
+use muster_aws::call_error;
+use muster_core::text::truncated;
 use muster_core::time::seconds;
-use muster_engine::aws::call_error;
 use muster_engine::operator::{Request, Response};
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -61,7 +61,7 @@ impl Stack {
         ensure!(
             output.function_error().is_none(),
             "the reconciler failed: {}",
-            bounded(&String::from_utf8_lossy(payload), 500)
+            truncated(&String::from_utf8_lossy(payload), 500)
         );
         read_response(payload)
     }

@@ -1,27 +1,15 @@
-//! What Muster knows and how it decides. Nothing here does I/O or reads a clock.
+//! What Muster knows and how it decides. Nothing in this crate does I/O or reads a clock.
+//!
+//! Start with [`planner::plan`]. It takes the [`config`] and the records of the [`model`], and returns the runners
+//! to launch, the other actions to take, and a reason for each job that still waits. [`explain`] puts those reasons
+//! into words.
 
-pub mod allowance;
-pub mod breaker;
-pub mod capabilities;
 pub mod config;
-pub mod exposure;
-pub mod facts;
-mod format1;
-pub mod health;
-pub mod holdback;
-pub mod job;
-pub mod ledger;
+pub mod explain;
+pub mod forge;
 pub mod link;
-pub mod notes;
-pub mod plan;
-pub mod repo;
-pub mod report;
+pub mod model;
+pub mod planner;
 pub mod route;
-pub mod runner;
-pub mod size;
-pub mod spend;
-pub mod stop;
 pub mod text;
 pub mod time;
-pub mod trouble;
-pub mod verdict;

@@ -3,8 +3,8 @@
 use url::Url;
 
 use crate::config::{Config, Forge};
-use crate::repo::Repo;
-use crate::text::bounded;
+use crate::model::repo::Repo;
+use crate::text::truncated;
 
 /// On Gitea 1.25 the numbers are positions within the repository and the run, not ids.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ impl Link {
     /// Only a configured forge is ever asked about it, whatever host the text names.
     pub fn parse(config: &Config, text: &str) -> Result<Self, String> {
         let text = text.trim().trim_matches(['<', '>']);
-        let shown = bounded(text, 200);
+        let shown = truncated(text, 200);
         let expected = || {
             format!(
                 "{shown:?} is not the address of a job or run; copy it from the browser, such as https://github.com/acme/widgets/actions/runs/123/job/456"

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Forge, Pool, is_generic_label};
-use crate::repo::Repo;
-use crate::size::Size;
+use crate::model::repo::Repo;
+use crate::model::size::Size;
 use crate::text::nearest;
 
 /// The most labels that GitHub lets a runner have.

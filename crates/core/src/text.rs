@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use crate::time::hours;
 
 /// At most `limit` characters, with an ellipsis where something was cut.
-pub fn bounded(text: &str, limit: usize) -> String {
+pub fn truncated(text: &str, limit: usize) -> String {
     match text.char_indices().nth(limit) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.to_owned(),

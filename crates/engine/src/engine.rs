@@ -1,4 +1,4 @@
-//! The engine, and what it is built from.
+//! The engine of one function instance. Its handlers are in `handlers`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,40 +7,19 @@ use std::time::Duration;
 use muster_core::config::Config;
 use muster_core::time::seconds;
 
-use crate::bucket::Bucket;
-use crate::clock::Clock;
-use crate::compute::Compute;
-use crate::dispatcher::Dispatcher;
-use crate::secrets::{SecretCache, SecretSource};
-use crate::store::Store;
-use crate::transport::Transport;
-
-/// The outside world.
-#[derive(Clone)]
-pub struct Parts {
-    pub store: Arc<dyn Store>,
-    pub compute: Arc<dyn Compute>,
-    pub bucket: Arc<dyn Bucket>,
-    pub secrets: Arc<dyn SecretSource>,
-    pub transport: Arc<dyn Transport>,
-    pub clock: Clock,
-}
-
-/// Where the tasks' output goes.
-#[derive(Clone, Debug)]
-pub enum RunnerLogs {
-    CloudWatch(String),
-    /// One file for each task, named for its id.
-    Directory(std::path::PathBuf),
-}
+use crate::Ports;
+use crate::ports::clock::Clock;
+use crate::ports::compute::TaskLogs;
+use crate::ports::secrets::SecretCache;
+use crate::services::ForgeServices;
 
 #[derive(Clone, Debug)]
 pub struct Deployment {
-    /// Unique to one stack. It marks the runners and tasks that are ours.
+    /// The id is unique to one stack, and marks the runners and tasks that are ours.
     pub id: String,
     pub stack: String,
-    pub runner_logs: Option<RunnerLogs>,
-    /// For one try of a call to a forge.
+    pub runner_logs: Option<Arc<dyn TaskLogs>>,
+    /// The time limit for one try of a call to a forge.
     pub forge_timeout: Duration,
 }
 
@@ -57,25 +36,25 @@ impl Deployment {
 pub struct Engine {
     pub config: Arc<Config>,
     pub deployment: Deployment,
-    pub(crate) parts: Parts,
+    clock: Clock,
     pub(crate) secrets: Arc<SecretCache>,
-    pub(crate) dispatchers: BTreeMap<String, Dispatcher>,
+    pub(crate) forges: BTreeMap<String, ForgeServices>,
 }
 
 impl Engine {
-    pub fn new(config: Arc<Config>, deployment: Deployment, parts: Parts) -> Self {
-        let secrets = Arc::new(SecretCache::new(parts.secrets.clone(), parts.clock));
-        let dispatchers = config
+    pub fn new(config: Arc<Config>, deployment: Deployment, ports: Ports) -> Self {
+        let secrets = Arc::new(SecretCache::new(ports.secrets.clone(), ports.clock));
+        let forges = config
             .forges
             .iter()
             .map(|(name, forge)| {
-                (name.clone(), Dispatcher::new(&config, forge, &deployment, &parts, &secrets))
+                (name.clone(), ForgeServices::new(&config, forge, &deployment, &ports, &secrets))
             })
             .collect();
-        Self { config, deployment, parts, secrets, dispatchers }
+        Self { config, deployment, clock: ports.clock, secrets, forges }
     }
 
     pub fn clock(&self) -> Clock {
-        self.parts.clock
+        self.clock
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use muster_core::text::bounded;
+use muster_core::text::truncated;
 
 pub type Result<T, E = CallError> = std::result::Result<T, E>;
 
@@ -37,7 +37,7 @@ pub struct Details {
 
 impl CallError {
     pub fn new(failure: Failure, method: impl fmt::Display, url: &str, body: &str) -> Self {
-        let body = bounded(body.trim(), 300);
+        let body = truncated(body.trim(), 300);
         Self(Box::new(Details {
             failure,
             method: method.to_string(),
@@ -51,7 +51,7 @@ impl CallError {
 
     pub fn answered(mut self, status: u16, request_id: Option<&str>) -> Self {
         self.0.status = Some(status);
-        self.0.request_id = request_id.map(|id| bounded(id, 100));
+        self.0.request_id = request_id.map(|id| truncated(id, 100));
         self
     }
 

@@ -1,41 +1,29 @@
-//! Muster's I/O: it records facts, runs the planner from `muster-core`, and carries out the plan.
+//! Muster's I/O: it records what happens, runs the planner from `muster-core`, and carries out the plan.
 //!
-//! [`Engine`] has one entry for each thing that can happen: a webhook delivery, a task event, the schedule,
-//! and an operator's request.
+//! Start with `handlers`, where [`Engine`] has one method for each thing that can happen: a webhook delivery, a task
+//! event, the schedule, and an operator's request. The engine reaches the outside world only through [`ports`].
 
-mod access;
-mod actions;
-mod audit;
-#[cfg(feature = "aws")]
-pub mod aws;
-pub mod bucket;
-pub mod clock;
-pub mod compute;
-pub mod delivery;
-mod dispatcher;
-mod drive;
+mod context;
+mod control;
 mod engine;
 pub mod error;
 pub mod forge;
-mod intake;
-mod launch;
-#[cfg(feature = "aws")]
+mod handlers;
+#[cfg(feature = "network")]
 pub mod logging;
 pub mod metrics;
 pub mod operator;
+pub mod ports;
 mod recent;
-mod reconcile;
-mod record;
+mod records;
 mod scan;
-pub mod secrets;
-pub mod store;
-mod sweep;
-mod teardown;
-pub mod transport;
-mod view;
+mod scheduled;
+mod services;
+pub mod webhook;
 
-pub use self::engine::{Deployment, Engine, Parts, RunnerLogs};
-pub use self::intake::{Answer, Decision, FollowUp};
+pub use self::engine::{Deployment, Engine};
+pub use self::ports::Ports;
+pub use self::webhook::{Answer, Decision, FollowUp};
 
 /// No lock here guards an invariant that a panic could break.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,8 +1,6 @@
 //! The stack's health in a few numbers. Each is a billed metric, so none is split by pool or forge.
 
-use muster_core::time::Time;
 use serde::Serialize;
-use serde_json::{Value, json};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "PascalCase")]
@@ -32,16 +30,5 @@ impl Metrics {
             allowance_left: self.allowance_left.into_iter().chain(other.allowance_left).min(),
             spend_limit_reached: self.spend_limit_reached.max(other.spend_limit_reached),
         }
-    }
-
-    /// One line of CloudWatch's embedded metric format.
-    pub fn to_emf(&self, stack: &str, now: Time) -> Value {
-        let mut line = json!(self);
-        let unit = |name: &str| if name.ends_with("Seconds") { "Seconds" } else { "Count" };
-        let names = line.as_object().into_iter().flat_map(|values| values.keys());
-        let metrics: Vec<_> = names.map(|name| json!({ "Name": name, "Unit": unit(name) })).collect();
-        line["Stack"] = stack.into();
-        line["_aws"] = json!({ "Timestamp": now, "CloudWatchMetrics": [{ "Namespace": "Muster", "Dimensions": [["Stack"]], "Metrics": metrics }] });
-        line
     }
 }

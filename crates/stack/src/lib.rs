@@ -20,10 +20,7 @@ use self::cfn::{Template, without_nulls};
 pub use self::error::Error;
 pub use self::project::write_sam_project;
 pub use self::storage::create_table_request;
-pub use self::task::{
-    GITEA_IMAGE, GITEA_RUNNER_IMAGE, GITHUB_IMAGE, START_SCRIPT, image, in_api_spelling,
-    task_definition_request,
-};
+pub use self::task::{START_SCRIPT, image, in_api_spelling, task_definition_request};
 
 /// The lowest limit published for a template that CloudFormation reads from S3 and transforms.
 const TEMPLATE_LIMIT: usize = 460_800;

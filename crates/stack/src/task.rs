@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use muster_core::config::{Architecture, Config, ForgeKind, Pool};
-use muster_core::size::INCLUDED_DISK_GIB;
+use muster_core::model::size::INCLUDED_DISK_GIB;
 use serde_json::{Value, json};
 
 use crate::cfn::without_nulls;
@@ -13,12 +13,6 @@ const TRUST_CA: &str = include_str!("trust-ca.sh");
 
 /// Makes GitHub's runner print its diagnostic log, which holds each job's event and variables.
 const PRINT_LOG: &str = "ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT";
-
-/// Not pinned, because GitHub refuses a runner 30 days after its successor's release.
-pub const GITHUB_IMAGE: &str = "ghcr.io/actions/actions-runner:latest";
-/// Has the node and git that `actions/checkout` needs, which Gitea's runner image lacks.
-pub const GITEA_IMAGE: &str = "docker.gitea.com/runner-images:ubuntu-latest-slim";
-pub const GITEA_RUNNER_IMAGE: &str = "docker.gitea.com/runner:3.3.0";
 
 /// What a task definition needs from the stack around it.
 pub struct Wiring<'a> {
@@ -53,16 +47,13 @@ pub fn family(stack: &str, pool: &Pool) -> String {
 
 /// The image that a pool's jobs run in.
 pub fn image<'a>(config: &Config, pool: &'a Pool) -> &'a str {
-    pool.image.as_deref().unwrap_or(match config.forges[&pool.forge].kind {
-        ForgeKind::Github => GITHUB_IMAGE,
-        ForgeKind::Gitea => GITEA_IMAGE,
-    })
+    pool.image.as_deref().unwrap_or(config.forges[&pool.forge].capabilities().runner_program.default_image)
 }
 
 /// The properties of an `AWS::ECS::TaskDefinition`.
 pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
     let kind = config.forges[&pool.forge].kind;
-    let gitea = kind == ForgeKind::Gitea;
+    let program = &kind.capabilities().runner_program;
     let logs = json!({"LogDriver": "awslogs", "Options": {
         "awslogs-group": wiring.log_group,
         "awslogs-region": wiring.region,
@@ -77,7 +68,7 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
     };
     // Docker's overlay file system cannot sit on the container's own.
     let mounts: Vec<_> = [
-        (gitea, mount("tools", "/opt/muster", true)),
+        (program.copied_from.is_some(), mount("tools", "/opt/muster", true)),
         (pool.docker, mount("docker", "/var/lib/docker", false)),
     ]
     .into_iter()
@@ -98,20 +89,21 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
         "Environment": environment,
         "Secrets": unless_empty(secrets),
         "MountPoints": unless_empty(mounts),
-        "DependsOn": gitea.then(|| json!([{"ContainerName": "install", "Condition": "SUCCESS"}])),
+        "DependsOn": program.copied_from.map(|_| json!([{"ContainerName": "install", "Condition": "SUCCESS"}])),
         "Privileged": pool.docker.then_some(true),
         "StopTimeout": 120,
         "LogConfiguration": logs,
     });
-    let install = gitea.then(|| {
+    let install = program.copied_from.map(|default_image| {
+        let name = program.names[0];
         json!({
             "Name": "install",
             "Essential": false,
-            "Image": pool.runner_image.as_deref().unwrap_or(GITEA_RUNNER_IMAGE),
+            "Image": pool.runner_image.as_deref().unwrap_or(default_image),
             // The volume belongs to root.
             "User": "0",
             "EntryPoint": ["cp"],
-            "Command": ["/usr/local/bin/gitea-runner", "/opt/muster/gitea-runner"],
+            "Command": [format!("/usr/local/bin/{name}"), format!("/opt/muster/{name}")],
             "MountPoints": [mount("tools", "/opt/muster", false)],
             "LogConfiguration": logs,
         })
@@ -144,12 +136,10 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
 /// The entry point that runs the start script, and the variables that it begins with.
 fn start(kind: ForgeKind, pool: &Pool, certificates: Option<&str>) -> (Value, Value) {
     let limits = pool.limits();
-    let idle = match kind {
-        ForgeKind::Github => limits.idle_backstop(),
-        ForgeKind::Gitea => limits.idle(),
-    };
+    // Where Muster can deregister an idle runner safely, the script's timer is only a backstop.
+    let idle = if kind.capabilities().protects_busy_runners { limits.idle_backstop() } else { limits.idle() };
     let mut variables = BTreeMap::from([
-        ("MUSTER_RUNNER_KIND", kind.as_str().to_owned()),
+        ("MUSTER_RUNNER_KIND", kind.capabilities().name.to_owned()),
         ("MUSTER_CONNECT_TIMEOUT", limits.boot().as_secs().to_string()),
         ("MUSTER_IDLE_TIMEOUT", idle.as_secs().to_string()),
         ("MUSTER_JOB_TIMEOUT", limits.job().as_secs().to_string()),

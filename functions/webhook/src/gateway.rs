@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use aws_lambda_events::apigw::ApiGatewayProxyResponse;
 use base64::Engine as _;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
-use muster_engine::delivery::Delivery;
+use muster_engine::webhook::delivery::Delivery;
 use muster_engine::{Answer, Engine};
 use serde::Deserialize;
 

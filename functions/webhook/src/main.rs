@@ -13,12 +13,12 @@ use tower::layer::layer_fn;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
     muster_engine::logging::to_stdout();
-    let engine = &muster_engine::aws::engine_from_env().await?;
+    let engine = &muster_aws::engine_from_env().await?;
     let pending: &Cell<Option<(FollowUp, Time)>> = &Cell::new(None);
 
     let handler = service_fn(|event: LambdaEvent<gateway::Request>| async move {
         let mut answer = event.payload.deliver_to(engine).await;
-        let until = muster_engine::aws::last_pass_at(event.context.deadline, engine.clock().now());
+        let until = muster_aws::lambda::last_pass_at(event.context.deadline, engine.clock().now());
         pending.set(answer.follow_up.take().map(|follow_up| (follow_up, until)));
         Ok::<_, Error>(gateway::response(&answer))
     });

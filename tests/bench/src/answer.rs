@@ -12,7 +12,7 @@ use muster_sandbox::serve::Server;
 use serde_json::{Value, json};
 
 use crate::Programs;
-use crate::rig::{self, Rig, deliver, peak_memory};
+use crate::bench::{self, Bench, deliver, peak_memory};
 use crate::table::{Table, mebibytes, percentile, target, time};
 
 const COLD_STARTS: usize = 100;
@@ -28,13 +28,13 @@ struct Contender {
 }
 
 pub async fn measure(programs: &Programs) -> Result<Table> {
-    let mut rig = Rig::new(programs)?;
-    let (memory, calls) = (memory_with_launches(&rig, programs).await?, Arc::<AtomicUsize>::default());
-    let event = &rig.queue(1)[0];
+    let mut bench = Bench::new(programs)?;
+    let (memory, calls) = (memory_with_launches(&bench, programs).await?, Arc::<AtomicUsize>::default());
+    let event = &bench.queue(1)[0];
 
-    let _slow_stubs = stubs(&mut rig, Duration::from_millis(50), &calls)?;
+    let _slow_stubs = stubs(&mut bench, Duration::from_millis(50), &calls)?;
     let mut counts = Vec::new();
-    for function in [rig.webhook(programs)?, baseline(&rig, programs)?] {
+    for function in [bench.webhook(programs)?, baseline(&bench, programs)?] {
         answer(&function, event).await?;
         calls.store(0, Relaxed);
         deliver(&function, event).await?;
@@ -42,8 +42,8 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
         function.idle().await;
     }
 
-    let _stubs = stubs(&mut rig, Duration::ZERO, &calls)?;
-    let mut contenders = [rig.webhook(programs)?, baseline(&rig, programs)?].map(|function| Contender {
+    let _stubs = stubs(&mut bench, Duration::ZERO, &calls)?;
+    let mut contenders = [bench.webhook(programs)?, baseline(&bench, programs)?].map(|function| Contender {
         function,
         cold: Vec::new(),
         warm: Vec::new(),
@@ -100,17 +100,17 @@ async fn answer(function: &Function, event: &Value) -> Result<Duration> {
 }
 
 /// Fixed replies never grant the lease, so the launch code runs only against the full stand-ins.
-async fn memory_with_launches(rig: &Rig, programs: &Programs) -> Result<u64> {
-    let function = rig.webhook(programs)?;
-    for event in rig.queue(20) {
+async fn memory_with_launches(bench: &Bench, programs: &Programs) -> Result<u64> {
+    let function = bench.webhook(programs)?;
+    for event in bench.queue(20) {
         answer(&function, &event).await?;
     }
     peak_memory(&function)
 }
 
 /// `calls` counts the replies given.
-fn stubs(rig: &mut Rig, delay: Duration, calls: &Arc<AtomicUsize>) -> Result<Vec<Server>> {
-    let replies = [("DYNAMODB", json!({})), ("SECRETS_MANAGER", json!({ "SecretString": rig::secret() }))];
+fn stubs(bench: &mut Bench, delay: Duration, calls: &Arc<AtomicUsize>) -> Result<Vec<Server>> {
+    let replies = [("DYNAMODB", json!({})), ("SECRETS_MANAGER", json!({ "SecretString": bench::secret() }))];
     let servers = replies.into_iter().map(|(service, reply)| {
         let (reply, calls) = (reply.to_string(), calls.clone());
         let server = Server::start(Router::new().fallback(move |_: Bytes| async move {
@@ -120,18 +120,18 @@ fn stubs(rig: &mut Rig, delay: Duration, calls: &Arc<AtomicUsize>) -> Result<Vec
             calls.fetch_add(1, Relaxed);
             ([("content-type", "application/x-amz-json-1.0")], reply)
         }));
-        rig.send_calls(service, &server.url())?;
+        bench.send_calls(service, &server.url())?;
         Ok(server)
     });
     servers.collect()
 }
 
-fn baseline(rig: &Rig, programs: &Programs) -> Result<Function> {
+fn baseline(bench: &Bench, programs: &Programs) -> Result<Function> {
     let script = std::path::absolute(&programs.baseline)?.display().to_string();
     Function::new(lambda::Config {
         // The flag makes it read SSL_CERT_FILE, as Muster does.
         arguments: vec!["--use-openssl-ca".into(), script],
-        environment: rig.environment.clone(),
+        environment: bench.environment.clone(),
         ..lambda::Config::new("baseline", "node")
     })
 }

@@ -1,14 +1,14 @@
 //! Records to fill a table with, and their form in DynamoDB.
 
 use muster_core::config::Config;
-use muster_core::facts::{Item, Record, Stored};
-use muster_core::job::{Job, JobState, Sighting, Source};
-use muster_core::repo::{Repo, RepoInfo};
-use muster_core::runner::{Assignment, Namer, Progress, Purpose, Runner};
+use muster_core::model::job::{Job, JobObservation, JobState, Source};
+use muster_core::model::records::{Item, Record, Stored};
+use muster_core::model::repo::{Repo, RepoInfo};
+use muster_core::model::runner::{Assignment, Progress, Purpose, Runner, RunnerNames};
 use muster_core::time::{Time, hours};
 use serde_json::{Value, json};
 
-use crate::rig::{FORGE, LABELS, NAME};
+use crate::bench::{FORGE, LABELS, NAME};
 
 pub fn repo(number: usize) -> Repo {
     Repo::new(&format!("acme/service-{number}")).expect("a valid name")
@@ -19,7 +19,7 @@ pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at:
     let (pool, labels) = (&config.pools["linux"], LABELS.map(String::from).to_vec());
     let started = state >= JobState::Running;
     let runner = Runner {
-        name: Namer::new(NAME, FORGE).name(id, at),
+        name: RunnerNames::new(NAME, FORGE).name(id, at),
         serial: id,
         pool: pool.name.clone(),
         scope: pool.scope_for(&repo),
@@ -39,9 +39,10 @@ pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at:
             assignment: started.then(|| Assignment { job: id, repo: repo.clone(), at }),
             credential_deleted: started,
             ..Progress::default()
-        },
+        }
+        .into(),
     };
-    let sighting = Sighting {
+    let observation = JobObservation {
         id,
         run_id: id,
         repo,
@@ -53,8 +54,8 @@ pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at:
         started_at: started.then_some(at),
         created_at: Some(at),
     };
-    let repo = RepoInfo { id: None, name: sighting.repo.clone(), public: false };
-    (Job { queued_at: Some(at), ..Job::new(sighting, &repo, Source::Webhook, at) }, runner)
+    let repo = RepoInfo { id: None, name: observation.repo.clone(), public: false };
+    (Job { queued_at: Some(at), ..Job::new(observation, &repo, Source::Webhook, at) }, runner)
 }
 
 pub fn stored(record: impl Into<Record>, written_at: Time) -> Item {

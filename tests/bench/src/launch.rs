@@ -8,7 +8,7 @@ use muster_sandbox::aws::Service;
 use muster_sandbox::aws::lambda::Function;
 
 use crate::Programs;
-use crate::rig::{Rig, deliver, last_words, processor_time};
+use crate::bench::{Bench, deliver, last_words, processor_time};
 use crate::table::{Table, percentile, target, time};
 
 const REGISTRATION: Duration = Duration::from_millis(300);
@@ -26,14 +26,14 @@ struct Outcome {
 pub async fn measure(programs: &Programs) -> Result<Table> {
     let mut table = Table::new(&["Launching", "Cold", "Warm", "Target, warm"]);
 
-    let rig = rig_with_latencies(programs)?;
-    let function = rig.webhook(programs)?;
+    let bench = rig_with_latencies(programs)?;
+    let function = bench.webhook(programs)?;
     let (mut times, mut work) = ([const { Vec::new() }; 2], [const { Vec::new() }; 2]);
     for _ in 0..SINGLE_LAUNCHES {
         function.kill_all();
         let mut used_before = Duration::ZERO;
         for (times, work) in times.iter_mut().zip(&mut work) {
-            times.push(launch(&rig, &function, 1).await?.last_run_task);
+            times.push(launch(&bench, &function, 1).await?.last_run_task);
             let used = processor_time()?;
             work.push(used - std::mem::replace(&mut used_before, used));
         }
@@ -44,12 +44,12 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
     let [cold, warm] = work.map(|work| time(percentile(&work, 50)));
     table.row(&["Processor time for that, p50", &cold, &warm, ""]);
 
-    let rig = rig_with_latencies(programs)?;
-    let function = rig.yielding_webhook(programs)?;
-    let cold = launch(&rig, &function, BURST).await?;
+    let bench = rig_with_latencies(programs)?;
+    let function = bench.yielding_webhook(programs)?;
+    let cold = launch(&bench, &function, BURST).await?;
     // For the rate limit to fill up again.
     tokio::time::sleep(Duration::from_secs(6)).await;
-    let warm = launch(&rig, &function, BURST).await?;
+    let warm = launch(&bench, &function, BURST).await?;
     let met = target("1 s", warm.last_answer <= Duration::from_secs(1));
     table.row(&["256 at once: last answer", &time(cold.last_answer), &time(warm.last_answer), &met]);
     let met = target("256", warm.tasks == BURST);
@@ -63,27 +63,27 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
     Ok(table)
 }
 
-fn rig_with_latencies(programs: &Programs) -> Result<Rig> {
-    let rig = Rig::new(programs)?;
-    rig.aws.record_calls();
-    rig.aws.set_latency(Service::DynamoDb, Duration::from_millis(5));
-    rig.aws.set_latency(Service::S3, Duration::from_millis(20));
-    rig.forge.set_registration_latency(REGISTRATION);
-    Ok(rig)
+fn rig_with_latencies(programs: &Programs) -> Result<Bench> {
+    let bench = Bench::new(programs)?;
+    bench.aws.record_calls();
+    bench.aws.set_latency(Service::DynamoDb, Duration::from_millis(5));
+    bench.aws.set_latency(Service::S3, Duration::from_millis(20));
+    bench.forge.set_registration_latency(REGISTRATION);
+    Ok(bench)
 }
 
 /// Delivers `jobs` webhooks at once, and waits for every invocation to end.
-async fn launch(rig: &Rig, function: &Function, jobs: usize) -> Result<Outcome> {
-    let (events, tasks_before) = (rig.queue(jobs), rig.aws.ecs().tasks().len());
+async fn launch(bench: &Bench, function: &Function, jobs: usize) -> Result<Outcome> {
+    let (events, tasks_before) = (bench.queue(jobs), bench.aws.ecs().tasks().len());
     let sent_at = SystemTime::now();
     let answers = try_join_all(events.iter().map(|event| deliver(function, event)));
     answers.await.context("a delivery failed; 256 processes need a machine that is otherwise idle")?;
     let last_answer = sent_at.elapsed()?;
     function.idle().await;
 
-    let tasks = rig.aws.ecs().tasks().len() - tasks_before;
+    let tasks = bench.aws.ecs().tasks().len() - tasks_before;
     ensure!(tasks >= jobs, "{jobs} jobs got {tasks} tasks\n{}", last_words(function));
-    let last = rig.aws.calls().into_iter().rfind(|call| call.access.action == "ecs:RunTask");
+    let last = bench.aws.calls().into_iter().rfind(|call| call.access.action == "ecs:RunTask");
     let last_run_task =
         SystemTime::try_from(last.context("no RunTask was seen")?.at)?.duration_since(sent_at)?;
     Ok(Outcome { last_answer, last_run_task, tasks })

@@ -1,13 +1,13 @@
 //! `muster-bench`: the figures of `docs/performance.md`. Run it through `tests/bench/run`, which builds what it needs.
 
 mod answer;
+mod bench;
 mod https;
 mod items;
 mod launch;
 mod meter;
 mod operate;
 mod planning;
-mod rig;
 mod table;
 mod units;
 

@@ -6,11 +6,11 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use muster_core::facts::{Item, Place, Record, Stored, key};
-use muster_core::job::Job;
+use muster_core::model::job::Job;
+use muster_core::model::records::{Item, Place, Record, Stored, key};
 use muster_core::time::Time;
 use muster_engine::error::Result;
-use muster_engine::store::{Advance, Lease, Put, Store};
+use muster_engine::ports::store::{Advance, Lease, Put, Store};
 
 use crate::items::{attributes, size, stored};
 

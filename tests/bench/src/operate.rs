@@ -7,20 +7,21 @@ use anyhow::{Context, Result, ensure};
 use axum::routing::post;
 use axum::{Json, Router};
 use futures::FutureExt;
-use muster_core::facts::Item;
-use muster_core::job::JobState;
-use muster_core::runner::{Cause, End};
+use muster_core::model::job::JobState;
+use muster_core::model::records::Item;
+use muster_core::model::runner::{Cause, End};
 use muster_core::time::{hours, minutes};
-use muster_engine::clock::Clock;
+use muster_engine::ports::clock::Clock;
 use muster_sandbox::aws::lambda::Function;
 use muster_sandbox::forge::RunSpec;
 use muster_sandbox::serve::Server;
 use serde_json::{Value, json};
 
 use crate::Programs;
+use crate::bench::{Bench, FORGE, LABELS, NAME, last_words, peak_memory, processor_time};
 use crate::items::{attributes, job_and_runner, repo, stored, typed};
-use crate::rig::{FORGE, LABELS, NAME, Rig, last_words, peak_memory, processor_time};
 use crate::table::{Table, mebibytes, time};
+use muster_core::model::runner::Progress;
 
 const REPOS: usize = 300;
 /// So many are queued, and as many finished in the last day.
@@ -40,10 +41,10 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
 }
 
 async fn measure_at(programs: &Programs, scale: usize) -> Result<Vec<(&'static str, String)>> {
-    let rig = Rig::new(programs)?;
-    let last_job = fill_forge(&rig, scale);
-    fill_history(&rig, scale).await?;
-    let function = Arc::new(rig.reconciler(programs)?);
+    let bench = Bench::new(programs)?;
+    let last_job = fill_forge(&bench, scale);
+    fill_history(&bench, scale).await?;
+    let function = Arc::new(bench.reconciler(programs)?);
     let door = operators_door(function.clone());
     let muster = async |arguments: &[&str], expected: &str| {
         let mut command = tokio::process::Command::new(&programs.muster);
@@ -96,8 +97,8 @@ fn operators_door(function: Arc<Function>) -> Server {
 }
 
 /// Returns the address of the last job in the queue.
-fn fill_forge(rig: &Rig, scale: usize) -> String {
-    rig.forge.with(|forge, now| {
+fn fill_forge(bench: &Bench, scale: usize) -> String {
+    bench.forge.with(|forge, now| {
         forge.settings.webhook = None;
         (0..REPOS * scale).for_each(|number| _ = forge.add_repo(repo(number).as_str()));
         for number in 0..OFFLINE_RUNNERS * scale {
@@ -107,17 +108,17 @@ fn fill_forge(rig: &Rig, scale: usize) -> String {
         for repo in (0..JOBS * scale / JOBS_IN_A_RUN).map(repo) {
             let run = forge.push(repo.as_str(), RunSpec::matrix(JOBS_IN_A_RUN, &LABELS), now);
             let job = forge.run(run).expect("it was just pushed").jobs[JOBS_IN_A_RUN - 1];
-            address = format!("{}/{repo}/actions/runs/{run}/job/{job}", rig.forge_url);
+            address = format!("{}/{repo}/actions/runs/{run}/job/{job}", bench.forge_url);
         }
         address
     })
 }
 
-async fn fill_history(rig: &Rig, scale: usize) -> Result<()> {
+async fn fill_history(bench: &Bench, scale: usize) -> Result<()> {
     let (client, now) = (reqwest::Client::builder().no_proxy().build()?, Clock::System.now());
     let put = async |item: Item| {
         let request = client
-            .post(rig.aws.url())
+            .post(bench.aws.url())
             .header("x-amz-target", "DynamoDB_20120810.PutItem")
             .header("authorization", "AWS4-HMAC-SHA256 Credential=bench/, Signature=unchecked")
             .json(&json!({ "TableName": NAME, "Item": typed(&attributes(FORGE, &item))["M"] }));
@@ -126,14 +127,15 @@ async fn fill_history(rig: &Rig, scale: usize) -> Result<()> {
     for number in 0..JOBS * scale {
         let at = now - hours(23) + (hours(22) * number as u32) / (JOBS * scale) as u32;
         let (job, mut runner) = job_and_runner(
-            &rig.config,
+            &bench.config,
             number as u64 + 1,
             repo(number % (REPOS * scale)),
             JobState::Done,
             at,
         );
         let ended_at = at + minutes(5);
-        (runner.progress.end, runner.progress.cleaned) = (Some(End::new(ended_at, Cause::RanJob, "")), true);
+        let end = Some(End::new(ended_at, Cause::RanJob, ""));
+        runner.progress = Progress { end, cleaned: true, ..Progress::clone(&runner.progress) }.into();
         put(stored(job, ended_at)).await?;
         put(stored(runner, ended_at)).await?;
     }

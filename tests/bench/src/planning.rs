@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use muster_core::config::Config;
-use muster_core::facts::Facts;
-use muster_core::job::JobState;
-use muster_core::ledger::Ledger;
-use muster_core::plan::{Input, plan};
-use muster_core::runner::Namer;
+use muster_core::model::job::JobState;
+use muster_core::model::ledger::Ledger;
+use muster_core::model::records::Records;
+use muster_core::model::runner::RunnerNames;
+use muster_core::planner::{Input, plan};
 use muster_core::time::{Time, seconds};
 
+use crate::bench::{FORGE, NAME, config_text};
 use crate::items::{job_and_runner, repo, stored};
-use crate::rig::{FORGE, NAME, config_text};
 use crate::table::{Table, percentile, target, time};
 
 const QUEUED: usize = 10_000;
@@ -32,22 +32,22 @@ pub fn measure() -> Result<Table> {
 /// Half of the runners are busy and half are starting, and the pool has room for more.
 fn time_a_plan(repos: usize) -> Result<Duration> {
     let config = Config::parse("muster.toml", &config_text("https://github.com", 2 * RUNNERS))?;
-    let (mut facts, now, busy) = (Facts::default(), Time(1_800_000_000_000), RUNNERS / 2);
+    let (mut records, now, busy) = (Records::default(), Time(1_800_000_000_000), RUNNERS / 2);
     for number in 0..busy + QUEUED {
         let state = if number < busy { JobState::Running } else { JobState::Queued };
         // Webhooks do not arrive in order of id.
         let at = now - seconds(20) + Duration::from_millis((number * 7919 % QUEUED) as u64);
         let (job, runner) = job_and_runner(&config, number as u64 + 1, repo(number % repos), state, at);
-        facts.absorb(stored(job, at));
+        records.absorb(stored(job, at));
         if number < RUNNERS {
-            facts.absorb(stored(runner, at));
+            records.absorb(stored(runner, at));
         }
     }
     let input = Input {
         config: &config,
         forge: &config.forges[FORGE],
-        namer: &Namer::new(NAME, FORGE),
-        facts: &facts,
+        runner_names: &RunnerNames::new(NAME, FORGE),
+        records: &records,
         ledger: &Ledger { serial: RUNNERS as u64, ..Ledger::default() },
         spent_elsewhere: 0.0,
         now,

@@ -9,8 +9,8 @@ use muster_sandbox::forge::RunSpec;
 use muster_sim::{Habits, Workload, World, simulate};
 
 use crate::Programs;
+use crate::bench::{Bench, FORGE, LABELS, REPO, config_text, deliver};
 use crate::meter::{Meter, Metered, Units};
-use crate::rig::{FORGE, LABELS, REPO, Rig, config_text, deliver};
 use crate::table::{Table, target};
 
 const REPOS: usize = 300;
@@ -28,13 +28,13 @@ struct Load {
 
 /// What the sandbox's own meter counts when the built function launches for a few jobs.
 pub async fn billed_by_sandbox(programs: &Programs) -> Result<Units> {
-    let rig = Rig::new(programs)?;
-    let function = rig.webhook(programs)?;
-    for event in rig.queue(CALIBRATION_JOBS) {
+    let bench = Bench::new(programs)?;
+    let function = bench.webhook(programs)?;
+    for event in bench.queue(CALIBRATION_JOBS) {
         tokio::join!(deliver(&function, &event), tokio::time::sleep(CALIBRATION_GAP)).0?;
     }
     function.idle().await;
-    let usage = rig.aws.dynamodb().usage();
+    let usage = bench.aws.dynamodb().usage();
     Ok(Units { read: usage.read_units as usize, written: usage.write_units as usize })
 }
 

@@ -24,9 +24,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use muster::embedded::{self, Embedded};
-use muster_core::runner::Namer;
-use muster_engine::aws::Resources;
-use muster_engine::secrets::{ForgeSecrets, Secrets};
+use muster_aws::Resources;
+use muster_core::model::runner::RunnerNames;
+use muster_engine::ports::secrets::{ForgeSecrets, Secrets};
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::ecs::{Status, Task};
 use muster_sandbox::forge::{
@@ -232,10 +232,10 @@ impl World {
 
     /// Waits until every job and task is over, and none of Muster's registrations or credentials is left.
     pub async fn finished(&self) -> Tally {
-        let namer = Namer::new(&self.resources.deployment.id, FORGE);
+        let runner_names = RunnerNames::new(&self.resources.deployment.id, FORGE);
         let over = |world: &Self| {
             matches!(world.tally(), Tally { jobs_left: 0, live_tasks: 0, credentials: 0, .. })
-                && !world.registrations().iter().any(|name| namer.owns(name))
+                && !world.registrations().iter().any(|name| runner_names.owns(name))
         };
         self.until("everything is over", over).await;
         self.settled().await;

@@ -2,8 +2,8 @@
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use muster_engine::bucket::Bucket;
 use muster_engine::error::Result;
+use muster_engine::ports::bucket::Bucket;
 
 use crate::link::{Link, Service};
 

@@ -22,7 +22,7 @@ pub struct Conditions {
     /// Keeps webhooks for [`World::take_held`](crate::World::take_held).
     pub hold_webhooks: bool,
     /// How long a job may wait with room in its pool, or a useless task or credential be kept, without an excuse.
-    pub patience: Duration,
+    pub deadline: Duration,
 
     pub webhooks_dropped: f64,
     pub webhooks_doubled: f64,
@@ -75,7 +75,7 @@ impl Default for Conditions {
             approval_time: None,
             schedule: true,
             hold_webhooks: false,
-            patience: minutes(10),
+            deadline: minutes(10),
             webhooks_dropped: 0.0,
             webhooks_doubled: 0.0,
             webhooks_reordered: 0.0,

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use muster_core::runner::{Cause, Namer, Runner};
+use muster_aws::ecs::{EcsTask, group, shortage};
+use muster_core::model::runner::{Cause, Runner, RunnerNames};
 use muster_core::time::{Time, hours, seconds};
-use muster_engine::compute::{Compute, Launch, Task, group, shortage};
 use muster_engine::error::Result;
+use muster_engine::ports::compute::{Compute, Launch, Task};
 use muster_sandbox::forge::{JobId, RunnerId, Scope};
 use tokio::sync::Notify;
 
 use crate::conditions::{Outage, arrivals, between};
-use crate::link::{Link, Mishap, Service};
+use crate::link::{Fault, Link, Service};
 use crate::referee::Promise;
 use crate::task::Misbehaviour;
 use crate::world::State;
@@ -40,7 +41,7 @@ pub struct SimTask {
     /// As RunTask was given it.
     pub runner: Runner,
     /// What ECS says of it.
-    pub ecs: Task,
+    pub ecs: EcsTask,
     pub launched_at: Time,
     /// Set once it has come online.
     pub registration: Option<RunnerId>,
@@ -146,7 +147,7 @@ fn id_of(arn: &str) -> Option<TaskId> {
 
 /// The `group` that another stack gives a task for a forge of the same name.
 fn foreign_group(forge: &str) -> String {
-    let name = Namer::new("another stack", forge).name(1, Time(0));
+    let name = RunnerNames::new("another stack", forge).name(1, Time(0));
     format!("muster/{forge}/linux/{name}")
 }
 
@@ -154,11 +155,11 @@ fn declined(reason: &str) -> Launch {
     Launch::Declined(shortage(reason).unwrap_or(Cause::Transient), reason.into())
 }
 
-fn not_started(mishap: Mishap) -> Launch {
-    let error = mishap.clone().into_error("ecs:RunTask", "muster");
-    match mishap {
-        Mishap::Decline(reason) => declined(reason),
-        Mishap::Refuse(message) => Launch::Refused(shortage(message).unwrap_or(Cause::Config), error),
+fn not_started(fault: Fault) -> Launch {
+    let error = fault.clone().into_error("ecs:RunTask", "muster");
+    match fault {
+        Fault::Decline(reason) => declined(reason),
+        Fault::Refuse(message) => Launch::Refused(shortage(message).unwrap_or(Cause::Config), error),
         _ => Launch::Unknown(error),
     }
 }
@@ -166,7 +167,7 @@ fn not_started(mishap: Mishap) -> Launch {
 impl State {
     fn run_task(&mut self, forge: &str, runner: &Runner) -> Launch {
         if self.cluster.is_throttled(self.conditions.run_tasks_per_second, self.clock.now()) {
-            return not_started(Mishap::Refuse("ThrottlingException: Rate exceeded"));
+            return not_started(Fault::Refuse("ThrottlingException: Rate exceeded"));
         }
         let answer = match self.cluster.answers.get(&runner.name) {
             Some(first) => *first,
@@ -193,12 +194,12 @@ impl State {
         let site = self.site_named(forge);
         let task = SimTask {
             runner: runner.clone(),
-            ecs: Task {
+            ecs: EcsTask {
                 task_arn: format!("{ARN_PREFIX}{id}"),
                 group: group(forge, runner),
                 last_status: "PENDING".into(),
                 created_at: Some(now.timestamp()),
-                ..Task::default()
+                ..EcsTask::default()
             },
             launched_at: now,
             registration: None,
@@ -229,15 +230,15 @@ impl State {
         self.cluster.lasting_misbehaviours.get(&forge.repo(repo).full_name).copied()
     }
 
-    fn describe_task(&self, arn: &str) -> Option<Task> {
+    fn describe_task(&self, arn: &str) -> Option<EcsTask> {
         let now = self.clock.now();
         if arn == FOREIGN_TASK {
-            return Some(Task {
+            return Some(EcsTask {
                 task_arn: arn.into(),
                 group: foreign_group(&self.sites[0].name),
                 last_status: "PENDING".into(),
                 created_at: Some(Time(0).timestamp()),
-                ..Task::default()
+                ..EcsTask::default()
             });
         }
         let task = self.cluster.tasks.get(&id_of(arn)?)?;
@@ -290,7 +291,8 @@ impl Compute for Link {
 
     async fn describe(&self, arns: &[String]) -> Result<Vec<Task>> {
         self.aws(Service::Ecs, "ecs:DescribeTasks", "muster", |state| {
-            arns.iter().filter_map(|arn| state.describe_task(arn)).collect()
+            let tasks = arns.iter().filter_map(|arn| state.describe_task(arn));
+            tasks.map(|task| task.to_task(state.engine_clock.now())).collect()
         })
         .await
     }

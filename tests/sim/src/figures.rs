@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Response, StatusCode};
-use muster_core::facts::{Record, key};
+use muster_core::model::records::{Record, key};
 use muster_core::time::{Time, minutes};
 use muster_engine::metrics::Metrics;
 use muster_sandbox::forge::{Change, Delivery, Event, JobId, Kind, RepoId};

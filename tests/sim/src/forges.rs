@@ -13,9 +13,9 @@ use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
 use jiff::Timestamp;
 use muster_core::config::{self, ForgeKind};
-use muster_core::runner::Namer;
+use muster_core::model::runner::RunnerNames;
 use muster_core::time::{Time, seconds};
-use muster_engine::transport::Transport;
+use muster_engine::ports::transport::Transport;
 use muster_sandbox::forge::{
     App, Call, Change, Conclusion, Delivery, Forge, JobId, Kind, RepoId, RunId, RunnerId, Scope,
 };
@@ -23,7 +23,7 @@ use tokio::time::sleep;
 
 use crate::conditions::{Outage, arrivals, log_scale};
 use crate::ecs::{Registration, TaskId};
-use crate::link::{Link, Mishap, Service};
+use crate::link::{Fault, Link, Service};
 use crate::referee::Promise;
 use crate::world::{DEPLOYMENT, State, World};
 
@@ -72,7 +72,7 @@ impl Site {
             connected: BTreeMap::new(),
             job_times: BTreeMap::new(),
             held: Vec::new(),
-            our_prefix: Namer::new(DEPLOYMENT, &config.name).name(0, Time(0)).replace("-0-0", "-"),
+            our_prefix: RunnerNames::new(DEPLOYMENT, &config.name).name(0, Time(0)).replace("-0-0", "-"),
             uses_app: false,
             hanging_lists: BTreeSet::new(),
             unattended: BTreeSet::new(),
@@ -92,14 +92,14 @@ impl Site {
     }
 
     /// Returns the App's side of it.
-    pub fn install_app(&mut self, owner: &str) -> muster_engine::secrets::App {
+    pub fn install_app(&mut self, owner: &str) -> muster_engine::ports::secrets::App {
         self.forge.settings.app = Some(App::from_der(APP_ID, APP_KEY.public_key().as_ref()));
         self.forge.install_app(owner);
         self.uses_app = true;
         let der = APP_KEY.as_der().expect("a generated key can be exported");
         let key = base64::engine::general_purpose::STANDARD.encode(der.as_ref());
         let pem = format!("-----BEGIN PRIVATE KEY-----\n{key}\n-----END PRIVATE KEY-----");
-        muster_engine::secrets::App { id: APP_ID, private_key: pem.into() }
+        muster_engine::ports::secrets::App { id: APP_ID, private_key: pem.into() }
     }
 }
 
@@ -240,12 +240,12 @@ impl Transport for Link {
         let describe = || format!("{} {}", request.method(), request.uri());
         let site = self.world.state().site_of(&request).ok_or("no such host")?;
         let response = match self.call(Service::Forge, describe, |state| state.serve(site, &request)).await {
-            Ok(Some(response)) | Err(Mishap::Reply(response)) => response,
+            Ok(Some(response)) | Err(Fault::Reply(response)) => response,
             Ok(None) => {
                 sleep(Service::Forge.timeout()).await;
                 return Err("no answer".into());
             }
-            Err(Mishap::Fail) => {
+            Err(Fault::Fail) => {
                 let mut response = Response::new(Bytes::from_static(b"Service Unavailable"));
                 *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
                 response

@@ -1,19 +1,19 @@
 //! The two functions, as Lambda runs them: warm instances with one invocation each, cold starts, timeouts and
-//! deaths. The handlers do what `functions/*/src/main.rs` do.
+//! deaths.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use muster_aws::ecs::EcsTask;
 use muster_core::time::{Time, minutes, seconds};
-use muster_engine::compute::Task;
 use muster_engine::{Answer, Deployment, Engine};
 use muster_sandbox::forge::Delivery;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::conditions::{Conditions, Outage, chance, millis};
-use crate::link::{Link, Mishap};
+use crate::link::{Fault, Link};
 use crate::world::{DEPLOYMENT, World};
 
 const WIND_DOWN: Duration = seconds(30);
@@ -59,17 +59,17 @@ impl Functions {
 #[derive(Default)]
 struct Fates {
     /// One that an invocation ends too soon to meet passes to a later one, so that the share holds.
-    owed: Vec<Mishap>,
+    owed: Vec<Fault>,
     usual_calls: u32,
 }
 
 impl Fates {
-    fn draw(&mut self, conditions: &Conditions) -> Option<(u32, Mishap)> {
+    fn draw(&mut self, conditions: &Conditions) -> Option<(u32, Fault)> {
         if chance(conditions.invocations_dying) {
-            self.owed.push(if fastrand::bool() { Mishap::DieBefore } else { Mishap::DieAfter });
+            self.owed.push(if fastrand::bool() { Fault::DieBefore } else { Fault::DieAfter });
         }
         if chance(conditions.invocations_stalling) {
-            self.owed.push(Mishap::Stall(millis(10_000..25_000)));
+            self.owed.push(Fault::Stall(millis(10_000..25_000)));
         }
         self.owed.pop().map(|fate| (fastrand::u32(..=self.usual_calls), fate))
     }
@@ -83,7 +83,7 @@ impl World {
 
     fn new_instance(&self) -> Instance {
         let (link, config) = (Link::new(self), self.config());
-        let engine = Arc::new(Engine::new(config, Deployment::new(DEPLOYMENT, "muster"), link.parts()));
+        let engine = Arc::new(Engine::new(config, Deployment::new(DEPLOYMENT, "muster"), link.ports()));
         Instance { engine, link, last_used: self.now() }
     }
 
@@ -150,31 +150,33 @@ impl World {
         reply: Option<oneshot::Sender<Answer>>,
     ) {
         self.invoke(Trigger::Webhook, |engine, until| async move {
-            let request =
-                muster_engine::delivery::Delivery { headers: &delivery.headers, body: &delivery.body };
-            let mut answer = engine.receive(&format!("/webhook/{forge}"), request).await;
-            if answer.status.is_success() {
-                let mut state = self.state();
-                let site = state.site_named(forge);
-                state.note_acknowledged(site, &delivery);
-            }
-            let follow_up = answer.follow_up.take();
-            reply.map(|reply| reply.send(answer));
-            if let Some(follow_up) = follow_up {
-                engine.follow_up(follow_up, until).await;
-            }
+            let request = muster_engine::webhook::delivery::Delivery {
+                headers: &delivery.headers,
+                body: &delivery.body,
+            };
+            let reply = |answer: Answer| {
+                if answer.status.is_success() {
+                    let mut state = self.state();
+                    let site = state.site_named(forge);
+                    state.note_acknowledged(site, &delivery);
+                }
+                reply.map(|reply| reply.send(answer));
+            };
+            engine.deliver(&format!("/webhook/{forge}"), request, until, reply).await;
         })
         .await;
     }
 
     /// Invokes the reconciler with a task event. Lambda tries a failed one twice more.
-    pub async fn task_event(&self, task: &Task) {
+    pub async fn task_event(&self, task: &EcsTask) {
         self.handle_task_event(task).await;
     }
 
     /// Returns whether one of the tries succeeded.
-    pub(crate) async fn handle_task_event(&self, task: &Task) -> bool {
-        let handler = |engine: Arc<Engine>, until| async move { engine.task_changed(task, until).await };
+    pub(crate) async fn handle_task_event(&self, task: &EcsTask) -> bool {
+        let handler = |engine: Arc<Engine>, until| async move {
+            engine.task_changed(&task.to_task(engine.clock().now()), until).await
+        };
         for pause in [Duration::ZERO, minutes(1), minutes(2)] {
             sleep(pause).await;
             if let Some(Ok(())) = self.invoke(Trigger::TaskEvent, handler).await {

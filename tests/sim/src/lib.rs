@@ -26,7 +26,7 @@ pub use self::conditions::{Conditions, Outage};
 pub use self::ecs::SimTask;
 pub use self::figures::{Figures, Samples};
 pub use self::forges::HOSTED;
-pub use self::link::Mishap;
+pub use self::link::Fault;
 pub use self::preset::{Preset, Trial};
 pub use self::referee::{Breach, Promise};
 pub use self::report::Report;

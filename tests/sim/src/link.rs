@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use muster_core::time::seconds;
-use muster_engine::Parts;
+use muster_engine::Ports;
 use muster_engine::error::{CallError, Failure};
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -17,7 +17,7 @@ use crate::world::{State, World};
 
 /// What [`World::inject`] does to a call.
 #[derive(Clone)]
-pub enum Mishap {
+pub enum Fault {
     /// A server error, with no effect.
     Fail,
     /// It takes effect and the connection breaks. For DynamoDB, the SDK then sends it again.
@@ -41,7 +41,7 @@ pub enum Mishap {
 pub(crate) struct Rule {
     pub needle: String,
     pub remaining: usize,
-    pub mishap: Mishap,
+    pub fault: Fault,
 }
 
 #[derive(Clone, Copy)]
@@ -86,7 +86,7 @@ pub(crate) struct Link {
     /// Calls in this invocation so far.
     pub calls: AtomicU32,
     /// What befalls this invocation, and at which call.
-    pub fate: Mutex<Option<(u32, Mishap)>>,
+    pub fate: Mutex<Option<(u32, Fault)>>,
     pub died: Notify,
     dead: AtomicBool,
 }
@@ -102,9 +102,9 @@ impl Link {
         })
     }
 
-    pub fn parts(self: &Arc<Self>) -> Parts {
+    pub fn ports(self: &Arc<Self>) -> Ports {
         let wrap_store = self.world.state().wrap_store.clone();
-        Parts {
+        Ports {
             store: wrap_store(self.clone()),
             compute: self.clone(),
             bucket: self.clone(),
@@ -120,29 +120,29 @@ impl Link {
         service: Service,
         describe: impl Fn() -> String,
         effect: impl FnOnce(&mut State) -> T,
-    ) -> Result<T, Mishap> {
+    ) -> Result<T, Fault> {
         sleep(service.one_way()).await;
         if self.dead.load(Relaxed) {
             return pending().await;
         }
-        let mishap = self.mishap(service, describe);
-        match &mishap {
-            Some(Mishap::DieBefore) => return self.die().await,
-            Some(Mishap::Before(happen)) => happen(&self.world),
-            Some(refusal @ (Mishap::Fail | Mishap::Reply(_) | Mishap::Refuse(_) | Mishap::Decline(_))) => {
+        let fault = self.fault(service, describe);
+        match &fault {
+            Some(Fault::DieBefore) => return self.die().await,
+            Some(Fault::Before(happen)) => happen(&self.world),
+            Some(refusal @ (Fault::Fail | Fault::Reply(_) | Fault::Refuse(_) | Fault::Decline(_))) => {
                 return Err(refusal.clone());
             }
             _ => {}
         }
         let answer = effect(&mut self.world.state());
-        match mishap {
-            Some(Mishap::DieAfter) => return self.die().await,
-            Some(Mishap::LoseReply) => return Err(Mishap::LoseReply),
-            Some(Mishap::TimeOut) => {
+        match fault {
+            Some(Fault::DieAfter) => return self.die().await,
+            Some(Fault::LoseReply) => return Err(Fault::LoseReply),
+            Some(Fault::TimeOut) => {
                 sleep(service.timeout()).await;
-                return Err(Mishap::TimeOut);
+                return Err(Fault::TimeOut);
             }
-            Some(Mishap::Stall(time)) => sleep(time).await,
+            Some(Fault::Stall(time)) => sleep(time).await,
             _ => sleep(service.one_way()).await,
         }
         Ok(answer)
@@ -157,10 +157,10 @@ impl Link {
         effect: impl FnOnce(&mut State) -> T,
     ) -> Result<T, CallError> {
         let called = self.call(service, || format!("{action} {resource}"), effect).await;
-        called.map_err(|mishap| mishap.into_error(action, resource))
+        called.map_err(|fault| fault.into_error(action, resource))
     }
 
-    fn mishap(&self, service: Service, describe: impl Fn() -> String) -> Option<Mishap> {
+    fn fault(&self, service: Service, describe: impl Fn() -> String) -> Option<Fault> {
         let number = self.calls.fetch_add(1, Relaxed);
         if let Some((_, fate)) = self.fate.lock().unwrap().take_if(|(at, _)| *at == number) {
             return Some(fate);
@@ -170,18 +170,18 @@ impl Link {
             calls.push((self.world.now(), describe()));
         }
         if state.conditions.is_down(service.outage()) {
-            return Some(Mishap::Fail);
+            return Some(Fault::Fail);
         }
         if !state.rules.is_empty() {
             let call = describe();
             let mut armed = state.rules.iter_mut().filter(|rule| rule.remaining > 0);
             if let Some(rule) = armed.find(|rule| call.contains(&rule.needle)) {
                 rule.remaining -= 1;
-                return Some(rule.mishap.clone());
+                return Some(rule.fault.clone());
             }
         }
         chance(state.conditions.replies_lost)
-            .then(|| if fastrand::bool() { Mishap::LoseReply } else { Mishap::TimeOut })
+            .then(|| if fastrand::bool() { Fault::LoseReply } else { Fault::TimeOut })
     }
 
     async fn die<T>(&self) -> T {
@@ -191,7 +191,7 @@ impl Link {
     }
 }
 
-impl Mishap {
+impl Fault {
     pub(crate) fn into_error(self, action: &str, resource: &str) -> CallError {
         let error = |failure, body| CallError::new(failure, action, resource, body);
         match self {

@@ -27,7 +27,7 @@ const MAX_PARALLEL: usize = 2;
 const QUEUE_EXPIRY: Duration = hours(24);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Fault {
+enum LastingFault {
     Runners(Misbehaviour),
     RegistrationsRefused,
     ListsHang,
@@ -45,33 +45,33 @@ enum Fault {
     PermissionLost,
 }
 
-const FAULTS_ON_GITHUB: &[Fault] = &[
-    Fault::Runners(Misbehaviour::NeverOnline),
-    Fault::MaxParallel,
-    Fault::Transferred,
-    Fault::RegistrationsRefused,
-    Fault::ListsHang,
-    Fault::Renamed { to_excluded: true },
-    Fault::Concurrency,
-    Fault::MadePublic,
-    Fault::JobsWithheld,
-    Fault::ApprovalsPileUp,
-    Fault::Runners(Misbehaviour::ClaimsAJob),
-    Fault::Renamed { to_excluded: false },
-    Fault::RunsFailAtStartup,
+const FAULTS_ON_GITHUB: &[LastingFault] = &[
+    LastingFault::Runners(Misbehaviour::NeverOnline),
+    LastingFault::MaxParallel,
+    LastingFault::Transferred,
+    LastingFault::RegistrationsRefused,
+    LastingFault::ListsHang,
+    LastingFault::Renamed { to_excluded: true },
+    LastingFault::Concurrency,
+    LastingFault::MadePublic,
+    LastingFault::JobsWithheld,
+    LastingFault::ApprovalsPileUp,
+    LastingFault::Runners(Misbehaviour::ClaimsAJob),
+    LastingFault::Renamed { to_excluded: false },
+    LastingFault::RunsFailAtStartup,
 ];
 
 /// Gitea ignores `max-parallel` and `concurrency`, and is not scanned repository by repository.
-const FAULTS_ON_GITEA: &[Fault] = &[
-    Fault::Transferred,
-    Fault::Runners(Misbehaviour::NeverOnline),
-    Fault::Renamed { to_excluded: true },
-    Fault::JobsWithheld,
-    Fault::MadePublic,
-    Fault::RegistrationsRefused,
-    Fault::ApprovalsPileUp,
-    Fault::Renamed { to_excluded: false },
-    Fault::Runners(Misbehaviour::ClaimsAJob),
+const FAULTS_ON_GITEA: &[LastingFault] = &[
+    LastingFault::Transferred,
+    LastingFault::Runners(Misbehaviour::NeverOnline),
+    LastingFault::Renamed { to_excluded: true },
+    LastingFault::JobsWithheld,
+    LastingFault::MadePublic,
+    LastingFault::RegistrationsRefused,
+    LastingFault::ApprovalsPileUp,
+    LastingFault::Renamed { to_excluded: false },
+    LastingFault::Runners(Misbehaviour::ClaimsAJob),
 ];
 
 /// One rank in each ten. Of every three, one is a multiple of five, and so on Gitea.
@@ -86,7 +86,7 @@ pub fn owner_of(rank: usize) -> &'static str {
 /// What a repository is going through.
 #[derive(Default)]
 struct Episode {
-    fault: Option<Fault>,
+    fault: Option<LastingFault>,
     /// The name that the repository has moved to, if a new one has taken its own.
     renamed_to: Option<String>,
     /// The runs that could take for ever. Somebody cancels them when the fault ends.
@@ -122,12 +122,14 @@ impl BadRepo {
     /// Has one fault after another, with a short time of health between, and is healthy again by `end`.
     pub async fn suffer_until(self: Arc<Self>, end: Time, seed: u64) {
         let faults = match self.forge {
-            _ if owner_of(self.rank) == SECOND_OWNER => &[Fault::PermissionLost],
+            _ if owner_of(self.rank) == SECOND_OWNER => &[LastingFault::PermissionLost],
             "github" => FAULTS_ON_GITHUB,
             _ => FAULTS_ON_GITEA,
         };
         // All of an owner's repositories lose a permission together, so one of them decides when.
-        if faults == [Fault::PermissionLost] && (1..self.rank).any(|rank| owner_of(rank) == SECOND_OWNER) {
+        if faults == [LastingFault::PermissionLost]
+            && (1..self.rank).any(|rank| owner_of(rank) == SECOND_OWNER)
+        {
             return;
         }
         let first = (self.rank / 10 + seed as usize) % faults.len();
@@ -148,21 +150,24 @@ impl BadRepo {
     pub fn push(&self, jobs: Vec<JobSpec>) -> RunId {
         let fault = self.episode().fault;
         let spec = match fault {
-            Some(Fault::JobsWithheld) => RunSpec::new(jobs.into_iter().map(JobSpec::withheld)),
-            Some(Fault::ApprovalsPileUp) => RunSpec::new(jobs.into_iter().map(JobSpec::gated)),
-            Some(Fault::MaxParallel) => RunSpec::new(jobs).max_parallel(MAX_PARALLEL),
-            Some(Fault::Concurrency) => RunSpec::new(jobs).concurrency("deploy"),
+            Some(LastingFault::JobsWithheld) => RunSpec::new(jobs.into_iter().map(JobSpec::withheld)),
+            Some(LastingFault::ApprovalsPileUp) => RunSpec::new(jobs.into_iter().map(JobSpec::gated)),
+            Some(LastingFault::MaxParallel) => RunSpec::new(jobs).max_parallel(MAX_PARALLEL),
+            Some(LastingFault::Concurrency) => RunSpec::new(jobs).concurrency("deploy"),
             _ => RunSpec::new(jobs),
         };
         let renamed_to = self.episode().renamed_to.clone().filter(|_| self.rng().bool());
         let (run, _) = self.world.push(self.forge, renamed_to.as_ref().unwrap_or(&self.name), spec);
         match fault {
-            Some(Fault::RunsFailAtStartup) => {
+            Some(LastingFault::RunsFailAtStartup) => {
                 self.world.forge(self.forge, |forge, now| forge.fail_run_at_startup(run, now))
             }
-            Some(Fault::JobsWithheld | Fault::ApprovalsPileUp | Fault::MaxParallel | Fault::Concurrency) => {
-                self.episode().slow_runs.push(run)
-            }
+            Some(
+                LastingFault::JobsWithheld
+                | LastingFault::ApprovalsPileUp
+                | LastingFault::MaxParallel
+                | LastingFault::Concurrency,
+            ) => self.episode().slow_runs.push(run),
             _ => {}
         }
         let world = self.world.clone();
@@ -174,12 +179,14 @@ impl BadRepo {
         run
     }
 
-    async fn begin(&self, fault: Fault, number: usize) {
+    async fn begin(&self, fault: LastingFault, number: usize) {
         self.episode().fault = Some(fault);
         self.switch(fault, true);
         match fault {
-            Fault::Transferred => self.on_forge(|forge| forge.transfer_repo(&self.name, UNLISTED_OWNER)),
-            Fault::Renamed { to_excluded } => {
+            LastingFault::Transferred => {
+                self.on_forge(|forge| forge.transfer_repo(&self.name, UNLISTED_OWNER))
+            }
+            LastingFault::Renamed { to_excluded } => {
                 let name = format!(
                     "{}-{}-{number}",
                     if to_excluded { EXCLUDED_PREFIX } else { "former" },
@@ -192,7 +199,7 @@ impl BadRepo {
                 self.mark_as_troubled();
                 self.episode().renamed_to = Some(format!("{OWNER}/{name}"));
             }
-            Fault::ApprovalsPileUp => {
+            LastingFault::ApprovalsPileUp => {
                 for _ in 0..PILE_OF_APPROVALS {
                     self.push(vec![JobSpec::new("deploy", &["self-hosted", "fargate"])]);
                     self.world.pass(seconds(2)).await;
@@ -202,7 +209,7 @@ impl BadRepo {
         }
     }
 
-    fn end(&self, fault: Fault) {
+    fn end(&self, fault: LastingFault) {
         let Episode { renamed_to, slow_runs, .. } = std::mem::take(&mut *self.episode());
         self.switch(fault, false);
         self.world.forge(self.forge, |forge, now| {
@@ -211,21 +218,25 @@ impl BadRepo {
             if let Some(name) = renamed_to {
                 forge.remove_repo(&name, now);
             }
-            if fault == Fault::Transferred {
+            if fault == LastingFault::Transferred {
                 forge.transfer_repo(&self.name, OWNER);
             }
         });
     }
 
     /// Turns the faults on or off that are a setting of the world.
-    fn switch(&self, fault: Fault, on: bool) {
+    fn switch(&self, fault: LastingFault, on: bool) {
         match fault {
-            Fault::Runners(misbehaviour) => self.world.misbehave_in(&self.name, on.then_some(misbehaviour)),
-            Fault::RegistrationsRefused => self.on_forge(|forge| forge.refuse_runners(&self.name, on)),
-            Fault::ListsHang => self.world.hang_lists(self.forge, &self.name, on),
-            Fault::ApprovalsPileUp => self.world.ignore_approvals(self.forge, &self.name, on),
-            Fault::MadePublic => self.on_forge(|forge| forge.set_private(&self.name, !on)),
-            Fault::PermissionLost => self.on_forge(|forge| forge.set_app_manages_runners(SECOND_OWNER, !on)),
+            LastingFault::Runners(misbehaviour) => {
+                self.world.misbehave_in(&self.name, on.then_some(misbehaviour))
+            }
+            LastingFault::RegistrationsRefused => self.on_forge(|forge| forge.refuse_runners(&self.name, on)),
+            LastingFault::ListsHang => self.world.hang_lists(self.forge, &self.name, on),
+            LastingFault::ApprovalsPileUp => self.world.ignore_approvals(self.forge, &self.name, on),
+            LastingFault::MadePublic => self.on_forge(|forge| forge.set_private(&self.name, !on)),
+            LastingFault::PermissionLost => {
+                self.on_forge(|forge| forge.set_app_manages_runners(SECOND_OWNER, !on))
+            }
             _ => {}
         }
     }

@@ -8,20 +8,20 @@ use aws_lc_rs::hmac;
 use http::{HeaderMap, HeaderValue};
 use jiff::Timestamp;
 use muster_core::config::Config;
-use muster_core::facts::{Facts, Item, Kind, key};
-use muster_core::ledger::Ledger;
-use muster_core::plan::{Input, Plan, plan};
-use muster_core::runner::Namer;
+use muster_core::model::ledger::Ledger;
+use muster_core::model::records::{Item, Kind, Records, key};
+use muster_core::model::runner::RunnerNames;
+use muster_core::planner::{Input, Plan, plan};
 use muster_core::time::{Time, hours, seconds};
 use muster_engine::metrics::Metrics;
-use muster_engine::store::Store;
-use muster_engine::{Answer, Parts};
+use muster_engine::ports::store::Store;
+use muster_engine::{Answer, Ports};
 use muster_sandbox::forge::{Delivery, Forge, JobId, RepoId, RunId, RunSpec, WEBHOOK_SECRET};
 
 use crate::forges::Site;
 use crate::link::{Link, Rule};
 use crate::referee::Rules;
-use crate::{Conditions, DEPLOYMENT, Figures, Misbehaviour, Mishap, SimTask, World};
+use crate::{Conditions, DEPLOYMENT, Fault, Figures, Misbehaviour, SimTask, World};
 
 impl World {
     pub async fn pass(&self, time: Duration) {
@@ -44,8 +44,8 @@ impl World {
 
     /// Plays `mishap` on the next `times` calls whose description contains `needle`. Descriptions are like
     /// `GET https://api.github.com/...`, `ecs:RunTask POOL`, `s3:PutObject KEY` and `dynamodb:PutItem ledger`.
-    pub fn inject(&self, needle: &str, times: usize, mishap: Mishap) {
-        self.state().rules.push(Rule { needle: needle.into(), remaining: times, mishap });
+    pub fn inject(&self, needle: &str, times: usize, fault: Fault) {
+        self.state().rules.push(Rule { needle: needle.into(), remaining: times, fault });
     }
 
     /// Begins a new list for [`Self::calls`].
@@ -118,7 +118,7 @@ impl World {
     pub fn wind_down(&self) {
         self.heal();
         let mut state = self.state();
-        state.conditions = Conditions { patience: state.conditions.patience, ..Conditions::default() };
+        state.conditions = Conditions { deadline: state.conditions.deadline, ..Conditions::default() };
         state.cluster.lasting_misbehaviours.clear();
         state.sites.iter_mut().for_each(|site| site.hanging_lists.clear());
         drop(state);
@@ -192,7 +192,7 @@ impl World {
 
     /// Makes a repository with two offline runners that are not ours: a person's, and another Muster stack's.
     pub fn add_foreign_runners(&self, forge: &str, repo: &str) {
-        let other_stacks = Namer::new("another stack", forge).name(1, self.now());
+        let other_stacks = RunnerNames::new("another stack", forge).name(1, self.now());
         self.forge(forge, |forge, _| {
             forge.add_repo(repo);
             for name in ["build-box", &other_stacks] {
@@ -231,8 +231,8 @@ impl World {
     }
 
     /// The outside, as a function has it.
-    pub fn parts(&self) -> Parts {
-        Link::new(self).parts()
+    pub fn ports(&self) -> Ports {
+        Link::new(self).ports()
     }
 
     pub fn config(&self) -> Arc<Config> {
@@ -244,7 +244,7 @@ impl World {
         self.state().cluster.tasks.values().cloned().collect()
     }
 
-    /// The record under one of [`muster_core::facts::key`]'s keys.
+    /// The record under one of [`muster_core::model::records::key`]'s keys.
     pub fn record<T: Kind>(&self, forge: &str, key: &str) -> Option<T> {
         self.state().partition(forge).get(key)?.value.clone().try_into().ok()
     }
@@ -267,13 +267,13 @@ impl World {
 
     /// What the planner makes of the live records now, which gives each job's reason to wait.
     pub fn plan(&self, forge: &str) -> Plan {
-        let (config, mut facts) = (self.config(), Facts::default());
-        self.state().partition(forge).live().for_each(|item| facts.absorb(item.clone()));
+        let (config, mut records) = (self.config(), Records::default());
+        self.state().partition(forge).live().for_each(|item| records.absorb(item.clone()));
         plan(Input {
             config: &config,
             forge: &config.forges[forge],
-            namer: &Namer::new(DEPLOYMENT, forge),
-            facts: &facts,
+            runner_names: &RunnerNames::new(DEPLOYMENT, forge),
+            records: &records,
             ledger: &self.record::<Ledger>(forge, key::LEDGER).unwrap_or_default(),
             spent_elsewhere: 0.0,
             now: self.engine_clock.now(),

@@ -5,14 +5,14 @@ use std::ops::{Bound, RangeInclusive};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use muster_core::facts::{Item, Place, Record, Stored, key};
-use muster_core::job::{Job, JobState};
+use muster_core::model::job::{Job, JobState};
+use muster_core::model::records::{Item, Place, Record, Stored, key};
 use muster_core::time::{Time, seconds};
 use muster_engine::error::Result;
-use muster_engine::store::{Advance, Lease, Put, Store, leases_in_force};
+use muster_engine::ports::store::{Advance, Lease, Put, Store, leases_in_force};
 
 use crate::conditions::millis;
-use crate::link::{Link, Mishap, Service};
+use crate::link::{Fault, Link, Service};
 use crate::world::State;
 use crate::write_capacity::{Rejection, WriteCapacity, size_of};
 
@@ -166,16 +166,16 @@ impl Link {
         loop {
             let called = self.call(Service::DynamoDb, || format!("{action} {subject}"), &effect).await;
             let is_transient =
-                matches!(called, Ok(Err(Rejection::Throttled)) | Err(Mishap::LoseReply | Mishap::Fail));
-            let mishap = match called {
+                matches!(called, Ok(Err(Rejection::Throttled)) | Err(Fault::LoseReply | Fault::Fail));
+            let fault = match called {
                 Ok(Ok(answer)) => return Ok(answer),
-                Ok(Err(Rejection::Throttled)) => Mishap::Refuse(THROTTLED),
-                Ok(Err(Rejection::TooLarge)) => Mishap::Refuse(TOO_LARGE),
-                Err(mishap) => mishap,
+                Ok(Err(Rejection::Throttled)) => Fault::Refuse(THROTTLED),
+                Ok(Err(Rejection::TooLarge)) => Fault::Refuse(TOO_LARGE),
+                Err(fault) => fault,
             };
             let pause = millis(1..50 << attempt).min(MAX_BACKOFF);
             if !is_transient || attempt == ATTEMPTS || self.world.now() + pause >= deadline {
-                return Err(mishap.into_error(action, subject));
+                return Err(fault.into_error(action, subject));
             }
             tokio::time::sleep(pause).await;
             attempt += 1;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine as _;
-use muster_core::runner::Limits;
+use muster_aws::ecs::{CONTAINER, Container};
+use muster_core::model::runner::Limits;
 use muster_core::time::{Time, minutes, seconds};
-use muster_engine::bucket::credential_key;
-use muster_engine::compute::{CONTAINER, Container};
+use muster_engine::ports::bucket::credential_key;
 use muster_sandbox::forge::{Conclusion, Credential, Gone, JobId, Kind, RunnerId};
 use tokio::sync::Notify;
 
@@ -203,7 +203,7 @@ impl Life {
     async fn wait_for_job(&self, registration: RunnerId, environment: &Environment) -> Result<JobId, Ending> {
         let short_idle_timeout = environment.short_idle_timeout;
         // GitHub's runner holds a request open; Gitea's asks every two seconds.
-        let (patience, reaction) = match self.kind {
+        let (deadline, reaction) = match self.kind {
             Kind::GitHub => (short_idle_timeout.unwrap_or(self.limits.idle_backstop()), 200..1000),
             Kind::Gitea => (short_idle_timeout.unwrap_or(self.limits.idle()) + seconds(5), 1..2000),
         };
@@ -214,7 +214,7 @@ impl Life {
         // Gitea's runner polls on without its registration.
         let exits_when_gone =
             self.kind == Kind::GitHub && self.misbehaviour != Misbehaviour::IgnoresDeregistration;
-        let deadline = self.world.now() + patience;
+        let deadline = self.world.now() + deadline;
         loop {
             match self.fetch(registration, environment) {
                 Ok(Some(job)) => return Ok(job),

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use muster_core::facts::Record;
+use muster_core::model::records::Record;
 use muster_core::time::Time;
 
 const WRITE_UNITS_PER_SECOND: usize = 1000;

@@ -1,10 +1,10 @@
 //! The world itself: that jobs run in it, and that its referee notices a broken promise.
 
-use muster_core::facts::Stored;
-use muster_core::runner::Runner;
+use muster_core::model::records::Stored;
+use muster_core::model::runner::Runner;
 use muster_core::time::{minutes, seconds};
 use muster_sandbox::forge::{Forge, RunId, RunSpec};
-use muster_sim::{Breach, Misbehaviour, Mishap, Outage, Promise, World, simulate};
+use muster_sim::{Breach, Fault, Misbehaviour, Outage, Promise, World, simulate};
 
 const CONFIG: &str = r#"
     forges.github = { kind = "github", repos = ["acme/*"] }
@@ -54,7 +54,7 @@ async fn launch_copy(world: &World, original: &Runner, number: u64) -> String {
     runner.name += &number.to_string();
     runner.reserved_at = world.now();
     world.forge("github", |forge, _| forge.add_runner(REPO, &runner.name, &["fargate"]));
-    world.parts().compute.run("github", &runner).await;
+    world.ports().compute.run("github", &runner).await;
     runner.name
 }
 
@@ -132,7 +132,7 @@ fn the_referee_sees_a_repository_that_never_gets_its_turn() {
     simulate(1, CONFIG, async |world| {
         push(world, "github", 200);
         world.forge("github", |forge, _| forge.add_repo("acme/starved"));
-        world.inject("/acme/starved/actions/runners", usize::MAX, Mishap::Fail);
+        world.inject("/acme/starved/actions/runners", usize::MAX, Fault::Fail);
         world.pass(minutes(1)).await;
         world.push("github", "acme/starved", RunSpec::matrix(1, &["fargate"]));
         world.pass(minutes(40)).await;
@@ -165,7 +165,7 @@ fn the_referee_sees_a_forbidden_job_start_on_a_runner_that_was_left_up() {
             world.pass(seconds(5)).await;
             world.forge("github", |forge, now| forge.cancel(run, now));
             world.pass(minutes(1)).await;
-            world.inject("dynamodb:", usize::MAX, Mishap::Fail);
+            world.inject("dynamodb:", usize::MAX, Fault::Fail);
             world.forge("github", |forge, _| forge.set_private(REPO, false));
             world.pass(after).await;
             let (_, jobs) = world.push("github", REPO, RunSpec::matrix(1, &["fargate"]));
@@ -220,7 +220,7 @@ fn the_referee_sees_refused_calls_that_are_repeated_too_fast() {
             for _ in 0..60 {
                 let url = format!("https://api.github.com/repos/{REPO}/actions/runners/generate-jitconfig");
                 let request = http::Request::post(url).body(Default::default()).unwrap();
-                assert_eq!(world.parts().transport.send(request).await.unwrap().status(), 403);
+                assert_eq!(world.ports().transport.send(request).await.unwrap().status(), 403);
                 world.pass(gap).await;
             }
 
@@ -232,7 +232,7 @@ fn the_referee_sees_refused_calls_that_are_repeated_too_fast() {
 #[test]
 fn the_table_refuses_an_item_over_400_kb_and_throttles_a_partition() {
     with_a_runner_to_copy(async |world, runner| {
-        let store = world.parts().store;
+        let store = world.ports().store;
         let put = async |number: u64, kilobytes: usize| {
             let name = format!("{}{number}", runner.name);
             let value = Runner { name, labels: vec!["x".repeat(kilobytes * 1024)], ..runner.clone() }.into();
@@ -273,7 +273,7 @@ fn the_referee_sees_a_killed_job_and_a_foreign_task_stopped() {
     simulate(1, CONFIG, async |world| {
         push(world, "github", 1);
         world.pass(seconds(90)).await;
-        let ecs = world.parts().compute;
+        let ecs = world.ports().compute;
         for arn in ecs.list().await.unwrap() {
             ecs.stop(&arn, "for the test").await.unwrap();
         }
@@ -289,7 +289,7 @@ fn the_referee_sees_a_task_over_the_cap() {
         world.pass(seconds(10)).await;
         let mut fourth = world.tasks()[0].runner.clone();
         fourth.name += "0";
-        world.parts().compute.run("github", &fourth).await;
+        world.ports().compute.run("github", &fourth).await;
 
         assert_eq!(promises(world.breaches()), [Promise::OverTheCap]);
     });
@@ -299,7 +299,7 @@ fn the_referee_sees_a_task_over_the_cap() {
 fn the_referee_sees_a_registration_that_is_never_removed() {
     simulate(1, CONFIG, async |world| {
         world.misbehave(1, Misbehaviour::PullFails);
-        world.inject("DELETE", usize::MAX, Mishap::Fail);
+        world.inject("DELETE", usize::MAX, Fault::Fail);
         push(world, "gitea", 1);
 
         assert_eq!(promises(world.settle().await), [Promise::Leaked]);

@@ -10,7 +10,7 @@ use muster_core::text::span;
 use muster_core::time::seconds;
 use muster_engine::error::Result;
 use muster_engine::forge::{Api, As, Gap, Listed};
-use muster_engine::secrets::Secret;
+use muster_engine::ports::secrets::Secret;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -71,7 +71,7 @@ impl Installation {
 
 impl Settings {
     pub async fn read(api: &Api) -> Result<Self> {
-        api.send(Method::GET, "/app", As::App, None).await?.json()
+        api.client.send(Method::GET, "/app", As::App, None).await?.json()
     }
 
     pub fn page(&self, forge: &Forge) -> String {
@@ -94,7 +94,8 @@ pub fn installation_page(forge: &Forge, html_url: &str) -> String {
 /// The installations on the config's owners, and the owners and repositories that have none.
 pub async fn installations(api: &Api) -> Result<(Vec<Installation>, Vec<String>), Gap> {
     let forge = &api.forge;
-    let mut found: Vec<Installation> = api.list("/app/installations", As::App, None).await.complete()?;
+    let mut found: Vec<Installation> =
+        api.client.list("/app/installations", As::App, None).await.complete()?;
     found.retain(|installation| forge.lists_owner(installation.owner()));
     let installed_on = |owner: &str| found.iter().any(|found| found.owner().eq_ignore_ascii_case(owner));
     let owners = needs::owners(forge).into_iter();
@@ -104,7 +105,7 @@ pub async fn installations(api: &Api) -> Result<(Vec<Installation>, Vec<String>)
     }
     // An installation may cover only some of its owner's repositories.
     for repo in forge.named_repos().filter(|repo| installed_on(repo.owner())) {
-        match api.get::<Installation>(&format!("/repos/{repo}/installation"), As::App).await {
+        match api.client.get::<Installation>(&format!("/repos/{repo}/installation"), As::App).await {
             Err(error) if error.has_status(&[404]) => missing.push(repo.to_string()),
             other => drop(other?),
         }
@@ -139,7 +140,7 @@ pub async fn await_installation(api: &Api, patience: Duration) -> anyhow::Result
 
 /// `None` if the App's webhook is switched off.
 pub async fn webhook_url(api: &Api) -> Result<Option<String>> {
-    match api.get::<serde_json::Value>(HOOK_CONFIG, As::App).await {
+    match api.client.get::<serde_json::Value>(HOOK_CONFIG, As::App).await {
         Ok(config) => Ok(config["url"].as_str().filter(|url| !url.is_empty()).map(String::from)),
         Err(error) if error.has_status(&[404]) => Ok(None),
         Err(error) => Err(error),
@@ -163,7 +164,7 @@ pub async fn point_webhook(api: &Api, url: &str, secret: &Secret, take_over: boo
         Some(_) => {}
     }
     let config = json!({"url": url, "content_type": "json", "secret": secret});
-    let patched = api.send(Method::PATCH, HOOK_CONFIG, As::App, Some(&config)).await;
+    let patched = api.client.send(Method::PATCH, HOOK_CONFIG, As::App, Some(&config)).await;
     patched.map_err(|error| hooks::without(secret, &error)).context("cannot set the App's webhook")?;
     say(&format!("The App's webhook points at {url}"));
     Ok(())

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use muster_core::config::{Forge, ForgeKind};
-use muster_engine::clock::Clock;
 use muster_engine::forge::app_jwt;
-use muster_engine::secrets::{App, ForgeSecrets, Secret};
+use muster_engine::ports::clock::Clock;
+use muster_engine::ports::secrets::{App, ForgeSecrets, Secret};
 
 use super::{Args, manifest, needs, say};
 use crate::site::Site;

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use muster_core::config::ForgeKind;
-use muster_core::repo::Scope;
+use muster_core::model::repo::Scope;
 use muster_core::text::fingerprint;
 use muster_engine::error::CallError;
 use muster_engine::forge::{Api, As, Gap, Listed};
-use muster_engine::secrets::Secret;
+use muster_engine::ports::secrets::Secret;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -105,7 +105,7 @@ pub async fn places(api: &Api) -> Result<BTreeSet<Scope>, Gap> {
             .any(|pattern| pattern.starts_with(&format!("{owner}/")) && pattern.contains('*'))
         {
             let organisation = Scope::Org(owner.into());
-            match api.get::<IgnoredAny>(&organisation.path(), As::Owner(&organisation)).await {
+            match api.client.get::<IgnoredAny>(&organisation.path(), As::Owner(&organisation)).await {
                 Ok(_) => drop(places.insert(organisation)),
                 // A person's repositories each get a hook of their own.
                 Err(error) if error.has_status(&[404]) => must_discover = true,
@@ -125,7 +125,7 @@ pub fn path(place: &Scope) -> String {
 }
 
 pub async fn list(api: &Api, place: &Scope) -> Result<Vec<Hook>, Gap> {
-    api.list(&path(place), As::Owner(place), None).await.complete()
+    api.client.list(&path(place), As::Owner(place), None).await.complete()
 }
 
 /// Whether the forge hides a hook's authorization header, so that a repair cannot send it back and clears it.
@@ -134,7 +134,7 @@ pub async fn hides_authorization(api: &Api) -> bool {
     if api.forge.kind != ForgeKind::Gitea {
         return false;
     }
-    let reply = api.get::<Value>("/version", As::Owner(&Scope::Instance)).await.unwrap_or_default();
+    let reply = api.client.get::<Value>("/version", As::Owner(&Scope::Instance)).await.unwrap_or_default();
     reply["version"].as_str().and_then(version_numbers).is_none_or(|version| version >= [1, 27, 0])
 }
 

@@ -16,7 +16,7 @@ use muster_core::config::{Config, Forge};
 use muster_core::text::span;
 use muster_core::time::seconds;
 use muster_engine::forge::As;
-use muster_engine::secrets::{App, ForgeSecrets, Secret};
+use muster_engine::ports::secrets::{App, ForgeSecrets, Secret};
 use quick_xml::escape::escape;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -184,7 +184,7 @@ async fn take_code(
 async fn redeem(site: &Site, forge: &Forge, code: &Secret) -> Result<(App, String)> {
     let api = site.api(forge, &ForgeSecrets::default());
     let path = format!("/app-manifests/{}/conversions", code.expose());
-    let reply = api.send(Method::POST, &path, As::Bearer(code), None).await;
+    let reply = api.client.send(Method::POST, &path, As::Bearer(code), None).await;
     let Created { id, pem, html_url } = reply.and_then(|reply| reply.json()).map_err(|error| {
         anyhow!(
             "{}; if GitHub shows the new App, generate a key on its settings page, and use --app-id and --key-file",

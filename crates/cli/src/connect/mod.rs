@@ -14,8 +14,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use muster_core::config::{Config, Forge, ForgeKind, Pool};
 use muster_core::text::parse_span;
-use muster_engine::clock::Clock;
-use muster_engine::secrets::Secret;
+use muster_engine::ports::clock::Clock;
+use muster_engine::ports::secrets::Secret;
 
 use crate::site::{Choice, Site};
 use crate::terminal::{paragraph, print, say};
@@ -65,7 +65,7 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
         } else {
             say("It has webhooks = false, so it needs no webhook.");
         }
-        if api.uses_app().await? {
+        if api.client.uses_app().await? {
             let installed = app::await_installation(&api, args.wait).await;
             installed.map_err(|error| {
                 anyhow!("{error:#}; its key is stored, so install it and run `muster connect` again")

@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use http::Method;
 use muster_core::config::ForgeKind;
-use muster_core::repo::Scope;
+use muster_core::model::repo::Scope;
 use muster_engine::forge::{Api, As};
-use muster_engine::secrets::Secret;
+use muster_engine::ports::secrets::Secret;
 use serde_json::{Value, json};
 
 use super::hooks::{self, Hook};
@@ -34,7 +34,7 @@ pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec
                 hooks::AUTHORIZATION_IS_LOST
             ));
         }
-        let reply = api.send(method, &path, As::Owner(place), Some(&request)).await;
+        let reply = api.client.send(method, &path, As::Owner(place), Some(&request)).await;
         let saved: Hook = reply.map_err(|error| hooks::without(wanted.secret, &error))?.json()?;
         // Gitea drops an event that it does not know.
         let faults = saved.faults(wanted.events).join(" and ");

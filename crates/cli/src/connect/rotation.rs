@@ -6,11 +6,11 @@
 
 use anyhow::{Context, Result, ensure};
 use http::Method;
-use muster_core::repo::Scope;
+use muster_core::model::repo::Scope;
 use muster_core::text::span;
 use muster_core::time::seconds;
 use muster_engine::forge::{Api, As};
-use muster_engine::secrets::{ForgeSecrets, RECHECK_AFTER, Secret};
+use muster_engine::ports::secrets::{ForgeSecrets, RECHECK_AFTER, Secret};
 
 use super::repair::{Wanted, repair};
 use super::{Args, app, hooks, needs, random_secret, say};
@@ -42,7 +42,7 @@ pub async fn set_up_webhooks(site: &Site, api: &Api, mut secrets: ForgeSecrets, 
     }
     // Not before now, as Gitea drops the deliveries that a deleted hook has yet to send.
     for (place, path) in superseded {
-        let deleted = api.send(Method::DELETE, &path, As::Owner(&place), None).await;
+        let deleted = api.client.send(Method::DELETE, &path, As::Owner(&place), None).await;
         deleted
             .with_context(|| format!("the superseded webhook of {place} is still there; run `{again}`"))?;
     }
@@ -58,7 +58,7 @@ pub async fn set_up_webhooks(site: &Site, api: &Api, mut secrets: ForgeSecrets, 
 async fn switch_forge(site: &Site, api: &Api, secret: &Secret, args: &Args) -> Result<Vec<(Scope, String)>> {
     let forge = &api.forge;
     let url = site.webhook_url(forge)?;
-    if api.uses_app().await? {
+    if api.client.uses_app().await? {
         app::point_webhook(api, &url, secret, args.replace_webhook).await?;
         return Ok(Vec::new());
     }

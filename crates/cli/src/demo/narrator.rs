@@ -8,26 +8,26 @@ use anyhow::Result;
 use console::style;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use super::stage::{Stage, Tally};
+use super::setup::{Demo, Tally};
 use crate::terminal::paragraph;
 
 /// After this long the demo waits for nothing more, and shows the tally as it is.
 const PATIENCE: Duration = Duration::from_secs(90);
 
 pub struct Narrator<'a> {
-    stage: &'a Stage,
+    demo: &'a Demo,
     bar: ProgressBar,
     chapters: Cell<u32>,
     started: Instant,
 }
 
 impl<'a> Narrator<'a> {
-    pub fn new(stage: &'a Stage, jobs: usize) -> Self {
+    pub fn new(demo: &'a Demo, jobs: usize) -> Self {
         let look = ProgressStyle::with_template("\n   {bar:24.green/dim} {pos}/{len} done{wide_msg}");
         let bar = ProgressBar::with_draw_target(Some(jobs as u64), ProgressDrawTarget::stdout())
             .with_style(look.expect("a valid template"))
             .with_finish(ProgressFinish::AndClear);
-        Self { stage, bar, chapters: Cell::new(0), started: Instant::now() }
+        Self { demo, bar, chapters: Cell::new(0), started: Instant::now() }
     }
 
     pub fn say(&self, text: &str) -> Result<()> {
@@ -54,7 +54,7 @@ impl<'a> Narrator<'a> {
     }
 
     pub fn show_progress(&self) -> Result<Tally> {
-        let tally @ Tally { queued, running, live_tasks, .. } = self.stage.tally()?;
+        let tally @ Tally { queued, running, live_tasks, .. } = self.demo.tally()?;
         self.bar.set_position(tally.succeeded as u64);
         self.bar.set_message(format!(", {running} running, {queued} queued; tasks: {live_tasks}"));
         Ok(tally)

@@ -5,8 +5,8 @@ use aws_config::SdkConfig;
 use aws_sdk_cloudformation::Client;
 use aws_sdk_cloudformation::error::ProvideErrorMetadata;
 use aws_sdk_cloudformation::types::{DeletionMode, Stack, StackStatus};
+use muster_aws::call_error;
 use muster_core::time::{minutes, seconds};
-use muster_engine::aws::call_error;
 
 use crate::terminal::{paragraph, say, tell};
 

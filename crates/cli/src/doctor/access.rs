@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, stream};
 use http::Method;
 use muster_core::config::{Config, Forge, ForgeKind};
-use muster_core::repo::{Repo, Scope};
+use muster_core::model::repo::{Repo, Scope};
 use muster_engine::error::{CallError, Failure};
 use muster_engine::forge::{Api, As, Gap};
 use serde_json::json;
@@ -32,11 +32,12 @@ pub struct Reached {
 }
 
 pub async fn sign_in(site: &Site, api: Api) -> (Finding, Result<Reached, CallError>) {
-    let uses_app = api.uses_app().await.unwrap_or_default();
+    let uses_app = api.client.uses_app().await.unwrap_or_default();
     let answer = if uses_app {
         Settings::read(&api).await.map(Some)
     } else {
-        api.send(Method::GET, versions::path(&api.forge), As::Owner(&Scope::Instance), None)
+        api.client
+            .send(Method::GET, versions::path(&api.forge), As::Owner(&Scope::Instance), None)
             .await
             .map(|_| None)
     };
@@ -113,7 +114,8 @@ impl Need {
     /// A write is tried with a request that cannot succeed, and whose refusal shows that it was allowed.
     async fn try_at(self, api: &Api, scope: &Scope) -> Result<(), CallError> {
         let send = async |method, path: &str, body| {
-            api.send(method, &format!("{}/actions/{path}", scope.path()), As::Owner(scope), body)
+            api.client
+                .send(method, &format!("{}/actions/{path}", scope.path()), As::Owner(scope), body)
                 .await
                 .map(drop)
         };

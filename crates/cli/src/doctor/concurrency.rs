@@ -1,7 +1,7 @@
 //! Lambda's limit on concurrent executions, beyond which a delivery is refused and lost.
 
 use anyhow::{Context, Result};
-use muster_engine::aws::call_error;
+use muster_aws::call_error;
 
 use super::check::{Check, Finding};
 use crate::site::Site;

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use muster_core::config::ScopeLevel;
-use muster_core::repo::Scope;
+use muster_core::model::repo::Scope;
 use muster_engine::forge::As;
 use serde::Deserialize;
 
@@ -45,7 +45,7 @@ pub async fn examine(
             .filter(|pool| reached.repos.iter().any(|repo| org.contains(repo) && pool.lists(repo)));
         for id in BTreeSet::from_iter(serving.map(|pool| pool.runner_group_id.unwrap_or(1))) {
             let path = format!("{}/actions/runner-groups/{id}", org.path());
-            match api.get::<RunnerGroup>(&path, As::Owner(&org)).await {
+            match api.client.get::<RunnerGroup>(&path, As::Owner(&org)).await {
                 Ok(group) => findings.extend(judge(&group, org.owner(), &app.page(&api.forge))),
                 Err(error) => findings.push(Finding::unchecked(error)),
             }

@@ -1,10 +1,10 @@
 //! What the deployed functions say of themselves and of each forge, which they may reach when this machine cannot.
 
+use muster_aws::{Resources, call_error};
 use muster_core::config::Forge;
-use muster_core::notes::ScanReport;
+use muster_core::model::notes::ScanReport;
 use muster_core::text::span;
 use muster_core::time::{Time, minutes, seconds};
-use muster_engine::aws::{Resources, call_error};
 use muster_engine::operator::{ForgeStatus, Leftovers, Position, Request, RunnerLists, Status};
 
 use super::check::{Check, Finding};

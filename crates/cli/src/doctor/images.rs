@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use aws_sdk_ecs::types::{DesiredStatus, Task};
+use muster_aws::ecs::CONTAINER;
+use muster_aws::{Resources, call_error};
 use muster_core::config::Pool;
-use muster_engine::aws::{Resources, call_error};
-use muster_engine::compute::CONTAINER;
 use serde_json::json;
 
 use super::check::Finding;

@@ -19,7 +19,7 @@ use futures::future::join_all;
 use muster_core::config::Forge;
 use muster_core::time::Time;
 use muster_engine::forge::Api;
-use muster_engine::secrets::Secrets;
+use muster_engine::ports::secrets::Secrets;
 
 pub use self::check::Report;
 use self::check::{Check, Finding};

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
+use muster_aws::Resources;
 use muster_core::config::Config;
-use muster_engine::aws::Resources;
 use serde::Deserialize;
 
 use super::check::{Check, Finding, unless_troubled};

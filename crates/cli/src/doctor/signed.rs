@@ -10,7 +10,7 @@ use aws_sigv4::sign::v4;
 use bytes::Bytes;
 use muster_core::time::seconds;
 use muster_engine::error::{CallError, Failure};
-use muster_engine::transport::{Network, Transport};
+use muster_engine::ports::transport::{Network, Transport};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::OnceCell;

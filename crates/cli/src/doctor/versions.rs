@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use muster_core::config::{Forge, ForgeKind, Pool};
-use muster_core::repo::Scope;
+use muster_core::model::repo::Scope;
 use muster_core::time::{Time, hours};
-use muster_engine::clock::Clock;
 use muster_engine::forge::As;
+use muster_engine::ports::clock::Clock;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -16,9 +16,9 @@ use super::signed::{LOGS, Signed};
 use crate::site::Site;
 
 /// Of 50 log streams each, newest first.
-const MOST_PAGES: usize = 4;
+const MAX_PAGES: usize = 4;
 /// A task that failed early has printed no version.
-const MOST_STREAMS: usize = 3;
+const MAX_STREAMS: usize = 3;
 
 /// The newest releases whose source the start script was checked against. Patch releases count as the same.
 const NEWEST_GITHUB_RUNNER: [u32; 2] = [2, 336];
@@ -40,7 +40,7 @@ pub fn path(forge: &Forge) -> &'static str {
 
 pub async fn of_forge(Reached { api, repos, .. }: &Reached) -> Finding {
     let scope = repos.first().cloned().map_or(Scope::Instance, Scope::Repo);
-    match api.get::<Value>(path(&api.forge), As::Owner(&scope)).await {
+    match api.client.get::<Value>(path(&api.forge), As::Owner(&scope)).await {
         Ok(reply) => {
             judge_forge(api.forge.kind, reply["version"].as_str().or(reply["installed_version"].as_str()))
         }
@@ -90,7 +90,7 @@ async fn of_github_runner(version: &str, pool: &Pool, reached: Option<&Reached>,
         let Reached { api, repos, .. } = reached.context("the forge was not reached")?;
         let scope = pool.scope_for(repos.first().context("there is no repository to ask about")?);
         let path = format!("{}/actions/runners/deprecations/{version}", scope.path());
-        anyhow::Ok(api.get(&path, As::Owner(&scope)).await?)
+        anyhow::Ok(api.client.get(&path, As::Owner(&scope)).await?)
     };
     match schedule.await {
         Ok(schedule) => judge_github_runner(version, &schedule, Clock::System.now(), deploy),
@@ -149,7 +149,7 @@ async fn last_printed(site: &Site, aws: &Signed<'_>, pool: &Pool) -> Result<Stri
     // CloudWatch cannot both filter by prefix and order by time.
     let mut request = json!({"logGroupName": group, "orderBy": "LastEventTime", "descending": true});
     let mut streams = Vec::new();
-    for _ in 0..MOST_PAGES {
+    for _ in 0..MAX_PAGES {
         let page = aws.json(&LOGS, "DescribeLogStreams", &request).await?;
         streams.extend(
             each(&page["logStreams"], "logStreamName").into_iter().filter(|name| name.starts_with(&prefix)),
@@ -159,7 +159,7 @@ async fn last_printed(site: &Site, aws: &Signed<'_>, pool: &Pool) -> Result<Stri
             _ => break,
         }
     }
-    for stream in streams.iter().take(MOST_STREAMS) {
+    for stream in streams.iter().take(MAX_STREAMS) {
         let request =
             json!({"logGroupName": group, "logStreamName": stream, "startFromHead": true, "limit": 50});
         let lines = each(&aws.json(&LOGS, "GetLogEvents", &request).await?["events"], "message");

@@ -5,12 +5,12 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::StatusCode;
 use muster_core::config::{Forge, ForgeKind};
-use muster_core::repo::Scope;
-use muster_core::text::bounded;
+use muster_core::model::repo::Scope;
+use muster_core::text::truncated;
 use muster_core::time::seconds;
 use muster_engine::forge::{Api, As};
-use muster_engine::secrets::{RECHECK_AFTER, Secret};
-use muster_engine::transport::Transport;
+use muster_engine::ports::secrets::{RECHECK_AFTER, Secret};
+use muster_engine::ports::transport::Transport;
 use serde::Deserialize;
 
 use super::access::{CALLS_AT_ONCE, Reached};
@@ -139,7 +139,7 @@ impl Expected<'_> {
 
     /// GitHub only. A warning, since the cause may have been mended since.
     async fn last_delivery(&self, api: &Api, hook: &str, caller: As<'_>) -> Finding {
-        let newest_first = api.get::<Vec<Delivery>>(&format!("{hook}/deliveries"), caller).await;
+        let newest_first = api.client.get::<Vec<Delivery>>(&format!("{hook}/deliveries"), caller).await;
         match newest_first.map(|all| all.into_iter().find(|delivery| delivery.event == "workflow_job")) {
             Err(error) => Finding::unchecked(error),
             Ok(Some(Delivery { status, delivered_at, .. })) if status != "OK" => Finding::warn(
@@ -168,7 +168,7 @@ pub async fn ping(site: &Site, forge: &Forge, secrets: &[Secret]) -> Finding {
         Err(error) => return Finding::unchecked(error.context("no answer to a ping")),
     };
     if !reply.status().is_success() {
-        let body = bounded(&String::from_utf8_lossy(reply.body()), 300);
+        let body = truncated(&String::from_utf8_lossy(reply.body()), 300);
         let (deploy, stack) = (site.command("deploy"), &site.stack.name);
         return Finding::fail(
             format!("a signed ping got {}: {body}", reply.status()),

@@ -7,12 +7,12 @@ use aws_config::retry::RetryConfig;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::SharedCredentialsProvider;
+use muster_aws::Resources;
 use muster_core::config::Config;
-use muster_engine::aws::Resources;
-use muster_engine::bucket::credentials_prefix;
-use muster_engine::secrets::Secrets;
-use muster_engine::transport::Network;
-use muster_engine::{Deployment, Engine, Parts};
+use muster_engine::ports::bucket::credentials_prefix;
+use muster_engine::ports::secrets::Secrets;
+use muster_engine::ports::transport::Network;
+use muster_engine::{Deployment, Engine, Ports};
 use muster_sandbox::aws::{Aws, REGION, ecs};
 
 use super::{Embedded, forward_task_events};
@@ -31,8 +31,8 @@ pub fn deploy(
 ) -> Result<(Embedded, Resources)> {
     let resources = create_stack(aws, config, certificates, deployment)?;
     // The secrets never change during a run, so they need no store.
-    let parts = Parts { secrets: Arc::new(secrets), ..resources.parts(config, &sdk(aws), network) };
-    let muster = Embedded::new([Engine::new(config.clone(), resources.deployment.clone(), parts)]);
+    let ports = Ports { secrets: Arc::new(secrets), ..resources.ports(config, &sdk(aws), network) };
+    let muster = Embedded::new([Engine::new(config.clone(), resources.deployment.clone(), ports)]);
     let target = muster.clone();
     tokio::spawn(forward_task_events(aws.ecs().subscribe(), move |event| target.task_changed(event)));
     Ok((muster, resources))
@@ -76,7 +76,7 @@ fn create_stack(
 
 /// One function instance, on a stack that exists already and has its secret.
 pub fn engine(aws: &Aws, config: &Arc<Config>, resources: &Resources, network: Network) -> Engine {
-    Engine::new(config.clone(), resources.deployment.clone(), resources.parts(config, &sdk(aws), network))
+    Engine::new(config.clone(), resources.deployment.clone(), resources.ports(config, &sdk(aws), network))
 }
 
 /// Takes nothing from the user's AWS or proxy settings, so no call can leave this machine.

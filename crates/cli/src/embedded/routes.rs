@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, Uri, header};
-use muster_engine::delivery::MAX_BODY_BYTES;
+use muster_engine::webhook::delivery::MAX_BODY_BYTES;
 
 use super::Embedded;
 

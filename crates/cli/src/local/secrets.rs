@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use muster_core::config::{Config, Forge, ForgeKind};
-use muster_engine::secrets::{App, ForgeSecrets, Secret, Secrets};
+use muster_engine::ports::secrets::{App, ForgeSecrets, Secret, Secrets};
 
 use crate::config_file;
 

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use muster_core::text::bounded;
+use muster_core::text::truncated;
 use muster_engine::operator::Request;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -89,7 +89,7 @@ impl Target {
                 ensure!(
                     status.is_success(),
                     "POST {url} answered {status}: {}",
-                    bounded(&String::from_utf8_lossy(&body), 300)
+                    truncated(&String::from_utf8_lossy(&body), 300)
                 );
                 read_response(&body)
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use muster_core::repo::Scope;
+use muster_core::model::repo::Scope;
 use muster_engine::operator::{Leftover, Leftovers, Removals, Request, RunnerLists};
 use serde::Serialize;
 

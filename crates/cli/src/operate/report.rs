@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
-use muster_core::report::{Line, Report, Usage};
+use muster_core::explain::report::{Line, Report, Usage};
 use muster_core::text::{parse_span, span};
 use muster_core::time::{Time, hours};
-use muster_engine::clock::Clock;
 use muster_engine::operator::Request;
+use muster_engine::ports::clock::Clock;
 
 use super::Common;
 use crate::terminal::{paragraph, table};

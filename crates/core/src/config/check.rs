@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::error::{Problem, require};
 use super::overlap::Overlap;
 use super::repos::Pattern;
-use super::{Config, Forge, ForgeKind, Pool, ScopeLevel, Stack, is_generic_label};
-use crate::spend::MAX_AMOUNT;
+use super::{Config, Forge, Pool, ScopeLevel, Stack, is_generic_label};
+use crate::model::spend::MAX_AMOUNT;
 
 /// Every live runner is a record that each pass reads.
 const MAX_RUNNERS: u32 = 10_000;
@@ -163,12 +163,14 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         "warm runners count toward max_runners; raise that too",
     )?;
     require(
-        pool.runner_image.is_none() || forge.kind == ForgeKind::Gitea,
+        pool.runner_image.is_none() || forge.capabilities().runner_program.copied_from.is_some(),
         "runner_image",
         "applies to Gitea only; on GitHub the runner is part of `image`",
     )?;
     require(
-        forge.kind == ForgeKind::Github || pool.max_size.is_none() || pool.warm_runners < pool.max_runners(),
+        forge.capabilities().protects_busy_runners
+            || pool.max_size.is_none()
+            || pool.warm_runners < pool.max_runners(),
         "warm_runners",
         "Gitea's idle runners cannot be retired early, so keep this below max_runners to leave a place for jobs that ask for a size",
     )?;
@@ -186,7 +188,7 @@ fn scope(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         }
         ScopeLevel::Instance => {
             require(
-                forge.kind == ForgeKind::Gitea,
+                forge.capabilities().has_instance_scope,
                 "scope",
                 "only Gitea has instance scope; use \"organization\"",
             )?;
@@ -198,7 +200,7 @@ fn scope(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
     require(narrow || pool.written_fair_share != Some(true), "fair_share", needs_narrow)?;
     require(narrow || pool.max_runners_per_repo.is_none(), "max_runners_per_repo", needs_narrow)?;
     require(
-        pool.runner_group_id.is_none() || (forge.kind == ForgeKind::Github && !narrow),
+        pool.runner_group_id.is_none() || (forge.capabilities().has_runner_groups && !narrow),
         "runner_group_id",
         "runner groups exist only on GitHub, with scope = \"organization\"",
     )

@@ -2,38 +2,15 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use url::Url;
 
 use super::error::{Problem, require};
 use super::repos::{Pattern, RepoList};
 use super::{check, values};
-use crate::repo::Repo;
+use crate::forge::{Capabilities, ForgeKind, HostedService};
+use crate::model::repo::Repo;
 use crate::time::seconds;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ForgeKind {
-    Github,
-    Gitea,
-}
-
-impl ForgeKind {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Github => "github",
-            Self::Gitea => "gitea",
-        }
-    }
-
-    /// Whether the forge itself would take these two labels for the same.
-    pub fn same_label(self, one: &str, other: &str) -> bool {
-        match self {
-            Self::Github => one.eq_ignore_ascii_case(other),
-            Self::Gitea => one == other,
-        }
-    }
-}
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -68,6 +45,10 @@ fn yes() -> bool {
 }
 
 impl Forge {
+    pub fn capabilities(&self) -> &'static Capabilities {
+        self.kind.capabilities()
+    }
+
     pub fn lists(&self, repo: &Repo) -> bool {
         self.list.contains(repo)
     }
@@ -128,14 +109,16 @@ impl Forge {
     }
 
     fn resolve_urls(&mut self) -> Result<(), Problem> {
-        let text = match (self.url.trim(), self.kind) {
-            ("", ForgeKind::Github) => "https://github.com",
-            ("", ForgeKind::Gitea) => {
-                return Err(Problem::at("url", "give Gitea's address, such as \"https://git.example.com\""));
+        let Capabilities { title, addresses, .. } = self.capabilities();
+        let text = match (self.url.trim(), &addresses.hosted) {
+            ("", Some(service)) => format!("https://{}", service.domain),
+            ("", None) => {
+                let message = format!("give {title}'s address, such as \"https://git.example.com\"");
+                return Err(Problem::at("url", message));
             }
-            (text, _) => text,
+            (text, _) => text.to_owned(),
         };
-        let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.ok_or_else(|| {
             Problem::at("url", "write a whole address, such as \"https://git.example.com\"")
         })?;
@@ -147,20 +130,19 @@ impl Forge {
 
         let host = url.host_str().unwrap_or_default();
         let site = host.strip_prefix("api.").or(host.strip_prefix("www.")).unwrap_or(host);
-        let api_path = match self.kind {
-            ForgeKind::Github => "/api/v3",
-            ForgeKind::Gitea => "/api/v1",
-        };
+        let api_path = addresses.api_path;
         let path = url.path().trim_end_matches('/').trim_end_matches(api_path);
         require(
-            self.kind == ForgeKind::Gitea || path.is_empty(),
+            addresses.allows_sub_path || path.is_empty(),
             "url",
-            "give GitHub's address with no path; organisations go in `repos`",
+            format!("give {title}'s address with no path; organisations go in `repos`"),
         )?;
-        if self.kind == ForgeKind::Github && (site == "github.com" || site.ends_with(".ghe.com")) {
+        let has_site =
+            |service: &&HostedService| site == service.domain || site.ends_with(service.tenant_suffix);
+        if let Some(service) = addresses.hosted.as_ref().filter(has_site) {
             self.api_url = format!("https://api.{site}");
             self.url = format!("https://{site}");
-            self.points_per_minute.get_or_insert(900);
+            self.points_per_minute.get_or_insert(service.points_per_minute);
         } else {
             self.url = format!("{}{path}", url.origin().ascii_serialization());
             self.api_url = format!("{}{api_path}", self.url);

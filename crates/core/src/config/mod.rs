@@ -17,11 +17,12 @@ use toml::de::DeTable;
 
 pub use self::error::ConfigError;
 use self::error::Problem;
-pub use self::forge::{Forge, ForgeKind};
+pub use self::forge::Forge;
 pub use self::pool::{Architecture, Pool, Prewarm, ScopeLevel, is_generic_label};
 pub use self::schedule::Schedule;
 pub(crate) use self::schedule::time_zone;
-use crate::spend::SpendConfig;
+pub use crate::forge::ForgeKind;
+use crate::model::spend::SpendConfig;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -9,9 +9,9 @@ use wildmatch::WildMatch;
 use super::error::{Problem, require};
 use super::repos::{Pattern, RepoList};
 use super::{Forge, ForgeKind, Schedule, check, values};
-use crate::repo::{Repo, Scope};
-use crate::runner::Limits;
-use crate::size::{INCLUDED_DISK_GIB, MAX_DISK_GIB, Size};
+use crate::model::repo::{Repo, Scope};
+use crate::model::runner::Limits;
+use crate::model::size::{INCLUDED_DISK_GIB, MAX_DISK_GIB, Size};
 use crate::time::{hours, minutes, seconds};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -413,7 +413,7 @@ impl Pool {
                 .map(|org| Scope::Org(org.into())),
             ScopeLevel::Instance => Some(Scope::Instance),
         };
-        let or_instance = if forge.kind == ForgeKind::Gitea {
+        let or_instance = if forge.capabilities().has_instance_scope {
             ", or scope = \"instance\" with repos = [\"*/*\"]"
         } else {
             ""

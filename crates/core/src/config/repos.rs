@@ -5,7 +5,7 @@ use std::fmt;
 use wildmatch::WildMatch;
 
 use super::error::{Problem, require};
-use crate::repo::Repo;
+use crate::model::repo::Repo;
 
 /// `owner/name` in lower case, where `*` stands for any run of characters.
 #[derive(Clone, Debug, PartialEq)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 use toml::de::DeValue;
 
-use crate::size::{parse_cpu, parse_mib};
+use crate::model::size::{parse_cpu, parse_mib};
 use crate::text::parse_span;
 
 /// Turns numbers, booleans and times into the text that they were typed as, so that `PYTHON = 3.10` is not 3.1.

@@ -1,4 +1,4 @@
-use muster_core::allowance::{Account, Allowance};
+use muster_core::model::allowance::{Account, Allowance};
 use muster_core::time::{Time, hours, minutes, seconds};
 
 const NOW: Time = Time(1_800_000_000_000);

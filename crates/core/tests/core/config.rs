@@ -1,7 +1,7 @@
 use muster_core::config::{Config, ConfigError, Pool};
-use muster_core::repo::{Repo, Scope};
-use muster_core::size::Size;
-use muster_core::spend::Spend;
+use muster_core::model::repo::{Repo, Scope};
+use muster_core::model::size::Size;
+use muster_core::model::spend::Spend;
 use muster_core::text::{InvalidSpan, parse_span};
 use muster_core::time::{Time, minutes, seconds};
 

@@ -1,14 +1,14 @@
 use muster_core::config::ForgeKind::{Gitea, Github};
-use muster_core::job::JobState::{Done, Queued, Running, Waiting};
-use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
-use muster_core::repo::{Repo, RepoInfo};
+use muster_core::model::job::JobState::{Done, Queued, Running, Waiting};
+use muster_core::model::job::{Job, JobObservation, JobState, NeedsRefresh, Source};
+use muster_core::model::repo::{Repo, RepoInfo};
 use muster_core::time::Time;
 
 use crate::strings;
 
 pub fn job(id: u64, repo: &str, labels: &[&str], state: JobState, at: Time) -> Job {
     let (repo, labels) = (Repo::new(repo).unwrap(), strings(labels));
-    let sighting = Sighting {
+    let observation = JobObservation {
         id,
         run_id: 1,
         repo,
@@ -20,8 +20,8 @@ pub fn job(id: u64, repo: &str, labels: &[&str], state: JobState, at: Time) -> J
         started_at: None,
         created_at: None,
     };
-    let repo = RepoInfo { id: None, name: sighting.repo.clone(), public: false };
-    Job::new(sighting, &repo, Source::Webhook, at)
+    let repo = RepoInfo { id: None, name: observation.repo.clone(), public: false };
+    Job::new(observation, &repo, Source::Webhook, at)
 }
 
 fn at(state: JobState, second: i64) -> Job {
@@ -33,13 +33,13 @@ fn only_a_jobs_first_queued_is_believed() {
     assert!(at(Waiting, 0).accepts(Queued));
     let gated = at(Queued, 0).corrected(&at(Waiting, 40), Github, Time(40_000));
     assert_eq!(gated.state, Waiting);
-    assert!(!gated.accepts(Queued) && gated.is_put_in_doubt_by(&at(Queued, 50), Github));
+    assert!(!gated.accepts(Queued) && gated.is_contradicted_by(&at(Queued, 50), Github));
 }
 
 #[test]
 fn a_late_queued_is_doubted_only_where_ids_are_reused() {
-    assert!(!at(Done, 0).is_put_in_doubt_by(&at(Queued, 1), Github));
-    assert!(at(Done, 0).is_put_in_doubt_by(&at(Queued, 1), Gitea));
+    assert!(!at(Done, 0).is_contradicted_by(&at(Queued, 1), Github));
+    assert!(at(Done, 0).is_contradicted_by(&at(Queued, 1), Gitea));
     assert_eq!(at(Done, 0).corrected(&at(Queued, 1), Gitea, Time(1000)).state, Queued);
 }
 
@@ -56,10 +56,11 @@ fn githubs_trailing_api_does_not_undo_a_start() {
 
 #[test]
 fn one_early_read_does_not_settle_an_approval() {
-    let approved = Job { doubt: Some(Doubt { since: Time(0), hinted: Queued }), ..at(Waiting, 0) };
-    assert!(approved.corrected(&at(Waiting, 1), Github, Time(1000)).doubt.is_some());
-    assert!(approved.corrected(&at(Queued, 20), Github, Time(20_000)).doubt.is_none());
-    assert!(approved.corrected(&at(Waiting, 31), Github, Time(31_000)).doubt.is_none());
+    let approved =
+        Job { needs_refresh: Some(NeedsRefresh { since: Time(0), hinted: Queued }), ..at(Waiting, 0) };
+    assert!(approved.corrected(&at(Waiting, 1), Github, Time(1000)).needs_refresh.is_some());
+    assert!(approved.corrected(&at(Queued, 20), Github, Time(20_000)).needs_refresh.is_none());
+    assert!(approved.corrected(&at(Waiting, 31), Github, Time(31_000)).needs_refresh.is_none());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use muster_core::report::{JobUsage, Line, TaskUsage, Usage};
+use muster_core::explain::report::{JobUsage, Line, TaskUsage, Usage};
 
 #[test]
 fn tasks_count_toward_the_repository_whose_job_they_took() {

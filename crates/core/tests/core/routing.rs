@@ -1,7 +1,7 @@
 use muster_core::config::Config;
-use muster_core::repo::Repo;
+use muster_core::model::repo::Repo;
+use muster_core::model::size::Size;
 use muster_core::route::{Refusal, route};
-use muster_core::size::Size;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

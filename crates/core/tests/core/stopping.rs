@@ -1,9 +1,9 @@
 //! The decision that can end a job needs a positive sign.
 
 use muster_core::config::ForgeKind::{self, Gitea, Github};
-use muster_core::job::{JobState, Sighting};
-use muster_core::stop::StopReason::{self, JobOver, NeverStarted, PastTimeLimit, Retired, Revoked};
-use muster_core::stop::{Evidence, Removal, RunningJobs, TaskPhase, may_stop};
+use muster_core::model::job::{JobObservation, JobState};
+use muster_core::planner::stop::StopReason::{self, JobOver, NeverStarted, PastTimeLimit, Retired, Revoked};
+use muster_core::planner::stop::{Evidence, Removal, RunningJobs, TaskPhase, may_stop};
 use muster_core::time::Time;
 
 use crate::jobs::job;
@@ -14,8 +14,11 @@ fn reasons_allowed(forge: ForgeKind, evidence: &Evidence) -> Vec<StopReason> {
     REASONS.into_iter().filter(|reason| may_stop("ours", *reason, evidence, forge.capabilities())).collect()
 }
 
-fn own_job(state: JobState, runner: Option<&str>) -> Option<Sighting> {
-    Some(Sighting { runner: runner.map(String::from), ..job(1, "acme/a", &[], state, Time(0)).as_sighting() })
+fn own_job(state: JobState, runner: Option<&str>) -> Option<JobObservation> {
+    Some(JobObservation {
+        runner: runner.map(String::from),
+        ..job(1, "acme/a", &[], state, Time(0)).as_observation()
+    })
 }
 
 #[test]

@@ -1,24 +1,30 @@
-//! GitHub's and Gitea's APIs. They share their paths and most shapes, so one client serves both.
+//! The forges' APIs.
+//!
+//! GitHub and Gitea share their paths and most shapes, so [`Api`] makes most calls for both, through the one client
+//! in `http`. The calls that differ are behind `Adapter`, which has one file for each kind of forge.
 
-mod app;
-mod budget;
-mod client;
-mod credentials;
-mod etags;
-mod jobs;
-mod limits;
-mod pager;
+mod adapter;
+mod api;
+mod gitea;
+mod github;
+mod http;
 mod repos;
 mod runners;
-mod visibility;
 pub(crate) mod wire;
 
-pub use self::app::app_jwt;
-pub use self::budget::ScanBudget;
-pub use self::client::{Api, As, Reply};
-pub use self::etags::EtagCache;
-pub use self::jobs::{LIVE_RUN_STATUSES, NewestRuns};
-pub use self::pager::{Gap, Listed, Listing};
+use muster_core::forge::ForgeKind;
+
+use self::adapter::Adapter;
+pub use self::adapter::Registration;
+pub use self::api::{Api, LIVE_RUN_STATUSES, NewestRuns};
+pub(crate) use self::http::log_listing;
+pub use self::http::{As, Client, EtagCache, Gap, Listed, Listing, Reply, ScanBudget, app_jwt};
 pub use self::repos::{Found, Source};
-pub use self::runners::Registration;
 pub use self::wire::{Registered, Repository, Run};
+
+fn adapter_for(kind: ForgeKind) -> Box<dyn Adapter> {
+    match kind {
+        ForgeKind::Github => Box::new(github::Github),
+        ForgeKind::Gitea => Box::new(gitea::Gitea::default()),
+    }
+}

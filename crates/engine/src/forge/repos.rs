@@ -1,16 +1,17 @@
-//! Finding the repositories that the config's patterns stand for.
+//! Asks the forge which repositories the config's patterns stand for, what they are called, and which are public.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
-use muster_core::allowance::Allowance;
-use muster_core::config::{Forge, ForgeKind};
-use muster_core::repo::{Repo, RepoInfo, Scope};
+use muster_core::config::Forge;
+use muster_core::model::allowance::Allowance;
+use muster_core::model::exposure::Exposure;
+use muster_core::model::repo::{Repo, RepoInfo, Scope};
 use muster_core::time::{Time, minutes};
 use serde::{Deserialize, Serialize};
 
-use super::app::no_token;
+use super::http::{AppTokens, no_token};
 use super::wire::Installation;
 use super::{Api, As, Gap, Listing, Reply, Repository, ScanBudget};
 use crate::error::{CallError, Failure, Result};
@@ -91,7 +92,11 @@ impl From<CallError> for Found {
 impl Api {
     pub async fn repository(&self, repo: &Repo, budget: Option<&ScanBudget>) -> Result<Repository> {
         let scope = Scope::Repo(repo.clone());
-        Ok(self.fetch(&self.url(&scope.path()), As::Owner(&scope), budget, Reply::json).await?.content)
+        Ok(self
+            .client
+            .fetch(&self.client.url(&scope.path()), As::Owner(&scope), budget, Reply::json)
+            .await?
+            .content)
     }
 
     /// The repository with this id, which was last known as `name`. Without an id, the one that `name` leads to.
@@ -102,9 +107,41 @@ impl Api {
         budget: Option<&ScanBudget>,
     ) -> Result<RepoInfo> {
         let scope = Scope::Repo(name.clone());
-        let url = self.url(&id.map_or_else(|| scope.path(), |id| format!("/repositories/{id}")));
-        let found = self.fetch(&url, As::Owner(&scope), budget, Reply::json::<Repository>).await?.content;
+        let url = self.client.url(&id.map_or_else(|| scope.path(), |id| format!("/repositories/{id}")));
+        let found =
+            self.client.fetch(&url, As::Owner(&scope), budget, Reply::json::<Repository>).await?.content;
         found.info().map_err(|error| CallError::new(Failure::Refused, "GET", &url, &error.to_string()))
+    }
+
+    /// The repository that had this name and id, whatever it is called now. Without an id, the name decides.
+    pub async fn current_repo(&self, name: &Repo, id: Option<u64>) -> Result<RepoInfo> {
+        let by_name = self.identify(name, None, None).await;
+        let is_elsewhere = |id: &u64| match &by_name {
+            Ok(found) => found.id.is_some_and(|other| other != *id),
+            Err(error) => error.has_status(&[404]),
+        };
+        match id.filter(is_elsewhere) {
+            Some(id) => self.identify(name, Some(id), None).await,
+            None => by_name,
+        }
+    }
+
+    /// An error is one that may pass. A refusal is an answer, since asking again would not change it.
+    pub async fn exposure(&self, scope: &Scope, group: Option<u64>) -> Result<Exposure> {
+        let Some(path) = self.adapter.public_repos_path(self, scope, group).await? else {
+            return Ok(Exposure::Private);
+        };
+        let listing = self.client.list::<Repository>(&path, As::Owner(scope), None).await;
+        let mut repos =
+            listing.items.iter().filter(|found| !found.archived).filter_map(|found| found.info().ok());
+        if let Some(public) = repos.find(|repo| repo.public && scope.contains(&repo.name)) {
+            return Ok(Exposure::Public(public.name));
+        }
+        match listing.gap.map(|gap| gap.into_error("public repositories")) {
+            None => Ok(Exposure::Private),
+            Some(error) if error.failure == Failure::Refused => Ok(Exposure::Unknown(error.to_string())),
+            Some(error) => Err(error),
+        }
     }
 
     /// The listed repositories that are not archived, and whatever kept the search from being complete.
@@ -124,7 +161,7 @@ impl Api {
     }
 
     pub async fn search(&self, source: &Source, budget: Option<&ScanBudget>) -> Found {
-        match (self.uses_app().await, source) {
+        match (self.client.uses_app().await, source) {
             (Err(error), _) => error.into(),
             (Ok(_), Source::Repo(name)) => self.named_repo(name, budget).await.unwrap_or_else(Found::from),
             (Ok(true), Source::Everything) => self.installed_owners(budget).await,
@@ -137,7 +174,7 @@ impl Api {
     }
 
     async fn named_repo(&self, name: &Repo, budget: Option<&ScanBudget>) -> Result<Found> {
-        let asked_at = self.clock.now();
+        let asked_at = self.client.clock.now();
         let repo = self.identify(name, None, budget).await?;
         Ok(Found { repos: vec![repo], shows_any: true, asked_at, ..Found::default() })
     }
@@ -156,7 +193,7 @@ impl Api {
     }
 
     async fn installed_owners(&self, budget: Option<&ScanBudget>) -> Found {
-        let listing = self.list::<Installation>("/app/installations", As::App, budget).await;
+        let listing = self.client.list::<Installation>("/app/installations", As::App, budget).await;
         let mut owners: Vec<_> =
             listing.items.iter().map(|found| found.account.login.to_ascii_lowercase()).collect();
         owners.retain(|owner| Repo::new(&format!("{owner}/x")).is_ok() && self.forge.lists_owner(owner));
@@ -165,33 +202,33 @@ impl Api {
 
     async fn installed_repos(&self, owner: &str, budget: Option<&ScanBudget>) -> Result<Found> {
         // The look-up is made as the App, which no pause covers. In a long one it could show a new installation.
-        let now = self.clock.now();
-        let paused_until = self.allowance_with(&Allowance::default()).blocked_until(owner, now);
+        let now = self.client.clock.now();
+        let paused_until = self.client.allowance_with(&Allowance::default()).blocked_until(owner, now);
         if let Some(wait) = paused_until.map(|until| until.since(now)).filter(|wait| *wait < SHORT_PAUSE) {
             let why = "not sent: the forge asked for a pause";
             return Err(CallError::new(Failure::RateLimited(wait), "list", owner, why).unsent());
         }
         // The list's address names no owner, so a token of the name's last holder would list that one's.
-        let installation = self.installation_on(owner, budget).await.map_err(|error| no_token(&error))?;
+        let installation =
+            AppTokens(&self.client).installation_on(owner, budget).await.map_err(|error| no_token(&error))?;
         if let Some(since) = installation.suspended_at {
             let why = format!("GitHub says that the App's installation is suspended since {since}");
             return Err(CallError::new(Failure::Refused, "list", owner, &why));
         }
-        self.installations.learn(owner, installation.id, self.clock.now()).await;
+        self.client.installations.learn(owner, installation.id, self.client.clock.now()).await;
         // Otherwise a scan with one call to spare would never get past the look-up.
         let budget = budget.map(|budget| budget.with_overdraft(1));
         let scope = Scope::Org(owner.into());
-        Ok(self.found(self.list("/installation/repositories", As::Owner(&scope), budget.as_ref()).await))
+        Ok(self
+            .found(self.client.list("/installation/repositories", As::Owner(&scope), budget.as_ref()).await))
     }
 
     /// The owner may be a user, who has no list as an organisation does, and a Gitea token may lack the scope
     /// for that list. Then all that the token sees is searched, and the refusal stands if the owner is not there.
     async fn repos_of(&self, owner: &str, budget: Option<&ScanBudget>) -> Found {
-        let of_org = self.list(&format!("/orgs/{owner}/repos"), As::Owner(&Scope::Instance), budget).await;
-        let may_be_elsewhere: &[u16] = match self.forge.kind {
-            ForgeKind::Github => &[404],
-            ForgeKind::Gitea => &[403, 404],
-        };
+        let of_org =
+            self.client.list(&format!("/orgs/{owner}/repos"), As::Owner(&Scope::Instance), budget).await;
+        let may_be_elsewhere = self.client.dialect.hidden_organization_statuses;
         if !of_org.gap.as_ref().is_some_and(|gap| gap.has_status(may_be_elsewhere)) {
             return self.found(of_org);
         }
@@ -205,10 +242,7 @@ impl Api {
     }
 
     async fn visible_repos(&self, budget: Option<&ScanBudget>) -> Listing<Repository> {
-        let path = match self.forge.kind {
-            ForgeKind::Github => "/user/repos",
-            ForgeKind::Gitea => "/repos/search",
-        };
-        self.list(path, As::Owner(&Scope::Instance), budget).await
+        let path = self.client.dialect.visible_repos_path;
+        self.client.list(path, As::Owner(&Scope::Instance), budget).await
     }
 }

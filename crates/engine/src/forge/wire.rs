@@ -1,8 +1,8 @@
 //! The forges' JSON, cut down to the fields that Muster reads. Unknown fields and values are no error.
 
-use muster_core::job::{JobState, Sighting};
-use muster_core::repo::{InvalidRepo, Repo, RepoInfo};
-use muster_core::text::bounded;
+use muster_core::model::job::{JobObservation, JobState};
+use muster_core::model::repo::{InvalidRepo, Repo, RepoInfo};
+use muster_core::text::truncated;
 use muster_core::time::Time;
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -59,31 +59,31 @@ impl WireJob {
         Repo::new(&before[slash + 1..]).ok()
     }
 
-    pub fn sighting(&self, repo: &Repo) -> Sighting {
+    pub fn observation(&self, repo: &Repo) -> JobObservation {
         let state = job_state(&self.status);
         // A queued job can carry a start time and a runner that mean nothing.
         let runner =
             self.runner_name.as_deref().filter(|name| !name.is_empty() && state >= JobState::Running);
         let started_at = runner.and(self.started_at.as_deref()).and_then(parse_time).filter(|at| at.0 > 0);
-        Sighting {
+        JobObservation {
             id: self.id,
             run_id: self.run_id,
             repo: repo.clone(),
-            name: bounded(&self.name, 100),
+            name: truncated(&self.name, 100),
             // One more than the limit stays, so that a job over it matches no pool by accident.
             labels: self
                 .labels
                 .iter()
                 .take(MAX_LABELS + 1)
-                .map(|label| bounded(label, MAX_LABEL_CHARS))
+                .map(|label| truncated(label, MAX_LABEL_CHARS))
                 .collect(),
             state,
-            runner: runner.map(|name| bounded(name, 100)),
+            runner: runner.map(|name| truncated(name, 100)),
             conclusion: self
                 .conclusion
                 .as_deref()
                 .filter(|_| state == JobState::Done)
-                .map(|text| bounded(text, 40)),
+                .map(|text| truncated(text, 40)),
             started_at,
             created_at: self.created_at.as_deref().and_then(parse_time),
         }
@@ -183,4 +183,25 @@ impl Listed for Repository {
     fn id(&self) -> String {
         self.full_name.clone()
     }
+}
+
+/// A job with the address of its page.
+#[derive(Serialize, Deserialize)]
+pub struct LinkedJob {
+    #[serde(flatten)]
+    pub job: WireJob,
+    pub html_url: Option<String>,
+}
+
+impl Listed for LinkedJob {
+    type Id = u64;
+
+    fn id(&self) -> u64 {
+        self.job.id
+    }
+}
+
+/// The number that the address of a page ends in.
+pub fn last_number(url: &str) -> Option<u64> {
+    url.rsplit('/').next()?.parse().ok()
 }

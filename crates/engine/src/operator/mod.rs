@@ -21,9 +21,9 @@ pub use self::switch::Position;
 pub use self::timeline::{Layer, Moment};
 pub use self::why::{JobRow, Jobs, Why};
 use crate::Engine;
-use crate::dispatcher::Dispatcher;
 use crate::error::CallError;
 use crate::forge::Gap;
+use crate::services::ForgeServices;
 
 /// Each is answered with the type that it names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,7 +43,7 @@ pub enum Request {
     Leftovers { lists: Vec<RunnerList>, pattern: Option<String> },
     /// [`Removals`].
     Remove { runners: Vec<Leftover> },
-    /// [`muster_core::report::Usage`] `since` then, of the records last written between `from` and `to`.
+    /// [`muster_core::explain::report::Usage`] `since` then, of the records last written between `from` and `to`.
     Usage { since: Time, from: Time, to: Time },
 }
 
@@ -69,57 +69,57 @@ impl From<Gap> for Unanswered {
     }
 }
 
-impl Engine {
-    /// `request` is a [`Request`] as JSON, perhaps from another version of the command.
-    pub async fn operate(&self, request: &Value) -> Response {
-        let answer = match Request::deserialize(request) {
-            Ok(request) => self.answer_operator(request).await,
-            Err(error) => Err(Unanswered(format!(
-                "Muster {} does not understand the request ({error}); use the same version of `muster`",
-                status::VERSION
-            ))),
-        };
-        answer.map_or_else(|Unanswered(why)| Response::Error(why), Response::Answer)
-    }
+/// `request` is a [`Request`] as JSON, perhaps from another version of the command.
+pub(crate) async fn respond(engine: &Engine, request: &Value) -> Response {
+    let answer = match Request::deserialize(request) {
+        Ok(request) => answer_operator(engine, request).await,
+        Err(error) => Err(Unanswered(format!(
+            "Muster {} does not understand the request ({error}); use the same version of `muster`",
+            status::VERSION
+        ))),
+    };
+    answer.map_or_else(|Unanswered(why)| Response::Error(why), Response::Answer)
+}
 
-    async fn answer_operator(&self, request: Request) -> Result<Value, Unanswered> {
-        use serde_json::json;
-        Ok(match request {
-            Request::Status => json!(self.status().await?),
-            Request::Why { url } => {
-                let (dispatcher, link) = self.follow_link(&url)?;
-                json!(dispatcher.why(&link, &self.deployment).await?)
-            }
-            Request::Jobs { url } => {
-                let (dispatcher, link) = self.follow_link(&url)?;
-                json!(dispatcher.jobs(&link).await?)
-            }
-            Request::Switch { pool, to } => {
-                self.switch(pool.as_deref(), to).await?;
-                json!(self.status().await?)
-            }
-            Request::RunnerLists { forge, anyones } => {
-                json!(self.runner_lists(forge.as_deref(), anyones).await)
-            }
-            Request::Leftovers { lists, pattern } => {
-                json!(self.find_leftovers(&lists, pattern.as_deref()).await?)
-            }
-            Request::Remove { runners } => json!(self.remove_leftovers(&runners).await),
-            Request::Usage { since, from, to } => {
-                let usages = try_join_all(
-                    self.dispatchers.values().map(|dispatcher| dispatcher.usage(since, from, to)),
-                )
-                .await?;
-                json!(usages.into_iter().fold(muster_core::report::Usage::default(), |mut all, usage| {
+async fn answer_operator(engine: &Engine, request: Request) -> Result<Value, Unanswered> {
+    use serde_json::json;
+    Ok(match request {
+        Request::Status => json!(status::status(engine).await?),
+        Request::Why { url } => {
+            let (services, link) = follow_link(engine, &url)?;
+            json!(why::why(services, &link, &engine.deployment).await?)
+        }
+        Request::Jobs { url } => {
+            let (services, link) = follow_link(engine, &url)?;
+            json!(why::jobs(services, &link).await?)
+        }
+        Request::Switch { pool, to } => {
+            switch::switch(engine, pool.as_deref(), to).await?;
+            json!(status::status(engine).await?)
+        }
+        Request::RunnerLists { forge, anyones } => {
+            json!(prune::runner_lists(engine, forge.as_deref(), anyones).await)
+        }
+        Request::Leftovers { lists, pattern } => {
+            json!(prune::find_leftovers(engine, &lists, pattern.as_deref()).await?)
+        }
+        Request::Remove { runners } => json!(prune::remove_leftovers(engine, &runners).await),
+        Request::Usage { since, from, to } => {
+            let usages =
+                try_join_all(engine.forges.values().map(|services| usage::usage(services, since, from, to)))
+                    .await?;
+            json!(usages.into_iter().fold(
+                muster_core::explain::report::Usage::default(),
+                |mut all, usage| {
                     all.extend(usage);
                     all
-                }))
-            }
-        })
-    }
+                }
+            ))
+        }
+    })
+}
 
-    fn follow_link(&self, url: &str) -> Result<(&Dispatcher, Link), Unanswered> {
-        let link = Link::parse(&self.config, url).map_err(Unanswered)?;
-        Ok((&self.dispatchers[&link.forge], link))
-    }
+fn follow_link<'a>(engine: &'a Engine, url: &str) -> Result<(&'a ForgeServices, Link), Unanswered> {
+    let link = Link::parse(&engine.config, url).map_err(Unanswered)?;
+    Ok((&engine.forges[&link.forge], link))
 }

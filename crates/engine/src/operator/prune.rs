@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 
 use futures::{StreamExt, TryStreamExt};
-use muster_core::allowance::{Allowance, WRITE_POINTS};
-use muster_core::config::ForgeKind;
-use muster_core::repo::{Repo, Scope};
-use muster_core::stop::Removal;
+use muster_core::model::allowance::{Allowance, WRITE_POINTS};
+use muster_core::model::repo::{Repo, Scope};
+use muster_core::planner::stop::Removal;
 use muster_core::text::span;
 use muster_core::time::{Time, minutes};
 use serde::{Deserialize, Serialize};
@@ -14,9 +13,9 @@ use wildmatch::WildMatch;
 
 use super::Unanswered;
 use crate::Engine;
-use crate::dispatcher::Dispatcher;
 use crate::error::{CallError, Failure};
 use crate::forge::{As, Gap, Listing, Registered};
+use crate::services::ForgeServices;
 
 const CALLS_AT_ONCE: usize = 8;
 
@@ -65,150 +64,152 @@ pub struct Removals {
     pub pause_seconds: f64,
 }
 
-impl Engine {
-    pub(super) async fn runner_lists(&self, forge: Option<&str>, anyones: bool) -> RunnerLists {
-        let mut found = RunnerLists::default();
-        for dispatcher in self.dispatchers.values().filter(|one| forge.is_none_or(|name| name == one.name()))
-        {
-            let (repos, gaps) = dispatcher.api.discover(None).await;
-            found.problems.extend(gaps.iter().map(ToString::to_string));
-            found.lists.extend(dispatcher.runner_lists(&repos, anyones));
-        }
-        found
+pub(super) async fn runner_lists(engine: &Engine, forge: Option<&str>, anyones: bool) -> RunnerLists {
+    let mut found = RunnerLists::default();
+    for services in engine.forges.values().filter(|one| forge.is_none_or(|name| name == one.context.name())) {
+        let (repos, gaps) = services.api.discover(None).await;
+        found.problems.extend(gaps.iter().map(ToString::to_string));
+        found.lists.extend(lists_of(services, &repos, anyones));
     }
-
-    pub(super) async fn find_leftovers(
-        &self,
-        lists: &[RunnerList],
-        pattern: Option<&str>,
-    ) -> Result<Leftovers, Unanswered> {
-        let pattern = pattern.map(WildMatch::new_case_insensitive);
-        let searches = lists.iter().map(async |list| {
-            Ok::<_, Unanswered>((
-                list,
-                self.dispatcher_of(&list.forge)?.search(&list.scope, pattern.as_ref()).await?,
-            ))
-        });
-        let mut searches = futures::stream::iter(searches.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE);
-        let mut found = Leftovers::default();
-        while let Some((list, (runners, gap))) = searches.try_next().await? {
-            found.runners.extend(runners);
-            match gap {
-                Some(gap) if gap.is_postponement() => {
-                    found.postponed.push(gap.to_string());
-                    continue;
-                }
-                // The owner is a person, and has no such list.
-                Some(gap) if !list.used && matches!(list.scope, Scope::Org(_)) && gap.has_status(&[404]) => {}
-                Some(gap) if !list.used && gap.has_status(&[403, 404]) => {
-                    found.forbidden.push(list.scope.clone())
-                }
-                gap => found.problems.extend(gap.map(|gap| gap.to_string())),
-            }
-            found.pause_seconds += self.pause_after(&list.forge, 1);
-        }
-        Ok(found)
-    }
-
-    pub(super) async fn remove_leftovers(&self, runners: &[Leftover]) -> Removals {
-        let removals = runners.iter().map(async |runner| {
-            let removed = async { self.dispatcher_of(&runner.forge)?.remove_leftover(runner).await };
-            removed.await.err().map(|Unanswered(why)| why)
-        });
-        let failures =
-            futures::stream::iter(removals.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE).collect().await;
-        let pause_seconds =
-            runners.iter().map(|runner| self.pause_after(&runner.forge, WRITE_POINTS + 1)).sum();
-        Removals { failures, pause_seconds }
-    }
-
-    fn dispatcher_of(&self, forge: &str) -> Result<&Dispatcher, Unanswered> {
-        self.dispatchers.get(forge).ok_or_else(|| Unanswered("its forge is no longer in the config".into()))
-    }
-
-    /// The seconds that hold an operator who has spent `points` to a third of the forge's points a minute.
-    fn pause_after(&self, forge: &str, points: u32) -> f64 {
-        let limit = self.config.forges.get(forge).and_then(|forge| forge.points_per_minute);
-        limit.map_or(0.0, |per_minute| (minutes(1) * points / (per_minute / 3)).as_secs_f64())
-    }
+    found
 }
 
-impl Dispatcher {
-    fn runner_lists(&self, repos: &BTreeSet<Repo>, anyones: bool) -> Vec<RunnerList> {
-        let narrow = || repos.iter().cloned().map(Scope::Repo);
-        let mut used = self.wide_scopes(repos.iter());
-        used.extend(narrow().filter(|_| self.registers_at_repos()));
-        let mut scopes = used.clone();
-        if anyones {
-            scopes.extend(narrow().chain(repos.iter().map(|repo| Scope::Org(repo.owner().into()))));
-            scopes.extend((self.forge().kind == ForgeKind::Gitea).then_some(Scope::Instance));
+pub(super) async fn find_leftovers(
+    engine: &Engine,
+    lists: &[RunnerList],
+    pattern: Option<&str>,
+) -> Result<Leftovers, Unanswered> {
+    let pattern = pattern.map(WildMatch::new_case_insensitive);
+    let searches = lists.iter().map(async |list| {
+        Ok::<_, Unanswered>((
+            list,
+            search(services_of(engine, &list.forge)?, &list.scope, pattern.as_ref()).await?,
+        ))
+    });
+    let mut searches = futures::stream::iter(searches.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE);
+    let mut found = Leftovers::default();
+    while let Some((list, (runners, gap))) = searches.try_next().await? {
+        found.runners.extend(runners);
+        match gap {
+            Some(gap) if gap.is_postponement() => {
+                found.postponed.push(gap.to_string());
+                continue;
+            }
+            // The owner is a person, and has no such list.
+            Some(gap) if !list.used && matches!(list.scope, Scope::Org(_)) && gap.has_status(&[404]) => {}
+            Some(gap) if !list.used && gap.has_status(&[403, 404]) => {
+                found.forbidden.push(list.scope.clone())
+            }
+            gap => found.problems.extend(gap.map(|gap| gap.to_string())),
         }
-        let list = |scope| RunnerList { forge: self.name().into(), used: used.contains(&scope), scope };
-        scopes.into_iter().map(list).collect()
+        found.pause_seconds += pause_after(engine, &list.forge, 1);
     }
+    Ok(found)
+}
 
-    async fn search(
-        &self,
-        scope: &Scope,
-        pattern: Option<&WildMatch>,
-    ) -> Result<(Vec<Leftover>, Option<Gap>), Unanswered> {
-        let (asked_at, allowance) = (self.now(), self.api.allowance_with(&Allowance::default()));
-        if let Some(account) = allowance
-            .account_of(scope.owner(), asked_at)
-            .filter(|account| account.remaining < account.limit / 5)
+pub(super) async fn remove_leftovers(engine: &Engine, runners: &[Leftover]) -> Removals {
+    let removals = runners.iter().map(async |runner| {
+        let removed = async { remove_leftover(services_of(engine, &runner.forge)?, runner).await };
+        removed.await.err().map(|Unanswered(why)| why)
+    });
+    let failures =
+        futures::stream::iter(removals.collect::<Vec<_>>()).buffered(CALLS_AT_ONCE).collect().await;
+    let pause_seconds =
+        runners.iter().map(|runner| pause_after(engine, &runner.forge, WRITE_POINTS + 1)).sum();
+    Removals { failures, pause_seconds }
+}
+
+fn services_of<'a>(engine: &'a Engine, forge: &str) -> Result<&'a ForgeServices, Unanswered> {
+    engine.forges.get(forge).ok_or_else(|| Unanswered("its forge is no longer in the config".into()))
+}
+
+/// The seconds that hold an operator who has spent `points` to a third of the forge's points a minute.
+fn pause_after(engine: &Engine, forge: &str, points: u32) -> f64 {
+    let limit = engine.config.forges.get(forge).and_then(|forge| forge.points_per_minute);
+    limit.map_or(0.0, |per_minute| (minutes(1) * points / (per_minute / 3)).as_secs_f64())
+}
+
+fn lists_of(services: &ForgeServices, repos: &BTreeSet<Repo>, anyones: bool) -> Vec<RunnerList> {
+    let narrow = || repos.iter().cloned().map(Scope::Repo);
+    let mut used = services.context.wide_scopes(repos.iter());
+    used.extend(narrow().filter(|_| services.context.registers_at_repos()));
+    let mut scopes = used.clone();
+    if anyones {
+        scopes.extend(narrow().chain(repos.iter().map(|repo| Scope::Org(repo.owner().into()))));
+        scopes.extend((services.context.forge.capabilities().has_instance_scope).then_some(Scope::Instance));
+    }
+    let list =
+        |scope| RunnerList { forge: services.context.name().into(), used: used.contains(&scope), scope };
+    scopes.into_iter().map(list).collect()
+}
+
+async fn search(
+    services: &ForgeServices,
+    scope: &Scope,
+    pattern: Option<&WildMatch>,
+) -> Result<(Vec<Leftover>, Option<Gap>), Unanswered> {
+    let (asked_at, allowance) =
+        (services.context.now(), services.api.client.allowance_with(&Allowance::default()));
+    if let Some(account) =
+        allowance.account_of(scope.owner(), asked_at).filter(|account| account.remaining < account.limit / 5)
+    {
+        let wait = span(account.resets_at.since(asked_at));
+        let why = format!("the last fifth of the hour's calls is kept for launches; try again in {wait}");
+        return Ok((
+            Vec::new(),
+            Some(CallError::new(Failure::Yielded, "list", &scope.to_string(), &why).into()),
+        ));
+    }
+    let Listing { mut items, gap, .. } = services.api.runners(scope, None).await;
+    items.retain(|runner| {
+        pattern.map_or_else(
+            || services.context.runner_names.owns(&runner.name),
+            |pattern| pattern.matches(&runner.name),
+        )
+    });
+    let leftover = |Registered { id, name, .. }| Leftover {
+        forge: services.context.name().into(),
+        scope: scope.clone(),
+        id,
+        name,
+    };
+    Ok((removable(services, items, asked_at).await?.into_iter().map(leftover).collect(), gap))
+}
+
+/// Offline, and not one of ours that is still booting.
+async fn removable(
+    services: &ForgeServices,
+    runners: Vec<Registered>,
+    asked_at: Time,
+) -> Result<Vec<Registered>, Unanswered> {
+    let (ours, others): (Vec<_>, Vec<_>) =
+        runners.into_iter().partition(|runner| services.context.runner_names.owns(&runner.name));
+    Ok(services
+        .janitor
+        .leftovers(ours, asked_at)
+        .await?
+        .into_iter()
+        .chain(others.into_iter().filter(Registered::is_offline))
+        .collect())
+}
+
+/// Looks again first: the operator may have taken a while to agree.
+async fn remove_leftover(services: &ForgeServices, runner: &Leftover) -> Result<(), Unanswered> {
+    let path = format!("{}/actions/runners/{}", runner.scope.path(), runner.id);
+    match services.api.client.get::<Registered>(&path, As::Owner(&runner.scope)).await {
+        Ok(current) if current.name != runner.name => {
+            return Err(Unanswered("its id belongs to another runner now".into()));
+        }
+        Ok(current)
+            if removable(services, vec![current.clone()], services.context.now()).await?.is_empty() =>
         {
-            let wait = span(account.resets_at.since(asked_at));
-            let why = format!("the last fifth of the hour's calls is kept for launches; try again in {wait}");
-            return Ok((
-                Vec::new(),
-                Some(CallError::new(Failure::Yielded, "list", &scope.to_string(), &why).into()),
-            ));
+            return Err(Unanswered("it has come online".into()));
         }
-        let Listing { mut items, gap, .. } = self.api.runners(scope, None).await;
-        items.retain(|runner| {
-            pattern.map_or_else(|| self.namer.owns(&runner.name), |pattern| pattern.matches(&runner.name))
-        });
-        let leftover = |Registered { id, name, .. }| Leftover {
-            forge: self.name().into(),
-            scope: scope.clone(),
-            id,
-            name,
-        };
-        Ok((self.removable(items, asked_at).await?.into_iter().map(leftover).collect(), gap))
+        Err(error) if !error.has_status(&[404]) => return Err(error.into()),
+        _ => {}
     }
-
-    /// Offline, and not one of ours that is still booting.
-    async fn removable(
-        &self,
-        runners: Vec<Registered>,
-        asked_at: Time,
-    ) -> Result<Vec<Registered>, Unanswered> {
-        let (ours, others): (Vec<_>, Vec<_>) =
-            runners.into_iter().partition(|runner| self.namer.owns(&runner.name));
-        Ok(self
-            .leftovers(ours, asked_at)
-            .await?
-            .into_iter()
-            .chain(others.into_iter().filter(Registered::is_offline))
-            .collect())
-    }
-
-    /// Looks again first: the operator may have taken a while to agree.
-    async fn remove_leftover(&self, runner: &Leftover) -> Result<(), Unanswered> {
-        let path = format!("{}/actions/runners/{}", runner.scope.path(), runner.id);
-        match self.api.get::<Registered>(&path, As::Owner(&runner.scope)).await {
-            Ok(current) if current.name != runner.name => {
-                return Err(Unanswered("its id belongs to another runner now".into()));
-            }
-            Ok(current) if self.removable(vec![current.clone()], self.now()).await?.is_empty() => {
-                return Err(Unanswered("it has come online".into()));
-            }
-            Err(error) if !error.has_status(&[404]) => return Err(error.into()),
-            _ => {}
-        }
-        match self.api.deregister(&runner.scope, runner.id, &runner.name, None).await? {
-            Removal::Gone => Ok(()),
-            Removal::Busy => Err(Unanswered("the forge says that it is running a job".into())),
-        }
+    match services.api.deregister(&runner.scope, runner.id, &runner.name, None).await? {
+        Removal::Gone => Ok(()),
+        Removal::Busy => Err(Unanswered("the forge says that it is running a job".into())),
     }
 }

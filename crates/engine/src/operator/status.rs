@@ -1,20 +1,20 @@
 //! The state of every pool and forge.
 
 use futures::future::try_join_all;
-use muster_core::allowance::Account;
 use muster_core::config::ForgeKind;
-use muster_core::facts::key;
-use muster_core::notes::ScanReport;
-use muster_core::plan::{PoolTally, tally};
+use muster_core::explain::status;
+use muster_core::explain::verdict::Verdict;
+use muster_core::model::allowance::Account;
+use muster_core::model::notes::ScanReport;
+use muster_core::model::records::key;
+use muster_core::planner::{PoolTally, tally};
 use muster_core::time::Time;
-use muster_core::trouble;
-use muster_core::verdict::Verdict;
 use serde::{Deserialize, Serialize};
 
 use super::Position;
 use crate::Engine;
-use crate::dispatcher::Dispatcher;
 use crate::error::Result;
+use crate::services::ForgeServices;
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -61,52 +61,50 @@ pub struct PoolStatus {
     pub spot_paused_until: Option<Time>,
 }
 
-impl Engine {
-    pub(super) async fn status(&self) -> Result<Status> {
-        let (forges, spent): (Vec<_>, Vec<_>) =
-            try_join_all(self.dispatchers.values().map(Dispatcher::status)).await?.into_iter().unzip();
-        let daily_limit = self.config.spend.daily_limit;
-        Ok(Status {
-            stack: self.deployment.stack.clone(),
-            version: VERSION.into(),
-            config_digest: self.config.digest.clone(),
-            now: self.clock().now(),
-            daily_limit,
-            spent_today: daily_limit.and(spent.first().copied()),
-            forges,
-        })
-    }
+pub(super) async fn status(engine: &Engine) -> Result<Status> {
+    let (forges, spent): (Vec<_>, Vec<_>) =
+        try_join_all(engine.forges.values().map(forge_status)).await?.into_iter().unzip();
+    let daily_limit = engine.config.spend.daily_limit;
+    Ok(Status {
+        stack: engine.deployment.stack.clone(),
+        version: VERSION.into(),
+        config_digest: engine.config.digest.clone(),
+        now: engine.clock().now(),
+        daily_limit,
+        spent_today: daily_limit.and(spent.first().copied()),
+        forges,
+    })
 }
 
-impl Dispatcher {
-    /// With today's spend over all forges.
-    async fn status(&self) -> Result<(ForgeStatus, f64)> {
-        let (scan, picture) =
-            futures::try_join!(self.table.get_or_default::<ScanReport>(key::SCAN), self.picture())?;
-        let input = picture.input();
-        let (facts, ledger, forge) = (input.facts, input.ledger, input.forge);
-        let pools = tally(input).into_iter().map(|(name, tally)| PoolStatus {
-            position: Position::of(&facts.switches, &name),
-            spot_paused_until: ledger
-                .spot
-                .get(&name)
-                .map(|health| health.avoid_until)
-                .filter(|until| *until > input.now),
-            name,
-            tally,
-        });
-        let status = ForgeStatus {
-            name: forge.name.clone(),
-            kind: forge.kind,
-            url: forge.url.clone(),
-            webhooks: forge.webhooks,
-            last_webhook: facts.jobs.values().filter_map(|job| job.heard_at).max().max(ledger.last_webhook),
-            faults: trouble::faults(input, &scan),
-            notices: trouble::notices(input),
-            scan: scan.value,
-            allowance: facts.allowance.tightest(input.now).copied(),
-            pools: pools.collect(),
-        };
-        Ok((status, input.spent_today(ledger)))
-    }
+/// With today's spend over all forges.
+async fn forge_status(services: &ForgeServices) -> Result<(ForgeStatus, f64)> {
+    let (scan, snapshot) = futures::try_join!(
+        services.records.table.get_or_default::<ScanReport>(key::SCAN),
+        services.records.snapshot()
+    )?;
+    let input = snapshot.input();
+    let (records, ledger, forge) = (input.records, input.ledger, input.forge);
+    let pools = tally(input).into_iter().map(|(name, tally)| PoolStatus {
+        position: Position::of(&records.pause_state, &name),
+        spot_paused_until: ledger
+            .spot
+            .get(&name)
+            .map(|health| health.avoid_until)
+            .filter(|until| *until > input.now),
+        name,
+        tally,
+    });
+    let status = ForgeStatus {
+        name: forge.name.clone(),
+        kind: forge.kind,
+        url: forge.url.clone(),
+        webhooks: forge.webhooks,
+        last_webhook: records.jobs.values().filter_map(|job| job.heard_at).max().max(ledger.last_webhook),
+        faults: status::faults(input, &scan),
+        notices: status::notices(input),
+        scan: scan.value,
+        allowance: records.allowance.tightest(input.now).copied(),
+        pools: pools.collect(),
+    };
+    Ok((status, input.spent_today(ledger)))
 }

@@ -1,13 +1,12 @@
 //! One job's story across the three layers.
 
-use muster_core::job::{Job, JobState, Sighting, Source};
-use muster_core::runner::{Purpose, Runner};
+use crate::Deployment;
+use crate::ports::compute::short_id;
+use muster_core::explain::verdict::Verdict;
+use muster_core::model::job::{Job, JobObservation, JobState, Source};
+use muster_core::model::runner::{Purpose, Runner};
 use muster_core::time::Time;
-use muster_core::verdict::Verdict;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
-
-use crate::{Deployment, RunnerLogs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -27,7 +26,7 @@ pub struct Moment {
 }
 
 pub(super) fn timeline<'a>(
-    job: &Sighting,
+    job: &JobObservation,
     record: Option<&Job>,
     runners: impl Iterator<Item = &'a Runner>,
     verdict: &Verdict,
@@ -69,9 +68,9 @@ pub(super) fn timeline<'a>(
             Layer::Muster,
             format!("reserved {name} in pool {} ({}{spot}){purpose}", runner.pool, runner.size),
         ));
-        let task = progress.task.as_deref().map(task_id);
-        if let (Some(arn), Some(id), Some(at)) = (&progress.task, task, progress.launched_at) {
-            let log = deployment.runner_logs.as_ref().map(|logs| log_link(logs, &runner.pool, arn));
+        let task = progress.task.as_deref().map(short_id);
+        if let (Some(full_id), Some(id), Some(at)) = (&progress.task, task, progress.launched_at) {
+            let log = deployment.runner_logs.as_ref().map(|logs| logs.location(&runner.pool, full_id));
             moments.push(Moment { log, ..moment(at, Layer::Task, format!("{id} launched")) });
         }
         let short = task.map(|id| id.chars().take(8).collect::<String>());
@@ -114,27 +113,4 @@ pub(super) fn timeline<'a>(
     );
     moments.sort_by_key(|moment| moment.at);
     moments
-}
-
-fn task_id(arn: &str) -> &str {
-    arn.rsplit('/').next().unwrap_or(arn)
-}
-
-fn log_link(logs: &RunnerLogs, pool: &str, arn: &str) -> String {
-    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-    let id = task_id(arn);
-    match logs {
-        RunnerLogs::Directory(directory) => directory.join(format!("{id}.log")).display().to_string(),
-        RunnerLogs::CloudWatch(group) => {
-            // The console encodes its fragment twice, and then writes `$` for `%`.
-            let encode = |text: &str| utf8_percent_encode(text, RESERVED).to_string().replace('%', "$25");
-            let region = arn.split(':').nth(3).unwrap_or_default();
-            let stream = format!("{pool}/{}/{id}", crate::compute::CONTAINER);
-            format!(
-                "https://{region}.console.aws.amazon.com/cloudwatch/home?region={region}#logsV2:log-groups/log-group/{}/log-events/{}",
-                encode(group),
-                encode(&stream)
-            )
-        }
-    }
 }

@@ -2,31 +2,32 @@
 
 use std::collections::HashMap;
 
-use muster_core::facts::{Place, Record, key};
-use muster_core::job::{Job, JobState, Sighting};
+use muster_core::explain::verdict::{Case, Verdict, judge, refused};
 use muster_core::link::Link;
-use muster_core::notes::ScanReport;
-use muster_core::plan::{Wait, plan};
-use muster_core::repo::Repo;
+use muster_core::model::job::{Job, JobObservation, JobState};
+use muster_core::model::notes::ScanReport;
+use muster_core::model::records::{Place, Record, key};
+use muster_core::model::repo::Repo;
+use muster_core::model::runner::{Purpose, Runner};
+use muster_core::planner::{Wait, plan};
 use muster_core::route::{check_listed, route};
-use muster_core::runner::{Purpose, Runner};
 use muster_core::time::{Time, hours, minutes};
-use muster_core::verdict::{Case, Verdict, judge, refused};
 use serde::{Deserialize, Serialize};
 
 use super::Unanswered;
+use super::locate::{locate_job, locate_jobs};
 use super::timeline::{Moment, timeline};
 use crate::Deployment;
-use crate::dispatcher::Dispatcher;
 use crate::error::Result;
 use crate::forge::Repository;
+use crate::services::ForgeServices;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Why {
     pub verdict: Verdict,
     pub repo: Repo,
     /// `None` for a repository that Muster does not ask the forge about.
-    pub job: Option<Sighting>,
+    pub job: Option<JobObservation>,
     pub pool: Option<String>,
     /// Set if the forge could not be asked, so that the verdict rests on the table alone.
     pub caveat: Option<String>,
@@ -50,175 +51,182 @@ pub struct Jobs {
 pub struct JobRow {
     /// From 1.
     pub position: usize,
-    pub job: Sighting,
+    pub job: JobObservation,
     pub verdict: Verdict,
 }
 
-impl Dispatcher {
-    pub(super) async fn why(&self, link: &Link, deployment: &Deployment) -> Result<Why, Unanswered> {
-        let repo = link.repo.clone();
-        if let Err(refusal) = check_listed(self.forge(), &repo) {
-            let verdict = refused(&refusal, self.picture().await?.input());
-            return Ok(Why {
-                verdict,
-                repo,
-                job: None,
-                pool: None,
-                caveat: None,
-                timeline: Vec::new(),
-                now: self.now(),
-            });
-        }
-        let (job, public, caveat) =
-            match futures::join!(self.locate_job(link), self.api.repository(&repo, None)) {
-                (Ok(job), Ok(repository)) => {
-                    (under_present_name(job, &repository), repository.is_public(), None)
-                }
-                (located, repository) => {
-                    // A broken token is just when the table's view is wanted most.
-                    let id =
-                        located.as_ref().map(|job| job.id).ok().or(link
-                            .job
-                            .filter(|_| self.forge().kind == muster_core::config::ForgeKind::Github));
-                    let failure = located
-                        .err()
-                        .or(repository.err().map(Unanswered::from))
-                        .map(|Unanswered(why)| why)
-                        .unwrap_or_default();
-                    let record = match id {
-                        Some(id) => {
-                            self.table.get::<Job>(&key::job(id)).await?.filter(|record| record.repo == repo)
-                        }
-                        None => None,
-                    };
-                    let record = record.ok_or_else(|| Unanswered(failure.clone()))?;
-                    (record.as_sighting(), record.public, Some(failure))
-                }
-            };
-
-        let job_key = key::job(job.id);
-        let (record, scan) = futures::try_join!(
-            self.table.get::<Job>(&job_key),
-            self.table.get_or_default::<ScanReport>(key::SCAN)
-        )?;
-        let record = record.map(|record| record.value);
-        let mut runners = self.past_runners(&job, record.as_ref()).await?;
-        let picture = self.picture().await?;
-        let (input, plan) = (picture.input(), plan(picture.input()));
-        let wait = plan.wait_of(job.id);
-        let concerns = |runner: &&Runner| {
-            runner.purpose == Purpose::Job(job.id)
-                || job.runner.as_ref() == Some(&runner.name)
-                || matches!(wait, Some(Wait::Paired { runner: name }) if *name == runner.name)
-        };
-        let current =
-            input.ledger.reservations.iter().chain(input.facts.runners.values().map(|runner| &runner.value));
-        runners.extend(current.filter(concerns).map(|runner| (runner.name.clone(), runner.clone())));
-
-        let runner = job.runner.as_ref().and_then(|name| runners.get(name));
-        let verdict = judge(
-            Case { job: &job, public, record: record.as_ref(), runner, wait, scan: &scan },
-            input,
-            &plan,
-        );
-        let pool = route(&self.config, self.forge(), &job.repo, public, &job.labels)
-            .ok()
-            .map(|route| route.pool.name.clone());
-        let timeline = timeline(&job, record.as_ref(), runners.values(), &verdict, deployment, input.now);
-        Ok(Why { verdict, repo, job: Some(job), pool, caveat, timeline, now: input.now })
+pub(super) async fn why(
+    services: &ForgeServices,
+    link: &Link,
+    deployment: &Deployment,
+) -> Result<Why, Unanswered> {
+    let repo = link.repo.clone();
+    if let Err(refusal) = check_listed(&services.context.forge, &repo) {
+        let verdict = refused(&refusal, services.records.snapshot().await?.input());
+        return Ok(Why {
+            verdict,
+            repo,
+            job: None,
+            pool: None,
+            caveat: None,
+            timeline: Vec::new(),
+            now: services.context.now(),
+        });
     }
+    let (job, public, caveat) =
+        match futures::join!(locate_job(services, link), services.api.repository(&repo, None)) {
+            (Ok(job), Ok(repository)) => (under_present_name(job, &repository), repository.is_public(), None),
+            (located, repository) => {
+                // A broken token is just when the table's view is wanted most.
+                let id = located.as_ref().map(|job| job.id).ok().or(link
+                    .job
+                    .filter(|_| services.context.forge.capabilities().addresses.links_have_job_ids));
+                let failure = located
+                    .err()
+                    .or(repository.err().map(Unanswered::from))
+                    .map(|Unanswered(why)| why)
+                    .unwrap_or_default();
+                let record = match id {
+                    Some(id) => services
+                        .records
+                        .table
+                        .get::<Job>(&key::job(id))
+                        .await?
+                        .filter(|record| record.repo == repo),
+                    None => None,
+                };
+                let record = record.ok_or_else(|| Unanswered(failure.clone()))?;
+                (record.as_observation(), record.public, Some(failure))
+            }
+        };
 
-    /// The runner that took the job, and those launched for it in its last hours of waiting.
-    async fn past_runners(&self, job: &Sighting, record: Option<&Job>) -> Result<HashMap<String, Runner>> {
-        let mut runners = HashMap::new();
-        if let Some(record) = record {
-            let waited_until = if record.state > JobState::Queued {
-                record.started_at.unwrap_or(record.since)
-            } else {
-                self.now()
-            };
-            let places = Place::closed_within(
-                record.first_seen.max(waited_until - hours(2)),
-                waited_until.max(record.first_seen) + minutes(15),
-            );
-            for item in self.table.range(places).await? {
-                if let Record::Runner(runner) = item.value
-                    && runner.purpose == Purpose::Job(job.id)
-                {
-                    runners.insert(runner.name.clone(), runner);
-                }
+    let job_key = key::job(job.id);
+    let (record, scan) = futures::try_join!(
+        services.records.table.get::<Job>(&job_key),
+        services.records.table.get_or_default::<ScanReport>(key::SCAN)
+    )?;
+    let record = record.map(|record| record.value);
+    let mut runners = past_runners(services, &job, record.as_ref()).await?;
+    let snapshot = services.records.snapshot().await?;
+    let (input, plan) = (snapshot.input(), plan(snapshot.input()));
+    let wait = plan.wait_of(job.id);
+    let concerns = |runner: &&Runner| {
+        runner.purpose == Purpose::Job(job.id)
+            || job.runner.as_ref() == Some(&runner.name)
+            || matches!(wait, Some(Wait::Paired { runner: name }) if *name == runner.name)
+    };
+    let current =
+        input.ledger.reservations.iter().chain(input.records.runners.values().map(|runner| &runner.value));
+    runners.extend(current.filter(concerns).map(|runner| (runner.name.clone(), runner.clone())));
+
+    let runner = job.runner.as_ref().and_then(|name| runners.get(name));
+    let verdict =
+        judge(Case { job: &job, public, record: record.as_ref(), runner, wait, scan: &scan }, input, &plan);
+    let pool = route(&services.context.config, &services.context.forge, &job.repo, public, &job.labels)
+        .ok()
+        .map(|route| route.pool.name.clone());
+    let timeline = timeline(&job, record.as_ref(), runners.values(), &verdict, deployment, input.now);
+    Ok(Why { verdict, repo, job: Some(job), pool, caveat, timeline, now: input.now })
+}
+
+/// The runner that took the job, and those launched for it in its last hours of waiting.
+async fn past_runners(
+    services: &ForgeServices,
+    job: &JobObservation,
+    record: Option<&Job>,
+) -> Result<HashMap<String, Runner>> {
+    let mut runners = HashMap::new();
+    if let Some(record) = record {
+        let waited_until = if record.state > JobState::Queued {
+            record.started_at.unwrap_or(record.since)
+        } else {
+            services.context.now()
+        };
+        let places = Place::closed_within(
+            record.first_seen.max(waited_until - hours(2)),
+            waited_until.max(record.first_seen) + minutes(15),
+        );
+        for item in services.records.table.range(places).await? {
+            if let Record::Runner(runner) = item.value
+                && runner.purpose == Purpose::Job(job.id)
+            {
+                runners.insert(runner.name.clone(), runner);
             }
         }
-        runners.extend(self.runner_of(job).await?.map(|runner| (runner.name.clone(), runner)));
-        Ok(runners)
+    }
+    runners.extend(runner_of(services, job).await?.map(|runner| (runner.name.clone(), runner)));
+    Ok(runners)
+}
+
+async fn runner_of(services: &ForgeServices, job: &JobObservation) -> Result<Option<Runner>> {
+    let Some(name) = job.runner.as_ref().filter(|name| services.context.runner_names.owns(name)) else {
+        return Ok(None);
+    };
+    Ok(services.records.table.get::<Runner>(&key::runner(name)).await?.map(|record| record.value))
+}
+
+pub(super) async fn jobs(services: &ForgeServices, link: &Link) -> Result<Jobs, Unanswered> {
+    if !services.context.forge.lists(&link.repo) {
+        return Err(Unanswered(format!(
+            "{} is not listed in `repos` under [forges.{}], so Muster does not look at it",
+            link.repo,
+            services.context.name()
+        )));
+    }
+    let listing = locate_jobs(services, link).await?;
+    let (repository, scan) = futures::try_join!(
+        services.api.repository(&link.repo, None),
+        services.records.table.get_or_default::<ScanReport>(key::SCAN)
+    )?;
+    // Only a job that did not succeed can have lost its runner.
+    let troubled = listing.items.iter().filter(|(_, job)| job.conclusion.as_deref() != Some("success"));
+    let runners = futures::future::try_join_all(troubled.map(|(_, job)| runner_of(services, job))).await?;
+    let runners: HashMap<_, _> = runners.iter().flatten().map(|runner| (&runner.name, runner)).collect();
+
+    // The view has only the live records, and that of a queued job is closed once its run is over.
+    let mut closed = HashMap::new();
+    let live: Vec<_> = services.records.snapshot().await?.records().jobs.keys().copied().collect();
+    for (_, job) in listing
+        .items
+        .iter()
+        .filter(|(_, job)| services.context.wants_runner(job) && live.binary_search(&job.id).is_err())
+    {
+        closed.extend(
+            services.records.table.get::<Job>(&key::job(job.id)).await?.map(|record| (job.id, record)),
+        );
     }
 
-    async fn runner_of(&self, job: &Sighting) -> Result<Option<Runner>> {
-        let Some(name) = job.runner.as_ref().filter(|name| self.namer.owns(name)) else { return Ok(None) };
-        Ok(self.table.get::<Runner>(&key::runner(name)).await?.map(|record| record.value))
-    }
-
-    pub(super) async fn jobs(&self, link: &Link) -> Result<Jobs, Unanswered> {
-        if !self.forge().lists(&link.repo) {
-            return Err(Unanswered(format!(
-                "{} is not listed in `repos` under [forges.{}], so Muster does not look at it",
-                link.repo,
-                self.name()
-            )));
-        }
-        let listing = self.locate_jobs(link).await?;
-        let (repository, scan) = futures::try_join!(
-            self.api.repository(&link.repo, None),
-            self.table.get_or_default::<ScanReport>(key::SCAN)
-        )?;
-        // Only a job that did not succeed can have lost its runner.
-        let troubled = listing.items.iter().filter(|(_, job)| job.conclusion.as_deref() != Some("success"));
-        let runners = futures::future::try_join_all(troubled.map(|(_, job)| self.runner_of(job))).await?;
-        let runners: HashMap<_, _> = runners.iter().flatten().map(|runner| (&runner.name, runner)).collect();
-
-        // The view has only the live records, and that of a queued job is closed once its run is over.
-        let mut closed = HashMap::new();
-        let live: Vec<_> = self.picture().await?.facts().jobs.keys().copied().collect();
-        for (_, job) in listing
-            .items
-            .iter()
-            .filter(|(_, job)| self.wants_runner(job) && live.binary_search(&job.id).is_err())
-        {
-            closed.extend(self.table.get::<Job>(&key::job(job.id)).await?.map(|record| (job.id, record)));
-        }
-
-        let picture = self.picture().await?;
-        let (input, plan) = (picture.input(), plan(picture.input()));
-        let waits: HashMap<_, _> = plan.waits.iter().map(|(id, wait)| (*id, wait)).collect();
-        let rows = listing.items.into_iter().zip(1..).map(|((_, job), position)| {
-            let job = under_present_name(job, &repository);
-            let runner = job.runner.as_ref().and_then(|name| runners.get(name).copied());
-            let case = Case {
-                job: &job,
-                public: repository.is_public(),
-                record: input.facts.jobs.get(&job.id).or(closed.get(&job.id)).map(|record| &record.value),
-                runner,
-                wait: waits.get(&job.id).copied(),
-                scan: &scan,
-            };
-            JobRow { position, verdict: judge(case, input, &plan), job }
-        });
-        let jobs: Vec<_> = rows.collect();
-        Ok(Jobs {
-            repo: link.repo.clone(),
-            total: listing.total,
-            collected: jobs.len(),
-            pages: listing.pages,
-            gap: listing.gap.map(|gap| gap.to_string()),
-            jobs,
-        })
-    }
+    let snapshot = services.records.snapshot().await?;
+    let (input, plan) = (snapshot.input(), plan(snapshot.input()));
+    let waits: HashMap<_, _> = plan.waits.iter().map(|(id, wait)| (*id, wait)).collect();
+    let rows = listing.items.into_iter().zip(1..).map(|((_, job), position)| {
+        let job = under_present_name(job, &repository);
+        let runner = job.runner.as_ref().and_then(|name| runners.get(name).copied());
+        let case = Case {
+            job: &job,
+            public: repository.is_public(),
+            record: input.records.jobs.get(&job.id).or(closed.get(&job.id)).map(|record| &record.value),
+            runner,
+            wait: waits.get(&job.id).copied(),
+            scan: &scan,
+        };
+        JobRow { position, verdict: judge(case, input, &plan), job }
+    });
+    let jobs: Vec<_> = rows.collect();
+    Ok(Jobs {
+        repo: link.repo.clone(),
+        total: listing.total,
+        collected: jobs.len(),
+        pages: listing.pages,
+        gap: listing.gap.map(|gap| gap.to_string()),
+        jobs,
+    })
 }
 
 /// A link keeps working after its repository has moved, and the new name is the one that `repos` has to list.
-fn under_present_name(job: Sighting, repository: &Repository) -> Sighting {
+fn under_present_name(job: JobObservation, repository: &Repository) -> JobObservation {
     match repository.info() {
-        Ok(present) => Sighting { repo: present.name, ..job },
+        Ok(present) => JobObservation { repo: present.name, ..job },
         Err(_) => job,
     }
 }

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use muster_core::config::ForgeKind;
-use muster_core::repo::{Repo, Scope, ScopeId};
+use muster_core::forge::JobListing;
+use muster_core::model::repo::{Repo, Scope, ScopeId};
 use muster_core::time::Time;
 
 use super::inventory::RepoMemory;
 use super::rotation::{Depth, Work};
 use super::turn::Outcome;
-use super::{Scan, Start};
-use crate::dispatcher::Dispatcher;
+use super::{Scan, Scanner, Start, by_run, by_scope, registrations};
 use crate::error::Failure;
 use crate::forge::{Gap, ScanBudget};
 
@@ -20,7 +19,7 @@ pub(super) const CALLS_PER_STEP: u32 = 2;
 
 pub(super) struct Attempt<'a> {
     pub scan: &'a Scan<'a>,
-    pub dispatcher: &'a Dispatcher,
+    pub scanner: &'a Scanner,
     pub start: Arc<Start>,
     pub budget: ScanBudget,
 }
@@ -29,7 +28,7 @@ impl<'a> Attempt<'a> {
     /// Work that failed last time gets one try of each call.
     pub fn new(scan: &'a Scan<'a>, start: Arc<Start>, is_retry: bool) -> Self {
         let budget = scan.budget.for_work(!is_retry).with_overdraft(CALLS_PER_STEP);
-        Self { scan, dispatcher: scan.dispatcher, start, budget }
+        Self { scan, scanner: scan.scanner, start, budget }
     }
 
     pub async fn make(self, work: Work, depth: Depth) -> Outcome {
@@ -38,12 +37,12 @@ impl<'a> Attempt<'a> {
             Work::Search(source) => self.search(source).await,
             Work::LookUp(key) => self.look_up(*key).await,
             Work::Jobs(key) => self.visit(*key, depth).await,
-            Work::WideJobs(scope) => self.list_wide_scope(scope).await,
+            Work::WideJobs(scope) => by_scope::list_wide_scope(&self, scope).await,
             Work::Runners(key) => match self.name_of(*key) {
-                Some(name) => self.remove_leftovers(&Scope::Repo(name)).await,
+                Some(name) => registrations::remove_leftovers(&self, &Scope::Repo(name)).await,
                 None => Ok(()),
             },
-            Work::WideRunners(scope) => self.remove_leftovers(scope).await,
+            Work::WideRunners(scope) => registrations::remove_leftovers(&self, scope).await,
         };
         let outcome = match result {
             Ok(()) => Outcome::Complete,
@@ -58,9 +57,9 @@ impl<'a> Attempt<'a> {
 
     async fn visit(&self, key: ScopeId, depth: Depth) -> Result<(), Gap> {
         let Some(name) = self.name_of(key) else { return Ok(()) };
-        match self.scan.forge().kind {
-            ForgeKind::Github => self.visit_github_repo(key, &name, depth).await,
-            ForgeKind::Gitea => self.visit_gitea_repo(key, &name).await,
+        match self.scan.forge().capabilities().job_listing {
+            JobListing::ByRun => by_run::visit(self, key, &name, depth).await,
+            JobListing::ByScope => by_scope::visit(self, key, &name).await,
         }
     }
 
@@ -93,6 +92,6 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn now(&self) -> Time {
-        self.dispatcher.now()
+        self.scanner.context.now()
     }
 }

@@ -1,6 +1,6 @@
 //! Asking the forge which repositories there are, and bringing the table's jobs up to date with its answers.
 
-use muster_core::repo::{Repo, RepoInfo, ScopeId};
+use muster_core::model::repo::{Repo, RepoInfo, ScopeId};
 use muster_core::time::Time;
 
 use super::attempt::{Attempt, CALLS_PER_STEP};
@@ -10,7 +10,7 @@ use crate::forge::{Gap, Source};
 
 impl Attempt<'_> {
     pub(super) async fn search(&self, source: &Source) -> Result<(), Gap> {
-        let found = self.dispatcher.api.search(source, Some(&self.budget)).await;
+        let found = self.scanner.api.search(source, Some(&self.budget)).await;
         self.scan.memory().inventory.note_search(source, &found, self.scan.forge(), self.now());
         self.forget_reused_names();
         for repo in &found.repos {
@@ -42,7 +42,7 @@ impl Attempt<'_> {
     pub(super) async fn identify(&self, name: &Repo, id: Option<u64>) -> Result<RepoInfo> {
         let asked_at = self.now();
         let budget = self.budget.with_overdraft(CALLS_PER_STEP);
-        let repo = self.dispatcher.api.identify(name, id, Some(&budget)).await?;
+        let repo = self.scanner.api.identify(name, id, Some(&budget)).await?;
         self.scan.memory().inventory.learn(std::slice::from_ref(&repo), self.scan.forge(), self.now());
         self.forget_reused_names();
         self.correct_jobs(name, id, &repo, asked_at).await?;
@@ -64,8 +64,8 @@ impl Attempt<'_> {
     ) -> Result<()> {
         let jobs = self.start.jobs.of(key_of(repo.id, &repo.name), name);
         if jobs.iter().any(|job| job.repo != repo.name || job.public != repo.public) {
-            self.dispatcher.update_jobs_of(name, id, repo, asked_at).await?;
-            self.scan.nudge.send();
+            self.scanner.records.update_jobs_of(name, id, repo, asked_at).await?;
+            self.scan.waker.wake();
         }
         Ok(())
     }

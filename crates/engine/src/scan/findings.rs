@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
-use muster_core::job::{Job, JobState, LEFT_BEHIND, Sighting};
-use muster_core::repo::{Repo, RepoInfo, Scope};
+use muster_core::model::job::{Job, JobObservation, JobState, LEFT_BEHIND};
+use muster_core::model::repo::{Repo, RepoInfo, Scope};
 use muster_core::route::route;
 use muster_core::time::{Time, hours};
 
 use super::attempt::{Attempt, CALLS_PER_STEP};
 use super::inventory::key_of;
 use crate::error::Result;
+use crate::forge::log_listing;
 use crate::forge::{Gap, Listing, ScanBudget};
-use crate::record::log_listing;
 
 const REPOS_AT_ONCE: usize = 4;
 const WRITES_AT_ONCE: usize = 16;
@@ -43,7 +43,7 @@ pub(super) enum RunState {
 }
 
 impl RunState {
-    pub fn leaves_behind(self, job: &Sighting) -> bool {
+    pub fn leaves_behind(self, job: &JobObservation) -> bool {
         self == Self::Over && job.state <= JobState::Queued
     }
 }
@@ -55,11 +55,11 @@ impl Attempt<'_> {
         &self,
         scope: &Scope,
         run_id: Option<u64>,
-        listing: Listing<Sighting>,
+        listing: Listing<JobObservation>,
         mut expected: Vec<&Job>,
         run: RunState,
     ) -> Result<Intake, Gap> {
-        let wanting = listing.items.iter().filter(|job| self.dispatcher.wants_runner(job)).count();
+        let wanting = listing.items.iter().filter(|job| self.scanner.context.wants_runner(job)).count();
         log_listing("jobs", scope, run_id, &listing, Some(wanting));
         let shown: BTreeSet<_> = listing.items.iter().map(|job| job.id).collect();
         let shows_absence = match (&listing.gap, scope) {
@@ -90,19 +90,19 @@ impl Attempt<'_> {
 
     /// The jobs were listed under one name, which may have led to another repository. So before a job is first
     /// recorded, the forge is asked which repository that is.
-    async fn record_all(&self, jobs: Vec<Sighting>, run: RunState, asked_at: Time) -> Result<Vec<u64>> {
-        let dispatcher = self.dispatcher;
+    async fn record_all(&self, jobs: Vec<JobObservation>, run: RunState, asked_at: Time) -> Result<Vec<u64>> {
+        let scanner = self.scanner;
         let mut current: Option<Result<RepoInfo>> = None;
         let mut writes = Vec::new();
         let mut recorded = Vec::new();
         for job in jobs {
-            let known = dispatcher.known_job(job.id).await.filter(|known| known.run_id == job.run_id);
+            let known = scanner.records.known_job(job.id).await.filter(|known| known.run_id == job.run_id);
             let is_queued = job.state == JobState::Queued && !run.leaves_behind(&job);
             let is_ours = match &known {
                 Some(known) => known.is_live() || !is_queued,
-                None => dispatcher.explains_a_runner(&job).await,
+                None => scanner.records.explains_a_runner(&job).await,
             };
-            let is_wanted = is_queued && dispatcher.wants_runner(&job);
+            let is_wanted = is_queued && scanner.context.wants_runner(&job);
             if !is_ours && !is_wanted {
                 continue;
             }
@@ -116,7 +116,8 @@ impl Attempt<'_> {
                     repo.clone()
                 }
             };
-            match route(&dispatcher.config, dispatcher.forge(), &repo.name, repo.public, &job.labels) {
+            match route(&scanner.context.config, &scanner.context.forge, &repo.name, repo.public, &job.labels)
+            {
                 Err(refusal) if !is_ours => {
                     tracing::info!(job = job.id, repository = %repo.name, %refusal, "no runner");
                 }
@@ -131,19 +132,25 @@ impl Attempt<'_> {
         current.transpose().map(|_| recorded)
     }
 
-    async fn record(&self, mut job: Sighting, repo: RepoInfo, run: RunState, asked_at: Time) -> Result<()> {
-        let known = self.dispatcher.known_job(job.id).await;
+    async fn record(
+        &self,
+        mut job: JobObservation,
+        repo: RepoInfo,
+        run: RunState,
+        asked_at: Time,
+    ) -> Result<()> {
+        let known = self.scanner.records.known_job(job.id).await;
         if run.leaves_behind(&job) {
             let ended_as = known.as_ref().and_then(|known| known.conclusion.clone());
             job.state = JobState::Done;
             job.conclusion = ended_as.or_else(|| Some(LEFT_BEHIND.into()));
         }
         let was_expected =
-            known.as_ref().is_some_and(|job| job.state == JobState::Queued || job.doubt.is_some());
-        let Some(job) = self.dispatcher.record_answer(known, job, &repo, asked_at).await? else {
+            known.as_ref().is_some_and(|job| job.state == JobState::Queued || job.needs_refresh.is_some());
+        let Some(job) = self.scanner.records.record_answer(known, job, &repo, asked_at).await? else {
             return Ok(());
         };
-        self.scan.nudge.send();
+        self.scan.waker.wake();
         if job.state == JobState::Queued && !was_expected {
             tracing::info!(job = job.id, repository = %job.repo, run_id = job.run_id, "found a job that no webhook announced");
             self.scan.findings().found_jobs += 1;
@@ -159,11 +166,12 @@ impl Attempt<'_> {
 
     async fn reread(&self, job: &Job, run: RunState, budget: &ScanBudget) -> Result<()> {
         let asked_at = self.now();
-        let job = self.dispatcher.known_job(job.id).await.map_or_else(|| job.clone(), |newer| newer.value);
+        let job =
+            self.scanner.records.known_job(job.id).await.map_or_else(|| job.clone(), |newer| newer.value);
         if job.state == JobState::Done {
             return Ok(());
         }
-        let answer = match self.dispatcher.api.job(&job.repo, job.id, Some(budget)).await {
+        let answer = match self.scanner.api.job(&job.repo, job.id, Some(budget)).await {
             Err(error) if self.is_out_of_sight(&job.repo, &error.clone().into()) => None,
             answer => answer?,
         };

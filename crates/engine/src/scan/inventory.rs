@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use muster_core::config::Forge;
-use muster_core::job::{Job, JobState};
-use muster_core::repo::{Repo, RepoInfo, Scope, ScopeId};
+use muster_core::model::job::{Job, JobState};
+use muster_core::model::repo::{Repo, RepoInfo, Scope, ScopeId};
 use muster_core::time::{Time, hours, minutes};
 use serde::{Deserialize, Serialize};
 

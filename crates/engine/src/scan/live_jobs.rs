@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use muster_core::facts::Facts;
-use muster_core::job::{Job, JobState};
-use muster_core::repo::{Repo, ScopeId};
+use muster_core::model::job::{Job, JobState};
+use muster_core::model::records::Records;
+use muster_core::model::repo::{Repo, ScopeId};
 
 use super::inventory::key_of;
 
@@ -16,10 +16,10 @@ pub(super) struct LiveJobs {
 }
 
 impl LiveJobs {
-    pub fn new(facts: &Facts) -> Self {
+    pub fn new(records: &Records) -> Self {
         let mut live = Self::default();
-        for job in facts.jobs.values().filter(|job| job.state != JobState::Done) {
-            let runner = job.runner.as_ref().and_then(|name| facts.runners.get(name));
+        for job in records.jobs.values().filter(|job| job.state != JobState::Done) {
+            let runner = job.runner.as_ref().and_then(|name| records.runners.get(name));
             let is_on_live_runner = runner.is_some_and(|runner| runner.holds_place());
             if job.state == JobState::Queued || (job.state == JobState::Running && is_on_live_runner) {
                 live.watched.insert(job.id);

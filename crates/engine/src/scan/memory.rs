@@ -4,19 +4,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use muster_core::repo::Scope;
+use muster_core::model::repo::Scope;
 use muster_core::time::{CLOCKS_DIFFER_BY, Time, minutes};
 use serde::{Deserialize, Serialize};
 
+use super::Scanner;
 use super::inventory::Inventory;
 use super::rotation::Work;
 use super::turn::{Backoff, Outcome, Pass, Turn};
 use super::unannounced::Unheard;
-use crate::bucket::cache_prefix;
-use crate::dispatcher::Dispatcher;
 use crate::error::{Failure, Result};
 use crate::forge::EtagCache;
 use crate::lock;
+use crate::ports::bucket::cache_prefix;
 
 /// So long without a scan shows that the functions, or something that they need, were down.
 const OUTAGE_AFTER: Duration = minutes(5);
@@ -24,7 +24,7 @@ const OUTAGE_AFTER: Duration = minutes(5);
 /// Format 1 kept its repositories by name under `repos`. A name may have changed hands since, so that is not read.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Memory {
+pub(super) struct Memory {
     pub(super) generation: u64,
     pub(super) passes: u64,
     /// The latest that the clock has shown.
@@ -142,13 +142,13 @@ impl Memory {
     }
 }
 
-impl Dispatcher {
+impl Scanner {
     fn memory_key(&self) -> String {
-        format!("{}scan.json", cache_prefix(self.name()))
+        format!("{}scan.json", cache_prefix(self.context.name()))
     }
 
     pub(super) async fn recall(&self, generation: u64) -> Result<Memory> {
-        let own = lock(&self.scan_memory).take();
+        let own = lock(&self.memory).take();
         if let Some(current) = own.filter(|memory| memory.generation == generation) {
             return Ok(current);
         }
@@ -167,6 +167,6 @@ impl Dispatcher {
         {
             tracing::warn!(%error, "could not share the scan's memory");
         }
-        *lock(&self.scan_memory) = Some(memory);
+        *lock(&self.memory) = Some(memory);
     }
 }

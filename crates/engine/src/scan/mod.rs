@@ -5,10 +5,10 @@
 //! `runs` decide what is due, `scheduler` runs it, and `attempt` leads to the calls.
 
 mod attempt;
+mod by_run;
+mod by_scope;
 mod discovery;
 mod findings;
-mod gitea;
-mod github;
 mod inventory;
 mod live_jobs;
 mod memory;
@@ -26,32 +26,36 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use muster_core::config::Forge;
-use muster_core::facts::{Stored, key};
-use muster_core::notes::{ScanClaim, ScanReport};
+use muster_core::model::notes::{ScanClaim, ScanReport};
+use muster_core::model::records::{Stored, key};
 use muster_core::time::{CLOCKS_DIFFER_BY, Time, seconds};
 
 use self::findings::Findings;
 use self::inventory::key_of;
 use self::live_jobs::LiveJobs;
-pub(crate) use self::memory::Memory;
+use self::memory::Memory;
 use self::points::Share;
 use self::turn::Pass;
-use crate::dispatcher::Dispatcher;
-use crate::drive::Nudge;
+use crate::context::ForgeContext;
+use crate::control::Janitor;
+use crate::control::Waker;
 use crate::error::Result;
+use crate::forge::Api;
 use crate::forge::ScanBudget;
 use crate::lock;
+use crate::ports::bucket::Bucket;
+use crate::records::RecordStore;
 
 /// Leaves the next minute's scan a clear start.
-const LONGEST_SCAN: Duration = seconds(45);
+const MAX_SCAN_TIME: Duration = seconds(45);
 /// For the last calls to end and the results to be stored.
 const WIND_UP: Duration = seconds(5);
 
 /// One scan of one forge.
 struct Scan<'a> {
-    dispatcher: &'a Dispatcher,
+    scanner: &'a Scanner,
     budget: ScanBudget,
-    nudge: &'a Nudge,
+    waker: &'a Waker,
     memory: Mutex<Memory>,
     findings: Mutex<Findings>,
 }
@@ -62,21 +66,40 @@ struct Start {
     jobs: LiveJobs,
 }
 
-impl Dispatcher {
+pub(crate) struct Scanner {
+    context: Arc<ForgeContext>,
+    api: Arc<Api>,
+    records: Arc<RecordStore>,
+    janitor: Arc<Janitor>,
+    bucket: Arc<dyn Bucket>,
+    /// The memory as this instance's last scan left it.
+    memory: Mutex<Option<Memory>>,
+}
+
+impl Scanner {
+    pub fn new(
+        context: Arc<ForgeContext>,
+        api: Arc<Api>,
+        records: Arc<RecordStore>,
+        janitor: Arc<Janitor>,
+        bucket: Arc<dyn Bucket>,
+    ) -> Self {
+        Self { context, api, records, janitor, bucket, memory: Default::default() }
+    }
+
     /// `None` if another scan is under way.
-    pub async fn scan(&self, until: Time, nudge: &Nudge) -> Result<Option<ScanReport>> {
-        let started_at = self.now();
-        let until = until.min(started_at + LONGEST_SCAN);
+    pub async fn scan(&self, until: Time, waker: &Waker) -> Result<Option<ScanReport>> {
+        let started_at = self.context.now();
+        let until = until.min(started_at + MAX_SCAN_TIME);
         let Some(claimed) = self.claim_scan(until).await? else { return Ok(None) };
         let mut memory = self.recall(claimed.generation).await?;
         memory.generation = claimed.generation + 1;
-        memory.note_config(&self.config.digest);
+        memory.note_config(&self.context.config.digest);
         let budget = ScanBudget::new(until, std::mem::take(&mut memory.pages));
-        let scan =
-            Scan { dispatcher: self, budget, nudge, memory: memory.into(), findings: Mutex::default() };
+        let scan = Scan { scanner: self, budget, waker, memory: memory.into(), findings: Mutex::default() };
 
-        let (passes, last) = scan.make_passes().await?;
-        let unannounced_jobs = scan.count_unannounced().await;
+        let (passes, last) = scheduler::make_passes(&scan).await?;
+        let unannounced_jobs = unannounced::count(&scan).await;
         // What the scan has learnt is kept even if its points cannot be shared.
         let settled = scan.settle_points().await;
         let (memory, report) = scan.conclude(&claimed, passes, &last, started_at);
@@ -93,7 +116,7 @@ impl Dispatcher {
         );
         self.remember(memory).await;
         settled?;
-        self.table.put(claimed.version, report.clone()).await?;
+        self.records.table.put(claimed.version, report.clone()).await?;
         Ok(Some(report))
     }
 
@@ -101,25 +124,25 @@ impl Dispatcher {
         let claim = Some(ScanClaim { holder: fastrand::u64(..1 << 63), until: until + WIND_UP });
         let claimed = |old: Option<&Stored<ScanReport>>| {
             let report = old.map(|old| old.value.clone()).unwrap_or_default();
-            let is_held = report.claim.is_some_and(|claim| is_in_force(claim, self.now()));
+            let is_held = report.claim.is_some_and(|claim| is_in_force(claim, self.context.now()));
             (!is_held).then_some(ScanReport { claim, ..report })
         };
-        self.table.update(self.table.get(key::SCAN).await?, claimed).await
+        self.records.table.update(self.records.table.get(key::SCAN).await?, claimed).await
     }
 }
 
 /// A claim that reaches further ahead than any scan lasts was made before the clock was set back.
 fn is_in_force(claim: ScanClaim, now: Time) -> bool {
-    now < claim.until && claim.until <= now + LONGEST_SCAN + WIND_UP + CLOCKS_DIFFER_BY
+    now < claim.until && claim.until <= now + MAX_SCAN_TIME + WIND_UP + CLOCKS_DIFFER_BY
 }
 
 impl Scan<'_> {
     fn now(&self) -> Time {
-        self.dispatcher.now()
+        self.scanner.context.now()
     }
 
     fn forge(&self) -> &Forge {
-        self.dispatcher.forge()
+        &self.scanner.context.forge
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
@@ -134,13 +157,13 @@ impl Scan<'_> {
     async fn begin_pass(&self) -> Result<Arc<Start>> {
         let began_at = self.now();
         let (start, share) = {
-            let picture = self.dispatcher.picture().await?;
+            let snapshot = self.scanner.records.snapshot().await?;
             let mut memory = self.memory();
             memory.note_time(began_at);
             memory.passes += 1;
-            picture.facts().jobs.values().for_each(|job| memory.inventory.note_job(job, began_at));
+            snapshot.records().jobs.values().for_each(|job| memory.inventory.note_job(job, began_at));
             let pass = Pass { number: memory.passes, began_at, interval: self.forge().scan_interval() };
-            (Start { pass, jobs: LiveJobs::new(picture.facts()) }, Share::of(picture.input()))
+            (Start { pass, jobs: LiveJobs::new(snapshot.records()) }, Share::of(snapshot.input()))
         };
         self.set_aside(share).await?;
         Ok(Arc::new(start))

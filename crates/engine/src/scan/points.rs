@@ -1,8 +1,8 @@
 //! A pass's share of the forge's points, which it sets aside in the table so that launches plan around them.
 
-use muster_core::allowance::Allowance;
-use muster_core::facts::key;
-use muster_core::plan::{Input, Wait, plan};
+use muster_core::model::allowance::Allowance;
+use muster_core::model::records::key;
+use muster_core::planner::{Input, Wait, plan};
 use muster_core::time::minutes;
 
 use super::Scan;
@@ -24,7 +24,13 @@ impl Share {
         let passes = minutes(1).div_duration_f64(input.forge.scan_interval()).max(1.0) as u32;
         let of_launches = input.ledger.points.recent(input.now);
         let points = input.forge.points_per_minute.map(|per_minute| {
-            input.facts.allowance.points_for_scan(per_minute, passes, of_launches, about_to_launch, input.now)
+            input.records.allowance.points_for_scan(
+                per_minute,
+                passes,
+                of_launches,
+                about_to_launch,
+                input.now,
+            )
         });
         Self { points, waiting_jobs: waits.len() as u32 }
     }
@@ -63,12 +69,12 @@ impl Scan<'_> {
 
     async fn share_points(&self, change: impl Fn(&mut Allowance)) -> Result<()> {
         let now = self.now();
-        let known = self.dispatcher.api.allowance_with(&Allowance::default());
+        let known = self.scanner.api.client.allowance_with(&Allowance::default());
         let edit = |shared: &mut Allowance| {
             shared.forget_old(now);
             shared.merge_accounts(&known);
             change(shared);
         };
-        self.dispatcher.table.edit(key::ALLOWANCE, edit).await
+        self.scanner.records.table.edit(key::ALLOWANCE, edit).await
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use muster_core::notes::ScanReport;
+use muster_core::model::notes::ScanReport;
 use muster_core::time::{CLOCKS_DIFFER_BY, Time};
 
 use super::inventory::RepoMemory;

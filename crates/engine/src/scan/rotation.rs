@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use muster_core::config::{Forge, ForgeKind};
-use muster_core::repo::{Scope, ScopeId};
+use muster_core::config::Forge;
+use muster_core::forge::JobListing;
+use muster_core::model::repo::{Scope, ScopeId};
 use muster_core::time::{Time, minutes, seconds};
 
 use super::inventory::{RepoMemory, SourceMemory};
@@ -25,7 +26,7 @@ pub(super) const MAX_BACKOFF: Duration = ROTATION;
 const MAX_SHARED_BACKOFF: Duration = minutes(1);
 
 /// So few repositories are cheap enough to visit in full on every pass.
-const FEW: usize = 10;
+const MAX_REPOS_ALWAYS_VISITED: usize = 10;
 /// Up to here a source is one conditional call.
 const REPOS_PER_PAGE: usize = 100;
 
@@ -83,7 +84,8 @@ pub(super) fn discovery(memory: &Memory, pass: Pass) -> Vec<Work> {
         return Vec::new();
     }
     let inventory = &memory.inventory;
-    let is_cheap = inventory.repos.len() < REPOS_PER_PAGE && inventory.sources.len() <= FEW;
+    let is_cheap =
+        inventory.repos.len() < REPOS_PER_PAGE && inventory.sources.len() <= MAX_REPOS_ALWAYS_VISITED;
     let period = match (is_cheap, memory.ran_short) {
         (true, false) => seconds(0),
         (true, true) => DISCOVER_EVERY.min(pass.interval * 10),
@@ -100,9 +102,9 @@ pub(super) fn discovery(memory: &Memory, pass: Pass) -> Vec<Work> {
     searches.chain(doubtful.map(|(key, _)| Work::LookUp(*key))).collect()
 }
 
-/// Gitea's lists of jobs that save calls: the instance's, and the organisations' while that one cannot be read.
+/// The lists of jobs that save calls: the instance's, and the organisations' while that one cannot be read.
 fn wide_lists(memory: &Memory, forge: &Forge) -> Vec<Scope> {
-    if forge.kind == ForgeKind::Github {
+    if forge.capabilities().job_listing == JobListing::ByRun {
         return Vec::new();
     }
     let mut repos_of: BTreeMap<&str, usize> = BTreeMap::new();
@@ -146,7 +148,7 @@ pub(super) fn itinerary(
         .partition(|(_, repo)| repo.jobs.is_behind);
     let (failing, healthy): (Vec<_>, Vec<_>) =
         others.into_iter().partition(|(_, repo)| repo.jobs.is_failing());
-    let has_few = memory.inventory.repos.len() <= FEW && !memory.ran_short;
+    let has_few = memory.inventory.repos.len() <= MAX_REPOS_ALWAYS_VISITED && !memory.ran_short;
 
     let rotation = rotation(healthy.clone(), forge, has_few, pass);
     let depths: BTreeMap<_, _> = rotation.iter().cloned().collect();
@@ -186,12 +188,13 @@ fn rotation(
     has_few: bool,
     pass: Pass,
 ) -> Vec<(Work, Depth)> {
-    // Gitea has no allowance to spare, and without webhooks the scan is all there is.
-    let period = if forge.kind == ForgeKind::Gitea || !forge.webhooks { pass.interval } else { ROTATION };
+    // A list by scope takes one call, and without webhooks the scan is the only way to learn of a job.
+    let is_cheap = forge.capabilities().job_listing == JobListing::ByScope;
+    let period = if is_cheap || !forge.webhooks { pass.interval } else { ROTATION };
     let is_overdue = |repo: &RepoMemory| repo.rotated_at + ROTATION <= pass.began_at + pass.interval / 2;
     let overdue = repos.iter().filter(|(_, repo)| is_overdue(repo)).count();
     repos.sort_by_key(|(_, repo)| repo.rotated_at);
-    repos.truncate(share(repos.len(), period, pass).max(overdue).max(FEW));
+    repos.truncate(share(repos.len(), period, pass).max(overdue).max(MAX_REPOS_ALWAYS_VISITED));
 
     // Full visits are spread evenly, so that they keep their share when the pass is cut short.
     let visits_per_full_one = if has_few { 1 } else { FULL_ROTATION.div_duration_f64(period) as usize };
@@ -207,7 +210,7 @@ fn rotation(
 /// The lists of runners whose turn it is, and the failing ones that are due again.
 fn sweeps(memory: &Memory, lists: Vec<Work>, pass: Pass) -> (Vec<Work>, Vec<Work>) {
     // A token that may not list runners is refused in every repository, and each refusal is paid for.
-    let longest_backoff = if lists.len() <= FEW { MAX_BACKOFF } else { FULL_ROTATION };
+    let longest_backoff = if lists.len() <= MAX_REPOS_ALWAYS_VISITED { MAX_BACKOFF } else { FULL_ROTATION };
     let (mut failing, mut healthy): (Vec<_>, Vec<_>) =
         lists.into_iter().partition(|work| memory.is_failing(work));
     failing.retain(|work| memory.turn(work).is_some_and(|turn| turn.is_due(pass, ROTATION, longest_backoff)));
@@ -215,7 +218,7 @@ fn sweeps(memory: &Memory, lists: Vec<Work>, pass: Pass) -> (Vec<Work>, Vec<Work
     failing.sort_by_key(tried_at);
     healthy.sort_by_key(tried_at);
 
-    let has_few = memory.inventory.repos.len() <= FEW && !memory.ran_short;
+    let has_few = memory.inventory.repos.len() <= MAX_REPOS_ALWAYS_VISITED && !memory.ran_short;
     let turns = if has_few { healthy.len() } else { share(healthy.len(), FULL_ROTATION, pass) };
     let is_unfinished = |work: &Work| memory.turn(work).is_some_and(|turn: &Turn| turn.unfinished);
     let due = healthy.into_iter().enumerate().filter(|(place, work)| *place < turns || is_unfinished(work));

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use muster_core::job::{Job, JobState};
+use muster_core::model::job::{Job, JobState};
 use muster_core::time::{CLOCKS_DIFFER_BY, Time, hours, minutes, seconds};
 use serde::{Deserialize, Serialize};
 
@@ -226,7 +226,7 @@ impl Runs {
             known.note_change();
         }
         // Only the known statuses are compared with, and a forge could send any text.
-        known.status = muster_core::text::bounded(&run.status, 20);
+        known.status = muster_core::text::truncated(&run.status, 20);
         known.attempt = run.run_attempt;
         known.updated_at = updated_at;
         known.shown = true;

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::attempt::Attempt;
 use super::rotation::{self, Depth, Work};
 use super::workers::Workers;
-use super::{Scan, Start};
+use super::{Scan, Start, registrations};
 use crate::error::Result;
 
 /// A list of installations can name owners, whose lists can show that a name has changed hands.
@@ -27,38 +27,36 @@ struct Scheduler<'a, 'w> {
     ran_short: bool,
 }
 
-impl Scan<'_> {
-    /// Returns how many passes it made, and the start of the last.
-    pub(super) async fn make_passes(&self) -> Result<(u32, Arc<Start>)> {
-        let interval = self.forge().scan_interval();
-        // By the runtime's clock, which no step of the system's can move.
-        let end = Instant::now() + self.budget.until().since(self.now());
-        let mut workers = Workers::default();
-        let mut deadline = end.min(Instant::now() + interval);
-        let mut start = self.begin_pass().await?;
-        let mut passes = 1;
-        loop {
-            Scheduler::new(self, &mut workers, start.clone(), deadline).make_pass().await;
-            if workers.is_idle() || deadline == end {
+/// Returns how many passes it made, and the start of the last.
+pub(super) async fn make_passes(scan: &Scan<'_>) -> Result<(u32, Arc<Start>)> {
+    let interval = scan.forge().scan_interval();
+    // By the runtime's clock, which no step of the system's can move.
+    let end = Instant::now() + scan.budget.until().since(scan.now());
+    let mut workers = Workers::default();
+    let mut deadline = end.min(Instant::now() + interval);
+    let mut start = scan.begin_pass().await?;
+    let mut passes = 1;
+    loop {
+        Scheduler::new(scan, &mut workers, start.clone(), deadline).make_pass().await;
+        if workers.is_idle() || deadline == end {
+            break;
+        }
+        deadline = end.min(Instant::now() + interval);
+        let next = async {
+            scan.settle_points().await?;
+            scan.begin_pass().await
+        };
+        match workers.beside(next).await {
+            Ok(next) => start = next,
+            Err(error) => {
+                tracing::warn!(%error, "could not begin another pass");
                 break;
             }
-            deadline = end.min(Instant::now() + interval);
-            let next = async {
-                self.settle_points().await?;
-                self.begin_pass().await
-            };
-            match workers.beside(next).await {
-                Ok(next) => start = next,
-                Err(error) => {
-                    tracing::warn!(%error, "could not begin another pass");
-                    break;
-                }
-            }
-            passes += 1;
         }
-        workers.finish().await;
-        Ok((passes, start))
+        passes += 1;
     }
+    workers.finish().await;
+    Ok((passes, start))
 }
 
 impl<'a, 'w> Scheduler<'a, 'w> {
@@ -78,7 +76,7 @@ impl<'a, 'w> Scheduler<'a, 'w> {
             self.prepare(work).await;
         }
 
-        let runner_lists = scan.runner_lists();
+        let runner_lists = registrations::runner_lists(scan);
         let itinerary = rotation::itinerary(&scan.memory(), scan.forge(), runner_lists, pass);
         self.start_all(itinerary).await;
         // With calls to spare, visits that had more to do get further turns.

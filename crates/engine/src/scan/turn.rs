@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use muster_core::text::bounded;
+use muster_core::text::truncated;
 use muster_core::time::{Time, doubled};
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +41,7 @@ pub(super) struct Backoff {
 impl Backoff {
     pub fn after(earlier: Option<&Self>, problem: &str, pass: Pass) -> Self {
         Self {
-            problem: bounded(problem, MAX_PROBLEM_CHARS),
+            problem: truncated(problem, MAX_PROBLEM_CHARS),
             failures: earlier.map_or(1, |earlier| earlier.failures.saturating_add(1)),
             failed_in_pass: Some(pass.number),
         }
@@ -97,7 +97,7 @@ impl Turn {
     }
 
     pub fn note_flaw(&mut self, problem: Option<&str>) {
-        self.flaw = problem.map(|problem| bounded(problem, MAX_PROBLEM_CHARS));
+        self.flaw = problem.map(|problem| truncated(problem, MAX_PROBLEM_CHARS));
     }
 
     pub fn problem(&self) -> Option<&str> {

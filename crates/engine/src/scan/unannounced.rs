@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use muster_core::facts::key;
-use muster_core::job::Job;
+use muster_core::model::job::Job;
+use muster_core::model::records::key;
 use muster_core::time::{Time, minutes};
 use serde::{Deserialize, Serialize};
 
@@ -37,17 +37,15 @@ impl Unheard {
     }
 }
 
-impl Scan<'_> {
-    /// Of the jobs that were found some minutes ago, those about which no webhook has come since.
-    pub(super) async fn count_unannounced(&self) -> u32 {
-        let overdue = self.memory().unheard.take_overdue(self.now());
-        let reads = Vec::from_iter(overdue.into_iter().map(|id| self.is_unannounced(id)));
-        let answers: Vec<_> = stream::iter(reads).buffer_unordered(READS_AT_ONCE).collect().await;
-        answers.into_iter().map(u32::from).sum()
-    }
+/// Of the jobs that were found some minutes ago, those about which no webhook has come since.
+pub(super) async fn count(scan: &Scan<'_>) -> u32 {
+    let overdue = scan.memory().unheard.take_overdue(scan.now());
+    let reads = Vec::from_iter(overdue.into_iter().map(|id| is_unannounced(scan, id)));
+    let answers: Vec<_> = stream::iter(reads).buffer_unordered(READS_AT_ONCE).collect().await;
+    answers.into_iter().map(u32::from).sum()
+}
 
-    async fn is_unannounced(&self, id: u64) -> bool {
-        let record = self.dispatcher.table.get::<Job>(&key::job(id)).await;
-        record.is_ok_and(|record| record.is_some_and(|job| job.heard_at.is_none()))
-    }
+async fn is_unannounced(scan: &Scan<'_>, id: u64) -> bool {
+    let record = scan.scanner.records.table.get::<Job>(&key::job(id)).await;
+    record.is_ok_and(|record| record.is_some_and(|job| job.heard_at.is_none()))
 }

@@ -8,13 +8,13 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use http::{Request, Response};
 use muster_core::config::Config;
-use muster_core::repo::Repo;
+use muster_core::model::repo::Repo;
 use muster_core::time::{Time, minutes, seconds};
-use muster_engine::clock::Clock;
 use muster_engine::error::{CallError, Failure};
 use muster_engine::forge::{Api, EtagCache, Gap, ScanBudget};
-use muster_engine::secrets::{ForgeSecrets, SecretCache, SecretSource, Secrets};
-use muster_engine::transport::Transport;
+use muster_engine::ports::clock::Clock;
+use muster_engine::ports::secrets::{ForgeSecrets, SecretCache, SecretSource, Secrets};
+use muster_engine::ports::transport::Transport;
 use serde_json::json;
 
 struct Server<F>(F);

@@ -1,10 +1,10 @@
 use hmac::{Hmac, KeyInit, Mac};
 use http::HeaderMap;
 use muster_core::config::ForgeKind::{self, Gitea, Github};
-use muster_core::job::JobState;
-use muster_core::repo::RepoInfo;
-use muster_engine::delivery::{Delivery, Event};
-use muster_engine::secrets::{Secret, Secrets};
+use muster_core::model::job::JobState;
+use muster_core::model::repo::RepoInfo;
+use muster_engine::ports::secrets::{Secret, Secrets};
+use muster_engine::webhook::delivery::{Delivery, Event};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
@@ -79,10 +79,10 @@ fn the_action_and_the_status_are_read_together() {
         ("in_progress", "queued", JobState::Running, true),
         ("completed", "in_progress", JobState::Done, true),
     ] {
-        let Ok(Event::Job { sighting, .. }) = event(&payload(action, status).to_string()) else {
+        let Ok(Event::Job { observation, .. }) = event(&payload(action, status).to_string()) else {
             panic!("{action} {status}")
         };
-        assert_eq!((sighting.state, sighting.runner.is_some()), (state, named), "{action} {status}");
+        assert_eq!((observation.state, observation.runner.is_some()), (state, named), "{action} {status}");
     }
     assert!(matches!(event(&payload("some_new_action", "queued").to_string()), Ok(Event::Unused(_))));
 }
@@ -158,10 +158,10 @@ proptest! {
         let mut body = payload("in_progress", "in_progress");
         *body.pointer_mut(field).unwrap() = value;
         match event(&body.to_string()) {
-            Ok(Event::Job { sighting, repo: RepoInfo { public, .. } }) => {
+            Ok(Event::Job { observation, repo: RepoInfo { public, .. } }) => {
                 prop_assert_eq!(public, body["repository"]["private"] != true);
-                prop_assert!(sighting.name.chars().count() <= 101 && sighting.labels.iter().all(|label| label.chars().count() <= 257));
-                prop_assert_eq!(sighting.repo.as_str(), "acme/widgets");
+                prop_assert!(observation.name.chars().count() <= 101 && observation.labels.iter().all(|label| label.chars().count() <= 257));
+                prop_assert_eq!(observation.repo.as_str(), "acme/widgets");
             }
             Ok(Event::Unused(text)) | Err(text) => prop_assert!((1..2000).contains(&text.len())),
             Ok(Event::Push { .. }) => prop_assert!(false, "a job's event read as a push"),

@@ -3,7 +3,6 @@
 mod client;
 mod deliveries;
 mod pagers;
-mod tasks;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -5,12 +5,12 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use http::{Request, Response};
 use muster_core::config::Config;
-use muster_core::repo::Repo;
+use muster_core::model::repo::Repo;
 use muster_core::time::{Time, seconds};
-use muster_engine::clock::Clock;
 use muster_engine::forge::Api;
-use muster_engine::secrets::{ForgeSecrets, SecretCache, Secrets};
-use muster_engine::transport::Transport;
+use muster_engine::ports::clock::Clock;
+use muster_engine::ports::secrets::{ForgeSecrets, SecretCache, Secrets};
+use muster_engine::ports::transport::Transport;
 use proptest::prelude::*;
 use serde_json::json;
 

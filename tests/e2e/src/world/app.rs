@@ -6,7 +6,7 @@ use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rsa::{KeyPair, KeySize};
 use aws_lc_rs::signature::KeyPair as _;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use muster_engine::secrets::{App, ForgeSecrets};
+use muster_engine::ports::secrets::{App, ForgeSecrets};
 use muster_sandbox::forge;
 
 use super::token_secrets;

@@ -4,9 +4,9 @@ use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use muster_aws::Resources;
 use muster_engine::Deployment;
-use muster_engine::aws::Resources;
-use muster_engine::secrets::ForgeSecrets;
+use muster_engine::ports::secrets::ForgeSecrets;
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::host::TaskHost;
 use muster_sandbox::aws::lambda::Slots;

@@ -2,11 +2,11 @@
 
 use http::StatusCode;
 use muster::embedded::sdk;
-use muster_core::ledger::Ledger;
-use muster_engine::aws::{Dynamo, SecretsManager};
+use muster_aws::{Dynamo, SecretsManager};
+use muster_core::model::ledger::Ledger;
 use muster_engine::error::Failure;
-use muster_engine::secrets::SecretSource;
-use muster_engine::store::{Put, Store};
+use muster_engine::ports::secrets::SecretSource;
+use muster_engine::ports::store::{Put, Store};
 use muster_sandbox::aws::{Aws, host};
 use muster_sandbox::faults::Fault;
 use serde_json::json;

@@ -1,8 +1,8 @@
 //! What RunTask is asked for, through the real SDK.
 
+use muster_aws::ecs::started_by;
 use muster_e2e::policy::assert_allowed;
 use muster_e2e::world::{FORGE, POOL, REPO, Runners, Tally, World};
-use muster_engine::compute::started_by;
 use muster_sandbox::forge::{JobState, RunSpec};
 use serde_json::{Value, json};
 

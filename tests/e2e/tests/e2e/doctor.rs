@@ -2,13 +2,13 @@
 
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
-use muster_core::runner::Namer;
+use muster_core::model::runner::RunnerNames;
 use muster_e2e::account::{Contents, Route};
 use muster_e2e::deployed::Deployed;
 use muster_e2e::github_site::GithubSite;
 use muster_e2e::stack::RECONCILER;
 use muster_e2e::world::{AppKey, eventually};
-use muster_engine::clock::Clock;
+use muster_engine::ports::clock::Clock;
 use muster_sandbox::aws::ecs::Status;
 use muster_sandbox::aws::lambda::Failure;
 use muster_sandbox::faults::Fault;
@@ -238,7 +238,7 @@ async fn each_subnet_needs_a_way_out_that_suits_what_starts_in_it() {
 #[tokio::test]
 async fn what_the_functions_report_shows_even_if_this_machine_cannot_reach_the_forge() {
     let (github, stack) = connected_by_token("").await;
-    let ours = Namer::new(&stack.resources.deployment.id, "github").name(9999, Clock::System.now());
+    let ours = RunnerNames::new(&stack.resources.deployment.id, "github").name(9999, Clock::System.now());
     github.forge.with(|forge, now| forge.push(REPO, RunSpec::matrix(1, &["fargate"]), now));
     github.forge.faults().inject(
         "status=in_progress",

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode, Uri};
 use muster_e2e::gitea::{Gitea, Job, Visibility};
 use muster_e2e::world::{Builder, FORGE, REPO, World, eventually, token_secrets};
-use muster_engine::secrets::ForgeSecrets;
+use muster_engine::ports::secrets::ForgeSecrets;
 use muster_sandbox::forge::WEBHOOK_SECRET;
 use tokio::net::TcpListener;
 

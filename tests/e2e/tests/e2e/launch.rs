@@ -10,8 +10,8 @@ use muster::embedded;
 use muster_core::config::Config;
 use muster_e2e::world::{AppKey, KINDS, LABEL, REPO, Runners, Tally, Webhooks, World};
 use muster_engine::operator;
-use muster_engine::transport::{Network, Transport};
-use muster_engine::{Engine, Parts};
+use muster_engine::ports::transport::{Network, Transport};
+use muster_engine::{Engine, Ports};
 use muster_sandbox::aws::ecs::faults;
 use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{JobState, RunSpec, Scope, TOKEN};
@@ -193,10 +193,10 @@ async fn each_kind_of_address_is_called_at_its_own_api_base() {
         );
         let config = Arc::new(Config::parse("muster.toml", &text).unwrap());
         let transport = Arc::new(Unplugged::default());
-        let parts = world.resources.parts(&config, &embedded::sdk(&world.aws), Network::loopback());
-        let parts = Parts { transport: transport.clone(), ..parts };
+        let ports = world.resources.ports(&config, &embedded::sdk(&world.aws), Network::loopback());
+        let ports = Ports { transport: transport.clone(), ..ports };
         let muster =
-            embedded::Embedded::new([Engine::new(config, world.resources.deployment.clone(), parts)]);
+            embedded::Embedded::new([Engine::new(config, world.resources.deployment.clone(), ports)]);
         muster.scan().await.unwrap();
 
         let called = transport.0.lock().unwrap();

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster::{config_file, embedded};
-use muster_core::repo::Scope;
-use muster_core::runner::{Namer, Progress, Purpose, Runner};
+use muster_aws::{Ecs, Resources};
+use muster_core::model::repo::Scope;
+use muster_core::model::runner::{Progress, Purpose, Runner, RunnerNames};
 use muster_e2e::world::{FORGE, LABEL, POOL, REPO, Runners, Tally, World};
 use muster_engine::Deployment;
-use muster_engine::aws::{Ecs, Resources};
-use muster_engine::bucket::credential_key;
-use muster_engine::compute::{Compute, Launch};
+use muster_engine::ports::bucket::credential_key;
+use muster_engine::ports::compute::{Compute, Launch};
 use muster_sandbox::aws::ecs::{Status, faults};
 use muster_sandbox::forge::{JobState, Kind, RunSpec};
 use serde_json::json;
@@ -87,7 +87,7 @@ async fn our_orphans_are_removed_and_another_stacks_are_not() {
 async fn leave_an_orphan(world: &World, deployment: &str) -> String {
     let (config, now) =
         (Arc::new(config_file::read(&world.config_path()).unwrap()), jiff::Timestamp::now().into());
-    let (name, pool) = (Namer::new(deployment, FORGE).name(900, now), &config.pools[POOL]);
+    let (name, pool) = (RunnerNames::new(deployment, FORGE).name(900, now), &config.pools[POOL]);
     let runner = Runner {
         name: name.clone(),
         serial: 900,
@@ -101,7 +101,7 @@ async fn leave_an_orphan(world: &World, deployment: &str) -> String {
         limits: pool.limits(),
         reserved_at: now,
         skipped_seconds: 0,
-        progress: Progress::default(),
+        progress: Progress::default().into(),
     };
     let resources =
         Resources { deployment: Deployment::new(deployment, "muster"), ..world.resources.clone() };

@@ -231,7 +231,7 @@ async fn a_job_whose_url_names_another_host_is_read_from_our_own() {
 
 #[tokio::test]
 async fn a_reply_beyond_the_limit_is_refused_with_its_cause() {
-    use muster_engine::transport::{MAX_REPLY_BYTES, Network, Transport};
+    use muster_engine::ports::transport::{MAX_REPLY_BYTES, Network, Transport};
     let reply = async |path: axum::extract::Path<usize>| vec![b' '; path.0];
     let server =
         muster_sandbox::serve::Server::start(axum::Router::new().route("/{size}", axum::routing::get(reply)));

@@ -9,9 +9,9 @@ use muster::embedded;
 use muster_e2e::tools;
 use muster_e2e::world::{Builder, Reply, World, signed, token_secrets};
 use muster_engine::Engine;
-use muster_engine::delivery::Delivery;
-use muster_engine::secrets::ForgeSecrets;
-use muster_engine::transport::Network;
+use muster_engine::ports::secrets::ForgeSecrets;
+use muster_engine::ports::transport::Network;
+use muster_engine::webhook::delivery::Delivery;
 use serde_json::Value;
 
 /// Answers deliveries and never follows them up, so the table holds what they said and no more.

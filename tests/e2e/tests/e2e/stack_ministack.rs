@@ -9,7 +9,7 @@ use std::process::Stdio;
 use muster_e2e::stack::with_layer_at;
 use muster_e2e::tools;
 use muster_e2e::world::{FORGE, LABEL, REPO, binaries, eventually, token_secrets};
-use muster_engine::secrets::Secrets;
+use muster_engine::ports::secrets::Secrets;
 use muster_sandbox::aws::lambda::{self, Encoding, Function, Gateway};
 use muster_sandbox::forge::{Forge, ForgeServer, RunSpec};
 use muster_stack::Bundle;

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use muster_core::facts::{Place, Stored, key};
-use muster_core::job::{Doubt, Job, JobState, Source};
-use muster_core::ledger::Ledger;
-use muster_core::notes::Switches;
+use muster_aws::Dynamo;
+use muster_core::model::job::{Job, JobState, NeedsRefresh, Source};
+use muster_core::model::ledger::Ledger;
+use muster_core::model::notes::PauseState;
+use muster_core::model::records::{Place, Stored, key};
 use muster_core::time::{Time, minutes, seconds};
-use muster_engine::aws::Dynamo;
-use muster_engine::store::{Advance, Put, Store};
+use muster_engine::ports::store::{Advance, Put, Store};
 use muster_sandbox::aws::{Aws, host};
 use muster_sandbox::faults::Fault;
-use muster_sim::{Mishap, simulate};
+use muster_sim::simulate;
 
 use crate::stored_formats::{NOW, item, job, records};
 
@@ -72,10 +72,10 @@ fn on_dynamodb() -> Subject {
 fn in_the_simulation(clause: impl AsyncFnOnce(Subject)) {
     simulate(1, TWO_FORGES, async |world| {
         world.set(|conditions| (conditions.schedule, conditions.items_per_page) = (false, 5));
-        let (store, world) = (world.parts().store, world.clone());
+        let (store, world) = (world.ports().store, world.clone());
         clause(Subject {
             store,
-            lose_reply: Box::new(move |action| world.inject(action, 1, Mishap::LoseReply)),
+            lose_reply: Box::new(move |action| world.inject(action, 1, muster_sim::Fault::LoseReply)),
         })
         .await;
     });
@@ -110,9 +110,12 @@ async fn a_webhook_moves_a_job_exactly_when_the_job_accepts_it(Subject { store, 
     for state in STATES {
         for (next, was_queued) in STATES.into_iter().flat_map(|next| [(next, false), (next, true)]) {
             id += 1;
-            let doubt = Some(Doubt { since: NOW, hinted: next });
-            let old =
-                Job { doubt, queued_at: was_queued.then_some(NOW), ..job(id, state, Source::Scan, NOW) };
+            let needs_refresh = Some(NeedsRefresh { since: NOW, hinted: next });
+            let old = Job {
+                needs_refresh,
+                queued_at: was_queued.then_some(NOW),
+                ..job(id, state, Source::Scan, NOW)
+            };
             let (stored, news) = (item(1, NOW, old.clone()), job(id, next, Source::Webhook, later));
             store.put(FORGE, stored.clone()).await.unwrap();
 
@@ -146,7 +149,7 @@ async fn the_index_gives_live_records_oldest_first_and_then_closed_ones_newest_f
         store.advance_job(FORGE, &job(id, state, Source::Webhook, at(second)), at(second)).await.unwrap();
     }
     store.put(FORGE, item(1, at(2), Ledger::default())).await.unwrap();
-    store.put("other", item(1, at(2), Switches::default())).await.unwrap();
+    store.put("other", item(1, at(2), PauseState::default())).await.unwrap();
     store.acquire(FORGE, 1, at(2), at(12)).await.unwrap();
     let keys = async |places| -> Vec<_> {
         store.range(FORGE, places).await.unwrap().iter().map(|item| item.key()).collect()

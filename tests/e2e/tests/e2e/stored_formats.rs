@@ -1,22 +1,22 @@
 //! What any release stored opens in this one. A fixture never changes: a new format gets a new one beside it.
 
-use muster_core::allowance::{Account, Allowance, Points};
-use muster_core::breaker::{Breaker, Step};
-use muster_core::exposure::{Exposure, ScopeCheck, ScopeChecks};
-use muster_core::facts::{FORMAT, Item, Record, Stored};
-use muster_core::health::{PlanFailure, PlannerHealth};
-use muster_core::holdback::Holdback;
-use muster_core::job::{Doubt, Job, JobState, Sighting, Source};
-use muster_core::ledger::{ActionKind, Attempts, Ledger, SpotHealth};
-use muster_core::notes::{Push, ScanClaim, ScanReport, Switches};
-use muster_core::repo::{Repo, RepoInfo, Scope, ScopeId};
-use muster_core::runner::{Assignment, Cause, End, Limits, Presence, Progress, Purpose, Runner};
-use muster_core::size::Size;
-use muster_core::spend::Spend;
+use muster_aws::Dynamo;
+use muster_core::model::allowance::{Account, Allowance, Points};
+use muster_core::model::breaker::{Breaker, Step};
+use muster_core::model::exposure::{Exposure, ScopeCheck, ScopeChecks};
+use muster_core::model::health::{PlanFailure, PlannerHealth};
+use muster_core::model::holdback::Holdback;
+use muster_core::model::job::{Job, JobObservation, JobState, NeedsRefresh, Source};
+use muster_core::model::ledger::{ActionKind, Attempts, Ledger, SpotHealth};
+use muster_core::model::notes::{PauseState, Push, ScanClaim, ScanReport};
+use muster_core::model::records::{FORMAT, Item, Record, Stored};
+use muster_core::model::repo::{Repo, RepoInfo, Scope, ScopeId};
+use muster_core::model::runner::{Assignment, Cause, End, Limits, Presence, Progress, Purpose, Runner};
+use muster_core::model::size::Size;
+use muster_core::model::spend::Spend;
 use muster_core::text::stable_hash;
 use muster_core::time::{Time, minutes};
-use muster_engine::aws::Dynamo;
-use muster_engine::store::Store;
+use muster_engine::ports::store::Store;
 use muster_sandbox::aws::{Aws, host};
 use serde_json::{Value, json};
 
@@ -29,7 +29,7 @@ fn repo() -> Repo {
 }
 
 pub fn job(id: u64, state: JobState, found_by: Source, at: Time) -> Job {
-    let sighting = Sighting {
+    let observation = JobObservation {
         id,
         run_id: 30_000_000_000,
         repo: repo(),
@@ -41,7 +41,7 @@ pub fn job(id: u64, state: JobState, found_by: Source, at: Time) -> Job {
         started_at: None,
         created_at: Some(NOW),
     };
-    Job::new(sighting, &RepoInfo { id: Some(70), name: repo(), public: false }, found_by, at)
+    Job::new(observation, &RepoInfo { id: Some(70), name: repo(), public: false }, found_by, at)
 }
 
 pub fn item(version: u64, written_at: Time, value: impl Into<Record>) -> Item {
@@ -52,7 +52,7 @@ pub fn item(version: u64, written_at: Time, value: impl Into<Record>) -> Item {
 fn records_of_format_1() -> Vec<Record> {
     let end = End::new(NOW, Cause::Quota, "no vCPUs");
     let size = Size { cpu: 2048, memory_mib: 4096, disk_gib: 20 };
-    let runner = |name: &str, scope, purpose, progress| Runner {
+    let runner = |name: &str, scope, purpose, progress: Progress| Runner {
         name: name.into(),
         serial: 7,
         pool: "linux".into(),
@@ -65,7 +65,7 @@ fn records_of_format_1() -> Vec<Record> {
         limits: Limits::new(minutes(2), minutes(5), minutes(360)),
         reserved_at: NOW,
         skipped_seconds: 0,
-        progress,
+        progress: progress.into(),
     };
     let reserved = runner("reserved", Scope::Instance, Purpose::Warm, Progress::default());
     let progress = Progress {
@@ -96,7 +96,7 @@ fn records_of_format_1() -> Vec<Record> {
         ..Ledger::default()
     };
     let account = Account { limit: 5000, remaining: 1, resets_at: NOW, ..Account::default() };
-    let doubt = Some(Doubt { since: NOW, hinted: JobState::Queued });
+    let needs_refresh = Some(NeedsRefresh { since: NOW, hinted: JobState::Queued });
     let claim = Some(ScanClaim { holder: (1 << 63) - 1, until: NOW });
     let job = |state, found_by| Job {
         repo_id: None,
@@ -105,13 +105,13 @@ fn records_of_format_1() -> Vec<Record> {
     };
     vec![
         job(JobState::Waiting, Source::Scan).into(),
-        Job { doubt, ..job(JobState::Running, Source::Webhook) }.into(),
+        Job { needs_refresh, ..job(JobState::Running, Source::Webhook) }.into(),
         reserved.into(),
         runner("ended", Scope::Repo(repo()), Purpose::Job(100_000_000_001), progress).into(),
         Push { id: "1".into(), repo: repo(), public: true, git_ref: "refs/heads/main".into(), at: NOW }
             .into(),
-        Switches::default().into(),
-        Switches { paused: ["*".into()].into(), draining: ["a".into()].into() }.into(),
+        PauseState::default().into(),
+        PauseState { paused: ["*".into()].into(), draining: ["a".into()].into() }.into(),
         Allowance::default().into(),
         Allowance { accounts: [("*".into(), account)].into(), scan_points: points }.into(),
         ScanReport::default().into(),
@@ -137,7 +137,12 @@ pub fn records() -> Vec<Record> {
         revoked: true,
         ..Progress::default()
     };
-    let runner = Runner { repo_id: Some(70), skipped_seconds: 9, progress, ..ledger.reservations[0].clone() };
+    let runner = Runner {
+        repo_id: Some(70),
+        skipped_seconds: 9,
+        progress: progress.into(),
+        ..ledger.reservations[0].clone()
+    };
     let end = End::new(NOW, Cause::RepositoryChanged, "");
     let mut holdback = Holdback::default();
     holdback.extend(NOW, true);

@@ -4,7 +4,7 @@ mod capture;
 
 use std::time::Duration;
 
-use muster_core::report::Usage;
+use muster_core::explain::report::Usage;
 use muster_core::time::Time;
 use muster_e2e::world::{KINDS, Runners, Tally, World};
 use muster_engine::operator::{Response, Status};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use muster_core::runner::Purpose;
+use muster_core::model::runner::Purpose;
 use muster_core::time::{Time, minutes, seconds};
 use muster_sandbox::forge::{JobId, RepoId, Scope};
 

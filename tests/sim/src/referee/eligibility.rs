@@ -2,7 +2,7 @@
 //! config's text, so that a mistake in Muster's routing cannot excuse itself.
 
 use muster_core::config::{Architecture, Config, Pool};
-use muster_core::size::Size;
+use muster_core::model::size::Size;
 use muster_sandbox::forge::Repo;
 use wildmatch::WildMatch;
 

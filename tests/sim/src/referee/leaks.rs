@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use muster_core::facts::Record;
-use muster_core::runner::Purpose;
+use muster_core::model::records::Record;
+use muster_core::model::runner::Purpose;
 use muster_core::time::Time;
 use muster_sandbox::forge::{RunStatus, Scope};
 
@@ -14,7 +14,7 @@ use crate::ecs::SimTask;
 use crate::world::State;
 
 /// A registration that no record accounts for is found by the scan's half-hourly rotation, and gets two of those.
-const PATIENCES_FOR_A_REGISTRATION: u32 = 6;
+const DEADLINES_FOR_A_REGISTRATION: u32 = 6;
 
 /// For each useless thing, how long it has been kept while it could have been removed.
 pub(super) type Ages = BTreeMap<String, Duration>;
@@ -33,8 +33,8 @@ impl State {
             let mut kept = before.get(&what).copied().unwrap_or_default();
             if !out_of_reach && !self.outage_excuses(duty) {
                 kept += ROUND;
-                let patiences = if duty == Duty::Deregister { PATIENCES_FOR_A_REGISTRATION } else { 1 };
-                if just_passed(kept, self.conditions.patience * patiences) {
+                let deadlines = if duty == Duty::Deregister { DEADLINES_FOR_A_REGISTRATION } else { 1 };
+                if just_passed(kept, self.conditions.deadline * deadlines) {
                     self.breach(Promise::Leaked, format!("{what} for {kept:?}"));
                 }
             }

@@ -1,7 +1,7 @@
 //! P4: no launch goes past a pool's cap, a repository's cap or the day's spend limit.
 
 use muster_core::config::Pool;
-use muster_core::spend::hourly_cost;
+use muster_core::model::spend::hourly_cost;
 use muster_core::time::{Time, hours};
 
 use super::{OLD_CONFIG_LASTS, Promise};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use http::{Request, StatusCode};
-use muster_core::runner::{Purpose, Runner};
+use muster_core::model::runner::{Purpose, Runner};
 use muster_core::time::{Time, hours};
 use muster_sandbox::forge::{Call, Scope};
 

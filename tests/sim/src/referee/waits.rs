@@ -42,7 +42,7 @@ impl State {
             let job = self.referee.jobs.get_mut(key).expect("a waiting job is in the log");
             job.neglected += ROUND;
             self.figures.longest_neglect = self.figures.longest_neglect.max(job.neglected);
-            if just_passed(job.neglected, self.conditions.patience) {
+            if just_passed(job.neglected, self.conditions.deadline) {
                 let repo = &self.sites[site].forge.repo(repo).full_name;
                 let what = format!("job {id} of {repo} has been on offer since {}", job.offered_at);
                 self.breach(Promise::Stranded, what);

@@ -1,28 +1,28 @@
 //! No running job is ended, whatever Muster is told or not told.
 
-use muster_core::facts::Stored;
-use muster_core::job::Job;
+use muster_core::model::job::Job;
+use muster_core::model::records::Stored;
 use muster_core::time::{Time, hours, minutes, seconds};
 use muster_sandbox::forge::JobState;
-use muster_sim::{Misbehaviour, Mishap};
+use muster_sim::{Fault, Misbehaviour};
 use serde_json::json;
 
-use crate::scene::{GITHUB, ONE_BOOT, REPO, config, on, on_both, reply};
+use crate::scenario::{GITHUB, ONE_BOOT, REPO, config, on, on_both, reply};
 
 #[test]
 fn a_job_that_comes_in_a_runners_last_idle_seconds_finishes() {
     for idle_for in [298, 299, 300, 301, 304, 305] {
-        on_both("", async |scene| {
-            scene.jobs_take(minutes(10));
-            let spare = scene.spare_runner().await;
+        on_both("", async |scenario| {
+            scenario.jobs_take(minutes(10));
+            let spare = scenario.spare_runner().await;
             let moment = Time::from(spare.ecs.started_at.unwrap()) + seconds(idle_for);
-            scene.pass(moment.since(scene.now())).await;
-            let job = scene.queue();
+            scenario.pass(moment.since(scenario.now())).await;
+            let job = scenario.queue();
 
-            scene.starts_within(seconds(35) + ONE_BOOT, &[job]).await;
-            scene.finish(&[job]).await;
-            assert_eq!(scene.calls("ecs:StopTask"), []);
-            assert!(idle_for >= 300 || scene.jobs_of_tasks()[0] == Some(job));
+            scenario.starts_within(seconds(35) + ONE_BOOT, &[job]).await;
+            scenario.finish(&[job]).await;
+            assert_eq!(scenario.calls("ecs:StopTask"), []);
+            assert!(idle_for >= 300 || scenario.jobs_of_tasks()[0] == Some(job));
         });
     }
 }
@@ -30,21 +30,24 @@ fn a_job_that_comes_in_a_runners_last_idle_seconds_finishes() {
 #[test]
 fn a_job_that_muster_cannot_see_finishes_even_if_github_lets_its_runner_be_deleted() {
     for hide_busy in [false, true] {
-        on(GITHUB, "", async |scene| {
-            let spare = scene.spare_runner().await;
-            scene.on_forge(|forge| forge.settings.hide_busy = hide_busy);
-            scene.lose_webhooks(true);
-            scene.inject("/actions/runs", usize::MAX, Mishap::Fail);
-            scene.jobs_take(minutes(40));
-            let job = scene.queue();
-            scene.pass(minutes(30)).await;
+        on(GITHUB, "", async |scenario| {
+            let spare = scenario.spare_runner().await;
+            scenario.on_forge(|forge| forge.settings.hide_busy = hide_busy);
+            scenario.lose_webhooks(true);
+            scenario.inject("/actions/runs", usize::MAX, Fault::Fail);
+            scenario.jobs_take(minutes(40));
+            let job = scenario.queue();
+            scenario.pass(minutes(30)).await;
 
             let deletions = usize::from(hide_busy);
-            assert_eq!((scene.calls("DELETE").len(), scene.is_registered(&spare)), (deletions, !hide_busy));
-            assert_eq!(scene.state_of(job), JobState::Running);
-            scene.heal();
-            scene.finish(&[job]).await;
-            assert_eq!(scene.jobs_of_tasks(), [Some(job)]);
+            assert_eq!(
+                (scenario.calls("DELETE").len(), scenario.is_registered(&spare)),
+                (deletions, !hide_busy)
+            );
+            assert_eq!(scenario.state_of(job), JobState::Running);
+            scenario.heal();
+            scenario.finish(&[job]).await;
+            assert_eq!(scenario.jobs_of_tasks(), [Some(job)]);
         });
     }
 }
@@ -52,16 +55,16 @@ fn a_job_that_muster_cannot_see_finishes_even_if_github_lets_its_runner_be_delet
 #[test]
 fn a_job_that_starts_in_a_runners_twenty_ninth_idle_minute_gets_its_full_time() {
     for unannounced in [false, true] {
-        on_both("idle_timeout = '30m'\njob_timeout = '1h'", async |scene| {
-            scene.spare_runner().await;
-            scene.pass(minutes(29)).await;
-            scene.lose_webhooks(unannounced);
-            scene.jobs_take(hours(1) - seconds(1));
-            let job = scene.queue();
+        on_both("idle_timeout = '30m'\njob_timeout = '1h'", async |scenario| {
+            scenario.spare_runner().await;
+            scenario.pass(minutes(29)).await;
+            scenario.lose_webhooks(unannounced);
+            scenario.jobs_take(hours(1) - seconds(1));
+            let job = scenario.queue();
 
-            scene.finish(&[job]).await;
-            assert_eq!(scene.jobs_of_tasks()[0], Some(job));
-            assert_eq!(scene.calls("ecs:StopTask"), []);
+            scenario.finish(&[job]).await;
+            assert_eq!(scenario.jobs_of_tasks()[0], Some(job));
+            assert_eq!(scenario.calls("ecs:StopTask"), []);
         });
     }
 }
@@ -69,11 +72,11 @@ fn a_job_that_starts_in_a_runners_twenty_ninth_idle_minute_gets_its_full_time() 
 #[test]
 fn fifty_busy_runners_outlast_a_runner_list_that_fails_and_then_omits_one() {
     const LIST: &str = "/actions/runners?";
-    on_both("max_runners = 50", async |scene| {
-        scene.jobs_take(minutes(30));
-        let jobs = scene.queue_many(50);
-        scene.starts_within(ONE_BOOT, &jobs).await;
-        let tasks = scene.tasks();
+    on_both("max_runners = 50", async |scenario| {
+        scenario.jobs_take(minutes(30));
+        let jobs = scenario.queue_many(50);
+        scenario.starts_within(ONE_BOOT, &jobs).await;
+        let tasks = scenario.tasks();
         let all_but_one = Vec::from_iter(tasks[1..].iter().map(|task| {
             json!({ "id": task.registration, "name": task.runner.name, "status": "offline", "busy": false })
         }));
@@ -82,96 +85,97 @@ fn fifty_busy_runners_outlast_a_runner_list_that_fails_and_then_omits_one() {
         for (answer, failures) in
             [(reply(403, "Forbidden"), 1), (reply(500, ""), 1), (reply(200, partial), 0)]
         {
-            scene.heal();
-            scene.inject(LIST, usize::MAX, answer);
-            let asked = scene.calls(LIST).len();
-            scene.pass(minutes(4)).await;
-            assert_eq!(scene.next_metrics().await.failed_cleanups, failures);
-            assert!(scene.calls(LIST).len() > asked);
+            scenario.heal();
+            scenario.inject(LIST, usize::MAX, answer);
+            let asked = scenario.calls(LIST).len();
+            scenario.pass(minutes(4)).await;
+            assert_eq!(scenario.next_metrics().await.failed_cleanups, failures);
+            assert!(scenario.calls(LIST).len() > asked);
         }
-        scene.heal();
-        scene.finish(&jobs).await;
-        assert_eq!((scene.calls("ecs:StopTask"), scene.calls("DELETE")), (vec![], vec![]));
-        assert_eq!(scene.tasks().len(), 50);
+        scenario.heal();
+        scenario.finish(&jobs).await;
+        assert_eq!((scenario.calls("ecs:StopTask"), scenario.calls("DELETE")), (vec![], vec![]));
+        assert_eq!(scenario.tasks().len(), 50);
     });
 }
 
 #[test]
 fn the_runners_of_a_pool_that_is_removed_finish_and_are_cleaned_up() {
-    on_both("[pools.old]\nlabels = ['old']\njob_timeout = '8h'", async |scene| {
-        scene.jobs_take(minutes(30));
-        let jobs = [(); 3].map(|()| scene.queue_in(REPO, &["old"]));
-        scene.pass(seconds(5)).await;
-        scene.cancel(jobs[2]);
-        scene.starts_within(ONE_BOOT, &jobs).await;
-        scene.deploy(&config(scene.name, "job_timeout = '1m'"));
-        scene.pass(minutes(20)).await;
+    on_both("[pools.old]\nlabels = ['old']\njob_timeout = '8h'", async |scenario| {
+        scenario.jobs_take(minutes(30));
+        let jobs = [(); 3].map(|()| scenario.queue_in(REPO, &["old"]));
+        scenario.pass(seconds(5)).await;
+        scenario.cancel(jobs[2]);
+        scenario.starts_within(ONE_BOOT, &jobs).await;
+        scenario.deploy(&config(scenario.name, "job_timeout = '1m'"));
+        scenario.pass(minutes(20)).await;
 
-        let pools = scene.status().await.pools;
+        let pools = scenario.status().await.pools;
         assert_eq!(pools.iter().find(|pool| pool.name == "old").map(|pool| pool.tally.busy), Some(2));
-        assert_eq!(scene.live_tasks().len(), 2, "the idle one has retired");
-        scene.finish(&jobs[..2]).await;
-        assert_eq!((scene.tasks().len(), scene.status().await.pools.len()), (3, 1));
+        assert_eq!(scenario.live_tasks().len(), 2, "the idle one has retired");
+        scenario.finish(&jobs[..2]).await;
+        assert_eq!((scenario.tasks().len(), scenario.status().await.pools.len()), (3, 1));
     });
 }
 
 #[test]
 fn a_runner_that_a_cancelled_job_names_is_not_stopped_in_the_job_that_it_took_instead() {
-    on(GITHUB, "", async |scene| {
-        let spare = scene.spare_runner().await;
-        scene.lose_webhooks(true);
-        scene.inject("/actions/runs", usize::MAX, Mishap::Fail);
-        scene.jobs_take(minutes(8));
-        let job = scene.queue();
-        let cancelled = scene
+    on(GITHUB, "", async |scenario| {
+        let spare = scenario.spare_runner().await;
+        scenario.lose_webhooks(true);
+        scenario.inject("/actions/runs", usize::MAX, Fault::Fail);
+        scenario.jobs_take(minutes(8));
+        let job = scenario.queue();
+        let cancelled = scenario
             .records(GITHUB)
             .into_iter()
             .find_map(|item| Some(item.with(Job::try_from(item.value.clone()).ok()?)));
         let cancelled = cancelled.unwrap();
         let naming = Job { runner: Some(spare.runner.name.clone()), ..cancelled.value };
-        let item = Stored { version: cancelled.version + 1, written_at: scene.now(), value: naming.into() };
-        scene.parts().store.put(GITHUB, item).await.unwrap();
+        let item =
+            Stored { version: cancelled.version + 1, written_at: scenario.now(), value: naming.into() };
+        scenario.ports().store.put(GITHUB, item).await.unwrap();
 
-        scene.pass(minutes(7)).await;
-        assert!(!scene.calls("/actions/runners/").is_empty(), "the forge was asked");
-        scene.heal();
-        scene.finish(&[job]).await;
-        assert_eq!((scene.jobs_of_tasks(), scene.calls("ecs:StopTask")), (vec![Some(job)], vec![]));
+        scenario.pass(minutes(7)).await;
+        assert!(!scenario.calls("/actions/runners/").is_empty(), "the forge was asked");
+        scenario.heal();
+        scenario.finish(&[job]).await;
+        assert_eq!((scenario.jobs_of_tasks(), scenario.calls("ecs:StopTask")), (vec![Some(job)], vec![]));
     });
 }
 
 #[test]
 fn a_runner_that_stays_up_after_it_is_deregistered_has_its_task_stopped() {
-    on(GITHUB, "", async |scene| {
-        scene.misbehave(1, Misbehaviour::IgnoresDeregistration);
-        let spare = scene.spare_runner().await;
-        scene.until("it is retired", minutes(6), |_| !scene.is_registered(&spare)).await;
+    on(GITHUB, "", async |scenario| {
+        scenario.misbehave(1, Misbehaviour::IgnoresDeregistration);
+        let spare = scenario.spare_runner().await;
+        scenario.until("it is retired", minutes(6), |_| !scenario.is_registered(&spare)).await;
 
-        scene.until("it is stopped", seconds(15), |world| world.tasks()[0].stop_reason.is_some()).await;
+        scenario.until("it is stopped", seconds(15), |world| world.tasks()[0].stop_reason.is_some()).await;
     });
 }
 
 #[test]
 fn a_task_whose_container_has_exited_is_left_to_ecs_however_long_that_takes() {
-    on_both("", async |scene| {
-        scene.set(|conditions| conditions.stop_time = minutes(3)..minutes(3));
-        scene.finish(&scene.queue_many(5)).await;
-        scene.spare_runner().await;
-        scene.finish(&[]).await;
+    on_both("", async |scenario| {
+        scenario.set(|conditions| conditions.stop_time = minutes(3)..minutes(3));
+        scenario.finish(&scenario.queue_many(5)).await;
+        scenario.spare_runner().await;
+        scenario.finish(&[]).await;
 
-        assert_eq!(scene.calls("ecs:StopTask"), []);
+        assert_eq!(scenario.calls("ecs:StopTask"), []);
     });
 }
 
 #[test]
 fn a_runner_that_stays_up_after_github_itself_removed_it_has_its_task_stopped() {
-    on(GITHUB, "", async |scene| {
-        scene.misbehave(1, Misbehaviour::IgnoresDeregistration);
-        let spare = scene.spare_runner().await;
-        scene.forge(GITHUB, |forge, now| forge.delete_runner(spare.registration.unwrap(), now));
+    on(GITHUB, "", async |scenario| {
+        scenario.misbehave(1, Misbehaviour::IgnoresDeregistration);
+        let spare = scenario.spare_runner().await;
+        scenario.forge(GITHUB, |forge, now| forge.delete_runner(spare.registration.unwrap(), now));
 
         // Its own backstop would end it after seven minutes, and without a StopTask.
-        let is_stopped = |_: &_| scene.tasks()[0].stop_reason.is_some();
-        scene.until("it is stopped", minutes(5) + seconds(30), is_stopped).await;
+        let is_stopped = |_: &_| scenario.tasks()[0].stop_reason.is_some();
+        scenario.until("it is stopped", minutes(5) + seconds(30), is_stopped).await;
     });
 }

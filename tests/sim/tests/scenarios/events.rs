@@ -1,12 +1,12 @@
 //! Approvals, reruns and cancellations, whose webhooks come in any order or not at all.
 
 use jiff::SignedDuration;
-use muster_core::runner::Cause;
+use muster_core::model::runner::Cause;
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobSpec, RunSpec};
-use muster_sim::{Mishap, Outage};
+use muster_sim::{Fault, Outage};
 
-use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, assert_says, on, on_both};
+use crate::scenario::{GITEA, GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, assert_says, on, on_both};
 
 #[test]
 fn an_approved_job_runs_whatever_the_order_of_its_webhooks_and_holds_no_runner_meanwhile() {
@@ -16,165 +16,166 @@ fn an_approved_job_runs_whatever_the_order_of_its_webhooks_and_holds_no_runner_m
     let orders = github.map(|order| (GITHUB, order)).into_iter().chain(gitea.map(|order| (GITEA, order)));
     for ((forge, order), wait) in orders.flat_map(|case| [(case.clone(), seconds(1)), (case, hours(3))]) {
         println!("in the order {order:?}, approved after {wait:?}");
-        on(forge, "", async |scene| {
-            scene.on_forge(|forge| forge.settings.approval_lag = SignedDuration::from_secs(20));
-            scene.hold_webhooks(true);
-            let (run, jobs) = scene.push(forge, REPO, RunSpec::new([JobSpec::new("deploy", LABELS).gated()]));
-            let mut sent = scene.take_held(forge);
+        on(forge, "", async |scenario| {
+            scenario.on_forge(|forge| forge.settings.approval_lag = SignedDuration::from_secs(20));
+            scenario.hold_webhooks(true);
+            let (run, jobs) =
+                scenario.push(forge, REPO, RunSpec::new([JobSpec::new("deploy", LABELS).gated()]));
+            let mut sent = scenario.take_held(forge);
             let (early, late) = order.split_at(order.iter().position(|next| *next == sent.len()).unwrap());
-            scene.deliver_all(early.iter().map(|position| sent[*position].clone())).await;
+            scenario.deliver_all(early.iter().map(|position| sent[*position].clone())).await;
             // Hours of scanning are slow to simulate, so only the usual order has them all.
-            scene.pass(wait.min(minutes(10))).await;
-            scene.set(|conditions| conditions.schedule = order.is_sorted());
-            scene.pass(wait.saturating_sub(minutes(10))).await;
-            for task in scene.tasks().iter().filter(|_| wait > minutes(8)) {
+            scenario.pass(wait.min(minutes(10))).await;
+            scenario.set(|conditions| conditions.schedule = order.is_sorted());
+            scenario.pass(wait.saturating_sub(minutes(10))).await;
+            for task in scenario.tasks().iter().filter(|_| wait > minutes(8)) {
                 assert!(task.ecs.stopped_at.is_some_and(|at| task.launched_at + minutes(8) > at.into()));
             }
             // Only a `queued` that comes before the `waiting` is believed.
-            assert!(scene.tasks().len() <= usize::from(forge == GITHUB && order[0] == 0));
+            assert!(scenario.tasks().len() <= usize::from(forge == GITHUB && order[0] == 0));
 
-            scene.stop_schedule();
-            scene.forge(forge, |forge, now| forge.approve(run, now));
-            sent.extend(scene.take_held(forge));
-            scene.hold_webhooks(false);
-            scene.deliver_all(late.iter().map(|position| sent[*position].clone())).await;
-            scene.starts_within(seconds(30) + ONE_BOOT, &jobs).await;
-            scene.finish(&jobs).await;
-            assert!(scene.tasks().len() <= 2);
+            scenario.stop_schedule();
+            scenario.forge(forge, |forge, now| forge.approve(run, now));
+            sent.extend(scenario.take_held(forge));
+            scenario.hold_webhooks(false);
+            scenario.deliver_all(late.iter().map(|position| sent[*position].clone())).await;
+            scenario.starts_within(seconds(30) + ONE_BOOT, &jobs).await;
+            scenario.finish(&jobs).await;
+            assert!(scenario.tasks().len() <= 2);
         });
     }
 }
 
 #[test]
 fn a_queued_webhook_that_comes_after_completed_launches_nothing() {
-    on_both("", async |scene| {
-        scene.hold_webhooks(true);
-        scene.cancel(scene.queue());
-        let held = scene.take_held(scene.name);
+    on_both("", async |scenario| {
+        scenario.hold_webhooks(true);
+        scenario.cancel(scenario.queue());
+        let held = scenario.take_held(scenario.name);
         assert_eq!(Vec::from_iter(held.iter().map(|delivery| delivery.action)), ["queued", "completed"]);
-        scene.deliver_all(held.into_iter().rev()).await;
+        scenario.deliver_all(held.into_iter().rev()).await;
 
-        scene.pass(minutes(5)).await;
-        scene.finish(&[]).await;
-        assert_eq!(scene.calls(scene.registering()), []);
+        scenario.pass(minutes(5)).await;
+        scenario.finish(&[]).await;
+        assert_eq!(scenario.calls(scenario.registering()), []);
     });
 }
 
 #[test]
 fn a_gitea_job_that_is_rerun_under_its_id_runs_again() {
     for (cancelled, announced) in [(false, true), (true, true), (false, false), (true, false)] {
-        on(GITEA, "", async |scene| {
-            let job = scene.queue();
-            scene.pass(seconds(5)).await;
+        on(GITEA, "", async |scenario| {
+            let job = scenario.queue();
+            scenario.pass(seconds(5)).await;
             if cancelled {
-                scene.cancel(job);
+                scenario.cancel(job);
             }
-            scene.finish(&[]).await;
+            scenario.finish(&[]).await;
 
-            scene.set(|conditions| conditions.schedule = !announced);
-            scene.lose_webhooks(!announced);
-            assert_eq!(scene.rerun(scene.run_of(job)), [job]);
-            scene.starts_within(if announced { ONE_BOOT } else { minutes(1) + ONE_BOOT }, &[job]).await;
-            scene.finish(&[job]).await;
-            assert_eq!(scene.jobs_of_tasks(), [(!cancelled).then_some(job), Some(job)]);
+            scenario.set(|conditions| conditions.schedule = !announced);
+            scenario.lose_webhooks(!announced);
+            assert_eq!(scenario.rerun(scenario.run_of(job)), [job]);
+            scenario.starts_within(if announced { ONE_BOOT } else { minutes(1) + ONE_BOOT }, &[job]).await;
+            scenario.finish(&[job]).await;
+            assert_eq!(scenario.jobs_of_tasks(), [(!cancelled).then_some(job), Some(job)]);
         });
     }
 }
 
 #[test]
 fn a_gitea_job_that_is_rerun_while_its_cancelled_attempt_still_has_a_task_runs_again() {
-    on(GITEA, "", async |scene| {
-        scene.jobs_take(hours(1));
-        let job = scene.queue();
-        scene.starts_within(ONE_BOOT, &[job]).await;
-        scene.pass(seconds(5)).await;
-        scene.cancel(job);
-        scene.jobs_take(minutes(10));
-        scene.rerun(scene.run_of(job));
+    on(GITEA, "", async |scenario| {
+        scenario.jobs_take(hours(1));
+        let job = scenario.queue();
+        scenario.starts_within(ONE_BOOT, &[job]).await;
+        scenario.pass(seconds(5)).await;
+        scenario.cancel(job);
+        scenario.jobs_take(minutes(10));
+        scenario.rerun(scenario.run_of(job));
 
-        scene.starts_within(ONE_BOOT, &[job]).await;
-        scene.until("the first task is stopped", minutes(3), |world| world.tasks()[0].is_stopped()).await;
-        scene.finish(&[job]).await;
-        assert_eq!(scene.jobs_of_tasks(), [Some(job), Some(job)]);
+        scenario.starts_within(ONE_BOOT, &[job]).await;
+        scenario.until("the first task is stopped", minutes(3), |world| world.tasks()[0].is_stopped()).await;
+        scenario.finish(&[job]).await;
+        assert_eq!(scenario.jobs_of_tasks(), [Some(job), Some(job)]);
     });
 }
 
 #[test]
 fn the_runner_of_a_cancelled_job_serves_the_next() {
-    on_both("", async |scene| {
-        let a = scene.queue();
-        scene.pass(seconds(5)).await;
-        scene.cancel(a);
-        scene.pass(seconds(5)).await;
-        let b = scene.queue();
+    on_both("", async |scenario| {
+        let a = scenario.queue();
+        scenario.pass(seconds(5)).await;
+        scenario.cancel(a);
+        scenario.pass(seconds(5)).await;
+        let b = scenario.queue();
 
-        scene.finish(&[b]).await;
-        assert_eq!(scene.jobs_of_tasks(), [Some(b)]);
+        scenario.finish(&[b]).await;
+        assert_eq!(scenario.jobs_of_tasks(), [Some(b)]);
     });
 }
 
 #[test]
 fn the_runner_of_a_cancelled_job_retires_if_no_other_comes() {
-    on_both("", async |scene| {
-        let spare = scene.spare_runner().await;
+    on_both("", async |scenario| {
+        let spare = scenario.spare_runner().await;
 
-        let idled = scene.until("it retires", minutes(6), |world| world.tasks()[0].is_stopped()).await;
+        let idled = scenario.until("it retires", minutes(6), |world| world.tasks()[0].is_stopped()).await;
         assert!(idled >= minutes(5), "{idled:?}");
-        scene.finish(&[]).await;
-        assert_eq!((scene.tasks().len(), scene.cause_of(&spare)), (1, Some(Cause::Idle)));
+        scenario.finish(&[]).await;
+        assert_eq!((scenario.tasks().len(), scenario.cause_of(&spare)), (1, Some(Cause::Idle)));
     });
 }
 
 #[test]
 fn a_gitea_job_cancelled_without_an_event_has_its_task_stopped_once_the_api_confirms_it() {
-    on(GITEA, "", async |scene| {
-        scene.jobs_take(hours(1));
-        let job = scene.queue();
-        scene.starts_within(ONE_BOOT, &[job]).await;
-        scene.inject(&format!("/actions/jobs/{job}"), usize::MAX, Mishap::Fail);
-        scene.cancel(job);
-        scene.pass(minutes(5)).await;
-        assert_eq!(scene.calls("ecs:StopTask"), []);
+    on(GITEA, "", async |scenario| {
+        scenario.jobs_take(hours(1));
+        let job = scenario.queue();
+        scenario.starts_within(ONE_BOOT, &[job]).await;
+        scenario.inject(&format!("/actions/jobs/{job}"), usize::MAX, Fault::Fail);
+        scenario.cancel(job);
+        scenario.pass(minutes(5)).await;
+        assert_eq!(scenario.calls("ecs:StopTask"), []);
 
-        scene.heal();
-        scene.until("its task is stopped", minutes(2), |world| world.tasks()[0].is_stopped()).await;
-        assert_says(&scene.task_of(job).stop_reason.unwrap(), "job is over");
-        scene.finish(&[]).await;
-        assert_eq!(scene.tasks().len(), 1);
+        scenario.heal();
+        scenario.until("its task is stopped", minutes(2), |world| world.tasks()[0].is_stopped()).await;
+        assert_says(&scenario.task_of(job).stop_reason.unwrap(), "job is over");
+        scenario.finish(&[]).await;
+        assert_eq!(scenario.tasks().len(), 1);
     });
 }
 
 #[test]
 fn while_ecs_is_down_finished_jobs_are_not_read_again_and_again() {
-    on(GITHUB, "", async |scene| {
-        scene.jobs_take(minutes(2));
-        let jobs = scene.queue_many(10);
-        scene.starts_within(ONE_BOOT, &jobs).await;
-        scene.set(|conditions| _ = conditions.outages.insert(Outage::Ecs));
-        scene.record_calls();
-        scene.pass(minutes(20)).await;
-        assert_eq!(scene.calls("/actions/jobs/").len(), 0);
-        scene.set(|conditions| conditions.outages.clear());
-        scene.finish(&jobs).await;
+    on(GITHUB, "", async |scenario| {
+        scenario.jobs_take(minutes(2));
+        let jobs = scenario.queue_many(10);
+        scenario.starts_within(ONE_BOOT, &jobs).await;
+        scenario.set(|conditions| _ = conditions.outages.insert(Outage::Ecs));
+        scenario.record_calls();
+        scenario.pass(minutes(20)).await;
+        assert_eq!(scenario.calls("/actions/jobs/").len(), 0);
+        scenario.set(|conditions| conditions.outages.clear());
+        scenario.finish(&jobs).await;
     });
 }
 
 #[test]
 fn a_job_that_a_scan_finds_late_keeps_its_place_ahead_of_those_queued_after_it() {
-    on(GITHUB, "max_runners = 1", async |scene| {
-        scene.stop_schedule();
-        scene.on_forge(|forge| forge.add_repo(OTHER_REPO));
-        scene.jobs_take(minutes(5));
-        let running = scene.queue();
-        scene.pass(seconds(5)).await;
-        scene.lose_webhooks(true);
-        let lost = scene.queue_in(OTHER_REPO, LABELS);
-        scene.lose_webhooks(false);
-        scene.on_forge(|forge| forge.add_repo("acme/third"));
-        let later = scene.queue_in("acme/third", LABELS);
-        scene.pass(seconds(30)).await;
+    on(GITHUB, "max_runners = 1", async |scenario| {
+        scenario.stop_schedule();
+        scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scenario.jobs_take(minutes(5));
+        let running = scenario.queue();
+        scenario.pass(seconds(5)).await;
+        scenario.lose_webhooks(true);
+        let lost = scenario.queue_in(OTHER_REPO, LABELS);
+        scenario.lose_webhooks(false);
+        scenario.on_forge(|forge| forge.add_repo("acme/third"));
+        let later = scenario.queue_in("acme/third", LABELS);
+        scenario.pass(seconds(30)).await;
 
-        scene.finish(&[running, lost, later]).await;
-        assert_eq!(scene.jobs_of_tasks(), [running, lost, later].map(Some));
+        scenario.finish(&[running, lost, later]).await;
+        assert_eq!(scenario.jobs_of_tasks(), [running, lost, later].map(Some));
     });
 }

@@ -17,6 +17,6 @@ mod reports;
 mod scale;
 mod scan_memory;
 mod scan_turns;
-mod scene;
+mod scenario;
 mod warmth;
 mod withheld;

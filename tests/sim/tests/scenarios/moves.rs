@@ -1,62 +1,65 @@
 //! The scan knows a repository by its id, whatever is renamed, moved or made public.
 
-use muster_core::facts::key;
-use muster_core::job::{Job, JobState};
+use muster_core::model::job::{Job, JobState};
+use muster_core::model::records::key;
 use muster_core::time::minutes;
 use muster_sandbox::forge::{JobId, RunSpec};
 
 use crate::scale::{bury, organisation_of};
-use crate::scene::{
-    GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scene, assert_says, config, on, on_both, with_config,
+use crate::scenario::{
+    GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, config, on, on_both, with_config,
 };
 
 /// On both forges, with the repository under a wildcard and named in full.
-fn however_listed(script: impl AsyncFn(&Scene, bool)) {
+fn however_listed(script: impl AsyncFn(&Scenario, bool)) {
     for forge in [GITHUB, GITEA] {
         for (pattern, is_named) in [("acme/*", false), (REPO, true)] {
-            with_config(forge, &config(forge, "").replace("acme/*", pattern), async |scene| {
-                scene.on_forge(|forge| forge.add_repo("acme/gadgets"));
-                scene.pass(minutes(2)).await;
-                script(scene, is_named).await;
+            with_config(forge, &config(forge, "").replace("acme/*", pattern), async |scenario| {
+                scenario.on_forge(|forge| forge.add_repo("acme/gadgets"));
+                scenario.pass(minutes(2)).await;
+                script(scenario, is_named).await;
             });
         }
     }
 }
 
-fn record_of(scene: &Scene, job: JobId) -> Job {
-    scene.record(scene.name, &key::job(job)).expect("the job is recorded")
+fn record_of(scenario: &Scenario, job: JobId) -> Job {
+    scenario.record(scenario.name, &key::job(job)).expect("the job is recorded")
 }
 
 #[test]
 fn a_repository_that_moves_to_an_unlisted_owner_gets_no_runner_and_status_tells_of_the_move() {
-    however_listed(async |scene, is_named| {
-        scene.on_forge(|forge| forge.transfer_repo(REPO, "spinoff"));
-        let job = scene.queue_in("spinoff/widgets", LABELS);
-        scene.pass(minutes(5)).await;
+    however_listed(async |scenario, is_named| {
+        scenario.on_forge(|forge| forge.transfer_repo(REPO, "spinoff"));
+        let job = scenario.queue_in("spinoff/widgets", LABELS);
+        scenario.pass(minutes(5)).await;
 
-        assert_eq!((scene.record::<Job>(scene.name, &key::job(job)), scene.tasks().len()), (None, 0));
-        let scan = scene.status().await.scan;
+        assert_eq!(
+            (scenario.record::<Job>(scenario.name, &key::job(job)), scenario.tasks().len()),
+            (None, 0)
+        );
+        let scan = scenario.status().await.scan;
         // Only a config that names the repository needs mending.
         let (told, other) =
             if is_named { (scan.problems, scan.departures) } else { (scan.departures, scan.problems) };
         assert!(told.len() == 1 && told[0].starts_with(REPO) && other.is_empty(), "{told:?} {other:?}");
         assert_says(&told[0], "has moved to spinoff/widgets");
 
-        scene.on_forge(|forge| forge.transfer_repo("spinoff/widgets", "acme"));
-        scene.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
-        let scan = scene.status().await.scan;
+        scenario.on_forge(|forge| forge.transfer_repo("spinoff/widgets", "acme"));
+        scenario.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
+        let scan = scenario.status().await.scan;
         assert_eq!((scan.problems, scan.departures), (vec![], vec![]));
     });
 }
 
 #[test]
 fn status_tells_of_a_repository_that_has_moved_out_of_the_apps_sight() {
-    on(GITHUB, "", async |scene| {
-        organisation_of(scene, 2).await;
-        scene.on_forge(|forge| forge.transfer_repo(REPO, "spinoff"));
-        scene.pass(minutes(2)).await;
+    on(GITHUB, "", async |scenario| {
+        organisation_of(scenario, 2).await;
+        scenario.on_forge(|forge| forge.transfer_repo(REPO, "spinoff"));
+        scenario.pass(minutes(2)).await;
 
-        let scan = scene.status().await.scan;
+        let scan = scenario.status().await.scan;
         assert_says(&scan.departures[0], "acme/widgets was deleted, or has moved");
         assert_eq!((scan.repos, scan.problems.len()), (1, 0));
     });
@@ -64,35 +67,37 @@ fn status_tells_of_a_repository_that_has_moved_out_of_the_apps_sight() {
 
 #[test]
 fn a_recorded_job_follows_its_repository_into_public_view_and_out_of_it() {
-    however_listed(async |scene, _| {
-        scene.switch("linux", "paused").await;
-        let job = scene.queue();
-        scene.pass(minutes(1)).await;
+    however_listed(async |scenario, _| {
+        scenario.switch("linux", "paused").await;
+        let job = scenario.queue();
+        scenario.pass(minutes(1)).await;
         for public in [true, false] {
-            scene.on_forge(|forge| forge.set_private(REPO, !public));
-            scene.until("the record follows", minutes(2), |_| record_of(scene, job).public == public).await;
+            scenario.on_forge(|forge| forge.set_private(REPO, !public));
+            scenario
+                .until("the record follows", minutes(2), |_| record_of(scenario, job).public == public)
+                .await;
         }
 
-        scene.switch("linux", "running").await;
-        scene.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
+        scenario.switch("linux", "running").await;
+        scenario.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
     });
 }
 
 #[test]
 fn jobs_that_were_refused_for_hours_are_found_at_once_when_the_repository_or_the_config_changes() {
-    let changes: [fn(&Scene); 2] = [
-        |scene| scene.on_forge(|forge| forge.set_private(REPO, true)),
-        |scene| scene.deploy(&config(GITHUB, "max_runners = 60\nallow_public = true")),
+    let changes: [fn(&Scenario); 2] = [
+        |scenario| scenario.on_forge(|forge| forge.set_private(REPO, true)),
+        |scenario| scenario.deploy(&config(GITHUB, "max_runners = 60\nallow_public = true")),
     ];
     for change in changes {
-        on(GITHUB, "max_runners = 60", async |scene| {
-            scene.on_forge(|forge| forge.set_private(REPO, false));
-            let jobs: Vec<_> = (0..60).map(|_| scene.queue()).collect();
-            scene.pass(minutes(120)).await;
-            assert_eq!(scene.tasks().len(), 0);
+        on(GITHUB, "max_runners = 60", async |scenario| {
+            scenario.on_forge(|forge| forge.set_private(REPO, false));
+            let jobs: Vec<_> = (0..60).map(|_| scenario.queue()).collect();
+            scenario.pass(minutes(120)).await;
+            assert_eq!(scenario.tasks().len(), 0);
 
-            change(scene);
-            scene.starts_within(minutes(2) + ONE_BOOT, &jobs).await;
+            change(scenario);
+            scenario.starts_within(minutes(2) + ONE_BOOT, &jobs).await;
         });
     }
 }
@@ -100,51 +105,51 @@ fn jobs_that_were_refused_for_hours_are_found_at_once_when_the_repository_or_the
 #[test]
 fn a_repository_that_takes_a_name_between_two_discoveries_inherits_nothing_and_both_are_served() {
     for forge in [GITHUB, GITEA] {
-        on(forge, "", async |scene| {
+        on(forge, "", async |scenario| {
             // So many that they are not listed anew on every pass.
             (0..120).for_each(|number| {
-                _ = scene.on_forge(|forge| forge.add_repo(&*format!("acme/repo-{number}")))
+                _ = scenario.on_forge(|forge| forge.add_repo(&*format!("acme/repo-{number}")))
             });
-            bury(scene);
-            scene.switch("linux", "paused").await;
-            let old = scene.queue();
-            scene.pass(minutes(5)).await;
+            bury(scenario);
+            scenario.switch("linux", "paused").await;
+            let old = scenario.queue();
+            scenario.pass(minutes(5)).await;
 
-            scene.lose_webhooks(true);
-            let former = scene.on_forge(|forge| forge.repo_id(REPO));
-            let successor = scene.on_forge(|forge| {
+            scenario.lose_webhooks(true);
+            let former = scenario.on_forge(|forge| forge.repo_id(REPO));
+            let successor = scenario.on_forge(|forge| {
                 forge.rename_repo(REPO, "former");
                 forge.add_repo(REPO)
             });
-            let new = scene.start(REPO, RunSpec::matrix(1, LABELS))[0];
+            let new = scenario.start(REPO, RunSpec::matrix(1, LABELS))[0];
             let states =
-                || [old, new].map(|job| scene.record::<Job>(forge, &key::job(job)).map(|job| job.state));
+                || [old, new].map(|job| scenario.record::<Job>(forge, &key::job(job)).map(|job| job.state));
             let is_settled = |_: &_| {
                 assert_eq!(states()[0], Some(JobState::Queued), "the job has not vanished");
-                states()[1].is_some() && record_of(scene, old).repo.as_str() == "acme/former"
+                states()[1].is_some() && record_of(scenario, old).repo.as_str() == "acme/former"
             };
-            scene.until("both are known for what they are", minutes(2) + ONE_BOOT / 7, is_settled).await;
-            assert_eq!([old, new].map(|job| record_of(scene, job).repo_id), [former, successor].map(Some));
+            scenario.until("both are known for what they are", minutes(2) + ONE_BOOT / 7, is_settled).await;
+            assert_eq!([old, new].map(|job| record_of(scenario, job).repo_id), [former, successor].map(Some));
 
-            scene.switch("linux", "running").await;
-            scene.finish(&[old, new]).await;
+            scenario.switch("linux", "running").await;
+            scenario.finish(&[old, new]).await;
         });
     }
 }
 
 #[test]
 fn a_name_that_passes_from_a_private_repository_to_a_public_one_gets_no_job_recorded() {
-    on_both("", async |scene| {
-        scene.finish(&[scene.queue()]).await;
-        scene.lose_webhooks(true);
-        scene.inject("/orgs/acme/repos", usize::MAX, muster_sim::Mishap::Fail);
-        scene.on_forge(|forge| {
+    on_both("", async |scenario| {
+        scenario.finish(&[scenario.queue()]).await;
+        scenario.lose_webhooks(true);
+        scenario.inject("/orgs/acme/repos", usize::MAX, muster_sim::Fault::Fail);
+        scenario.on_forge(|forge| {
             forge.rename_repo(REPO, "former");
             forge.add_repo(muster_sandbox::forge::RepoSpec::new(REPO).public());
         });
-        let job = scene.queue();
-        scene.pass(minutes(5)).await;
+        let job = scenario.queue();
+        scenario.pass(minutes(5)).await;
 
-        assert_eq!(scene.record::<Job>(scene.name, &key::job(job)), None);
+        assert_eq!(scenario.record::<Job>(scenario.name, &key::job(job)), None);
     });
 }

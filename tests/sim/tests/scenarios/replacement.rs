@@ -1,28 +1,28 @@
 //! Runners that are stolen, die or never come.
 
 use jiff::SignedDuration;
-use muster_core::plan::Wait;
-use muster_core::runner::{Cause, Purpose};
+use muster_core::model::runner::{Cause, Purpose};
+use muster_core::planner::Wait;
 use muster_core::time::{Time, hours, minutes, seconds};
 use muster_sandbox::forge::{JobState, RunSpec};
-use muster_sim::{Misbehaviour, Mishap};
+use muster_sim::{Fault, Misbehaviour};
 
-use crate::scene::{GITEA, LABELS, ONE_BOOT, REPO, assert_says, on, on_both};
+use crate::scenario::{GITEA, LABELS, ONE_BOOT, REPO, assert_says, on, on_both};
 
 #[test]
 fn a_job_whose_runner_was_taken_gets_one_more_when_the_other_dies() {
-    on_both("", async |scene| {
-        scene.stop_schedule();
-        scene.misbehave(1, Misbehaviour::DiesIdle);
-        scene.misbehave(1, Misbehaviour::BootsIn(seconds(20)));
-        let a = scene.queue();
-        scene.pass(seconds(3)).await;
-        let b = scene.queue();
+    on_both("", async |scenario| {
+        scenario.stop_schedule();
+        scenario.misbehave(1, Misbehaviour::DiesIdle);
+        scenario.misbehave(1, Misbehaviour::BootsIn(seconds(20)));
+        let a = scenario.queue();
+        scenario.pass(seconds(3)).await;
+        let b = scenario.queue();
 
-        scene.starts_within(ONE_BOOT * 2, &[a, b]).await;
-        scene.finish(&[a, b]).await;
-        assert_eq!(scene.jobs_of_tasks(), [None, Some(a), Some(b)]);
-        let taken = scene.task_of(a);
+        scenario.starts_within(ONE_BOOT * 2, &[a, b]).await;
+        scenario.finish(&[a, b]).await;
+        assert_eq!(scenario.jobs_of_tasks(), [None, Some(a), Some(b)]);
+        let taken = scenario.task_of(a);
         assert_eq!((taken.runner.purpose, taken.stop_reason), (Purpose::Job(b), None));
     });
 }
@@ -31,42 +31,43 @@ fn a_job_whose_runner_was_taken_gets_one_more_when_the_other_dies() {
 fn a_job_whose_runner_an_unannounced_job_took_gets_one_more() {
     // The thief's `queued` and `in_progress`: late, late and swapped, or never.
     for late in [&[0, 1][..], &[1, 0], &[]] {
-        on_both("", async |scene| {
-            scene.stop_schedule();
-            let a = scene.queue();
-            scene.pass(seconds(5)).await;
-            scene.hold_webhooks(true);
-            let b = scene.start(REPO, RunSpec::matrix(1, LABELS).backdated(SignedDuration::from_mins(1)))[0];
-            scene.starts_within(ONE_BOOT, &[b]).await;
-            scene.hold_webhooks(false);
-            let held = scene.take_held(scene.name);
-            scene.deliver_all(late.iter().map(|position| held[*position].clone())).await;
+        on_both("", async |scenario| {
+            scenario.stop_schedule();
+            let a = scenario.queue();
+            scenario.pass(seconds(5)).await;
+            scenario.hold_webhooks(true);
+            let b =
+                scenario.start(REPO, RunSpec::matrix(1, LABELS).backdated(SignedDuration::from_mins(1)))[0];
+            scenario.starts_within(ONE_BOOT, &[b]).await;
+            scenario.hold_webhooks(false);
+            let held = scenario.take_held(scenario.name);
+            scenario.deliver_all(late.iter().map(|position| held[*position].clone())).await;
 
-            scene.starts_within(seconds(30) + ONE_BOOT, &[a]).await;
-            scene.finish(&[a, b]).await;
-            assert_eq!(scene.jobs_of_tasks(), [Some(b), Some(a)]);
+            scenario.starts_within(seconds(30) + ONE_BOOT, &[a]).await;
+            scenario.finish(&[a, b]).await;
+            assert_eq!(scenario.jobs_of_tasks(), [Some(b), Some(a)]);
         });
     }
 }
 
 #[test]
 fn a_large_runner_that_a_small_job_took_is_replaced_and_the_small_spare_retires() {
-    on_both("[pools.large]\nlabels = ['fargate', 'large']\ncpu = 8", async |scene| {
-        scene.misbehave(1, Misbehaviour::BootsIn(seconds(60)));
-        scene.misbehave(1, Misbehaviour::BootsIn(seconds(30)));
-        let small = scene.queue();
-        scene.pass(seconds(3)).await;
-        let large = scene.queue_in(REPO, &["fargate", "large"]);
+    on_both("[pools.large]\nlabels = ['fargate', 'large']\ncpu = 8", async |scenario| {
+        scenario.misbehave(1, Misbehaviour::BootsIn(seconds(60)));
+        scenario.misbehave(1, Misbehaviour::BootsIn(seconds(30)));
+        let small = scenario.queue();
+        scenario.pass(seconds(3)).await;
+        let large = scenario.queue_in(REPO, &["fargate", "large"]);
 
-        scene.starts_within(seconds(30) + ONE_BOOT, &[small, large]).await;
-        scene.finish(&[small, large]).await;
-        let tasks = scene.tasks();
+        scenario.starts_within(seconds(30) + ONE_BOOT, &[small, large]).await;
+        scenario.finish(&[small, large]).await;
+        let tasks = scenario.tasks();
         assert_eq!(
             Vec::from_iter(tasks.iter().map(|task| (task.runner.pool.as_str(), task.job))),
             [("linux", None), ("large", Some(small)), ("large", Some(large))]
         );
-        assert_eq!(scene.cause_of(&tasks[0]), Some(Cause::Idle));
-        assert_says(&scene.config().warnings().concat(), "pools large and linux overlap");
+        assert_eq!(scenario.cause_of(&tasks[0]), Some(Cause::Idle));
+        assert_says(&scenario.config().warnings().concat(), "pools large and linux overlap");
     });
 }
 
@@ -75,111 +76,111 @@ fn two_of_ten_tasks_that_never_come_online_are_replaced_ended_and_deregistered()
     for (misbehaviour, cause) in
         [(Misbehaviour::NeverOnline, Cause::NeverOnline), (Misbehaviour::NeverStarts, Cause::CouldNotStart)]
     {
-        on_both("max_runners = 20", async |scene| {
-            scene.misbehave(2, misbehaviour);
-            let jobs = scene.queue_many(10);
+        on_both("max_runners = 20", async |scenario| {
+            scenario.misbehave(2, misbehaviour);
+            let jobs = scenario.queue_many(10);
 
-            scene.starts_within(minutes(2) + ONE_BOOT, &jobs).await;
-            scene.pass(minutes(6)).await;
-            let tasks = scene.tasks();
+            scenario.starts_within(minutes(2) + ONE_BOOT, &jobs).await;
+            scenario.pass(minutes(6)).await;
+            let tasks = scenario.tasks();
             for task in &tasks[..2] {
-                assert!(task.is_stopped() && !scene.is_registered(task));
-                assert_eq!(scene.cause_of(task), Some(cause));
+                assert!(task.is_stopped() && !scenario.is_registered(task));
+                assert_eq!(scenario.cause_of(task), Some(cause));
             }
-            scene.finish(&jobs).await;
-            assert_eq!(scene.tasks().len(), 12);
+            scenario.finish(&jobs).await;
+            assert_eq!(scenario.tasks().len(), 12);
         });
     }
 }
 
 #[test]
 fn a_task_whose_registration_is_gone_stops_counting_ends_and_is_replaced() {
-    on_both("", async |scene| {
-        let spare = scene.spare_runner().await;
-        scene.forge(scene.name, |forge, now| forge.delete_runner(spare.registration.unwrap(), now));
-        let job = scene.queue();
+    on_both("", async |scenario| {
+        let spare = scenario.spare_runner().await;
+        scenario.forge(scenario.name, |forge, now| forge.delete_runner(spare.registration.unwrap(), now));
+        let job = scenario.queue();
 
-        scene.starts_within(seconds(35) + ONE_BOOT, &[job]).await;
-        scene.until("it ends", minutes(6), |world| world.tasks()[0].is_stopped()).await;
-        scene.finish(&[job]).await;
-        assert_eq!(scene.jobs_of_tasks(), [None, Some(job)]);
+        scenario.starts_within(seconds(35) + ONE_BOOT, &[job]).await;
+        scenario.until("it ends", minutes(6), |world| world.tasks()[0].is_stopped()).await;
+        scenario.finish(&[job]).await;
+        assert_eq!(scenario.jobs_of_tasks(), [None, Some(job)]);
     });
 }
 
 #[test]
 fn idle_runners_that_gitea_forgot_to_wake_are_replaced() {
-    on(GITEA, "max_runners = 20", async |scene| {
-        scene.on_forge(|forge| forge.settings.lost_wake_up = true);
-        scene.misbehave(5, Misbehaviour::BootsIn(seconds(40)));
-        let jobs = scene.queue_many(5);
-        scene.pass(minutes(1)).await;
-        let overlooked = jobs.iter().filter(|job| scene.state_of(**job) == JobState::Queued).count();
-        assert!(overlooked >= 3 && scene.tasks().iter().all(|task| task.registration.is_some()));
+    on(GITEA, "max_runners = 20", async |scenario| {
+        scenario.on_forge(|forge| forge.settings.lost_wake_up = true);
+        scenario.misbehave(5, Misbehaviour::BootsIn(seconds(40)));
+        let jobs = scenario.queue_many(5);
+        scenario.pass(minutes(1)).await;
+        let overlooked = jobs.iter().filter(|job| scenario.state_of(**job) == JobState::Queued).count();
+        assert!(overlooked >= 3 && scenario.tasks().iter().all(|task| task.registration.is_some()));
 
-        scene.starts_within(minutes(3), &jobs).await;
-        scene.finish(&jobs).await;
-        assert!(scene.tasks().len() <= 5 + overlooked + 2, "{} tasks", scene.tasks().len());
+        scenario.starts_within(minutes(3), &jobs).await;
+        scenario.finish(&jobs).await;
+        assert!(scenario.tasks().len() <= 5 + overlooked + 2, "{} tasks", scenario.tasks().len());
     });
 }
 
 #[test]
 fn a_pool_full_of_runners_that_gitea_forgot_to_wake_recovers_when_they_idle_out() {
-    on(GITEA, "max_runners = 15", async |scene| {
-        scene.on_forge(|forge| forge.settings.lost_wake_up = true);
-        scene.misbehave(15, Misbehaviour::BootsIn(seconds(40)));
-        let jobs = scene.queue_many(25);
+    on(GITEA, "max_runners = 15", async |scenario| {
+        scenario.on_forge(|forge| forge.settings.lost_wake_up = true);
+        scenario.misbehave(15, Misbehaviour::BootsIn(seconds(40)));
+        let jobs = scenario.queue_many(25);
 
-        scene.starts_within(minutes(20), &jobs).await;
-        scene.finish(&jobs).await;
-        assert!(scene.tasks().len() <= 2 * 25, "{} tasks", scene.tasks().len());
+        scenario.starts_within(minutes(20), &jobs).await;
+        scenario.finish(&jobs).await;
+        assert!(scenario.tasks().len() <= 2 * 25, "{} tasks", scenario.tasks().len());
     });
 }
 
 #[test]
 fn a_registration_whose_reply_is_lost_costs_no_task_and_is_removed() {
-    for mishap in [Mishap::LoseReply, Mishap::TimeOut, Mishap::DieAfter] {
-        on_both("", async |scene| {
-            scene.inject(scene.registering(), 1, mishap.clone());
-            let job = scene.queue();
+    for fault in [Fault::LoseReply, Fault::TimeOut, Fault::DieAfter] {
+        on_both("", async |scenario| {
+            scenario.inject(scenario.registering(), 1, fault.clone());
+            let job = scenario.queue();
 
-            scene.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
+            scenario.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
             let names =
-                scene.on_forge(|forge| Vec::from_iter(forge.runners().map(|runner| runner.name.clone())));
-            assert_eq!(names[2..], [scene.task_of(job).runner.name], "after the two of other people's");
-            scene.finish(&[job]).await;
-            assert_eq!(scene.jobs_of_tasks(), [Some(job)]);
-            assert_eq!(scene.calls(scene.registering()).len(), 2);
+                scenario.on_forge(|forge| Vec::from_iter(forge.runners().map(|runner| runner.name.clone())));
+            assert_eq!(names[2..], [scenario.task_of(job).runner.name], "after the two of other people's");
+            scenario.finish(&[job]).await;
+            assert_eq!(scenario.jobs_of_tasks(), [Some(job)]);
+            assert_eq!(scenario.calls(scenario.registering()).len(), 2);
         });
     }
 }
 
 #[test]
 fn a_task_that_stops_for_lack_of_addresses_frees_its_place_though_the_event_is_lost() {
-    on_both("max_runners = 1", async |scene| {
-        scene.set(|conditions| conditions.events_lost = 1.0);
-        scene.misbehave(1, Misbehaviour::NoAddresses);
-        let job = scene.queue();
+    on_both("max_runners = 1", async |scenario| {
+        scenario.set(|conditions| conditions.events_lost = 1.0);
+        scenario.misbehave(1, Misbehaviour::NoAddresses);
+        let job = scenario.queue();
 
-        scene.starts_within(minutes(2) + ONE_BOOT, &[job]).await;
-        scene.finish(&[job]).await;
-        assert_eq!(scene.jobs_of_tasks(), [None, Some(job)]);
-        assert_eq!(scene.cause_of(&scene.tasks()[0]), Some(Cause::NoCapacity));
+        scenario.starts_within(minutes(2) + ONE_BOOT, &[job]).await;
+        scenario.finish(&[job]).await;
+        assert_eq!(scenario.jobs_of_tasks(), [None, Some(job)]);
+        assert_eq!(scenario.cause_of(&scenario.tasks()[0]), Some(Cause::NoCapacity));
     });
 }
 
 #[test]
 fn twenty_five_jobs_pass_through_a_cap_of_fifteen_as_places_come_free() {
     for later_webhooks_lost in [false, true] {
-        on_both("max_runners = 15", async |scene| {
-            scene.stop_schedule();
-            let jobs = scene.queue_many(25);
-            scene.lose_webhooks(later_webhooks_lost);
-            futures::join!(scene.reconcile(), scene.reconcile());
+        on_both("max_runners = 15", async |scenario| {
+            scenario.stop_schedule();
+            let jobs = scenario.queue_many(25);
+            scenario.lose_webhooks(later_webhooks_lost);
+            futures::join!(scenario.reconcile(), scenario.reconcile());
 
-            scene.starts_within(minutes(6), &jobs).await;
-            scene.finish(&jobs).await;
-            let tasks = scene.tasks();
-            assert_eq!((scene.most_tasks_at_once(), tasks.len()), (15, 25));
+            scenario.starts_within(minutes(6), &jobs).await;
+            scenario.finish(&jobs).await;
+            let tasks = scenario.tasks();
+            assert_eq!((scenario.most_tasks_at_once(), tasks.len()), (15, 25));
             let mut freed =
                 Vec::from_iter(tasks.iter().filter_map(|task| task.ecs.stopped_at.map(Time::from)));
             freed.sort();
@@ -193,13 +194,13 @@ fn twenty_five_jobs_pass_through_a_cap_of_fifteen_as_places_come_free() {
 
 #[test]
 fn a_full_pool_registers_nothing_however_often_it_is_scanned() {
-    on_both("max_runners = 20", async |scene| {
-        scene.jobs_take(hours(2));
-        let jobs = scene.queue_many(100);
-        scene.pass(hours(1)).await;
+    on_both("max_runners = 20", async |scenario| {
+        scenario.jobs_take(hours(2));
+        let jobs = scenario.queue_many(100);
+        scenario.pass(hours(1)).await;
 
-        assert_eq!(scene.status().await.scan.generation, 60);
-        assert_eq!(scene.calls(scene.registering()).len(), 20);
-        assert_eq!(scene.wait_of(jobs[99]), Some(Wait::PoolFull));
+        assert_eq!(scenario.status().await.scan.generation, 60);
+        assert_eq!(scenario.calls(scenario.registering()).len(), 20);
+        assert_eq!(scenario.wait_of(jobs[99]), Some(Wait::PoolFull));
     });
 }

@@ -1,20 +1,20 @@
 //! What the scan keeps between passes survives an upgrade and a step of the clock, and stays bounded.
 
 use jiff::SignedDuration;
-use muster_core::facts::key;
-use muster_core::job::Job;
+use muster_core::model::job::Job;
+use muster_core::model::records::key;
 use muster_core::time::{minutes, seconds};
 use muster_sandbox::forge::{Call, RunSpec};
-use muster_sim::Mishap;
+use muster_sim::Fault;
 use serde_json::{Value, json};
 
 use crate::scale::organisation_of;
-use crate::scene::{GITHUB, LABELS, REPO, Scene, assert_says, config, on};
+use crate::scenario::{GITHUB, LABELS, REPO, Scenario, assert_says, config, on};
 
 const MEMORY: &str = "cache/github/scan.json";
 
-async fn stored_memory(scene: &Scene) -> Value {
-    serde_json::from_slice(&scene.parts().bucket.get(MEMORY).await.unwrap().unwrap()).unwrap()
+async fn stored_memory(scenario: &Scenario) -> Value {
+    serde_json::from_slice(&scenario.ports().bucket.get(MEMORY).await.unwrap().unwrap()).unwrap()
 }
 
 #[test]
@@ -22,27 +22,27 @@ fn a_step_of_the_clock_in_either_direction_stalls_no_scan() {
     for hours in [-7, 7] {
         // The step comes between two scans, or in the middle of one whose function then dies with its claim.
         for interrupts in [false, true] {
-            on(GITHUB, "", async |scene| {
+            on(GITHUB, "", async |scenario| {
                 (1..120).for_each(|number| {
-                    _ = scene.on_forge(|forge| forge.add_repo(&*format!("acme/repo-{number}")))
+                    _ = scenario.on_forge(|forge| forge.add_repo(&*format!("acme/repo-{number}")))
                 });
-                scene.lose_webhooks(true);
-                scene.pass(minutes(10) - seconds(10)).await;
+                scenario.lose_webhooks(true);
+                scenario.pass(minutes(10) - seconds(10)).await;
                 if interrupts {
-                    scene.inject("/actions/runs?", 1, Mishap::DieBefore);
-                    scene.pass(seconds(20)).await;
+                    scenario.inject("/actions/runs?", 1, Fault::DieBefore);
+                    scenario.pass(seconds(20)).await;
                 }
-                scene.step_clock(SignedDuration::from_hours(hours));
-                scene.on_forge(|forge| forge.add_repo("acme/new"));
+                scenario.step_clock(SignedDuration::from_hours(hours));
+                scenario.on_forge(|forge| forge.add_repo("acme/new"));
                 let jobs =
-                    ["acme/repo-1", "acme/repo-119", "acme/new"].map(|repo| scene.queue_in(repo, LABELS));
+                    ["acme/repo-1", "acme/repo-119", "acme/new"].map(|repo| scenario.queue_in(repo, LABELS));
 
-                let is_recorded = |job: &u64| scene.record::<Job>(GITHUB, &key::job(*job)).is_some();
-                scene.until("the jobs are found", minutes(6), |_| jobs.iter().all(is_recorded)).await;
-                scene.pass(minutes(5)).await;
-                let scan = scene.status().await.scan;
+                let is_recorded = |job: &u64| scenario.record::<Job>(GITHUB, &key::job(*job)).is_some();
+                scenario.until("the jobs are found", minutes(6), |_| jobs.iter().all(is_recorded)).await;
+                scenario.pass(minutes(5)).await;
+                let scan = scenario.status().await.scan;
                 assert!(scan.swept_at <= scan.last_scan_at && scan.bound_seconds <= 7 * 60, "{scan:?}");
-                assert!(scene.metrics().unwrap().sweep_age_seconds <= 6 * 60);
+                assert!(scenario.metrics().unwrap().sweep_age_seconds <= 6 * 60);
             });
         }
     }
@@ -50,10 +50,10 @@ fn a_step_of_the_clock_in_either_direction_stalls_no_scan() {
 
 #[test]
 fn the_memory_of_format_1_opens_and_its_etags_are_used() {
-    on(GITHUB, "", async |scene| {
-        organisation_of(scene, 5).await;
-        scene.pass(seconds(30)).await;
-        let (current, now) = (stored_memory(scene).await, scene.now());
+    on(GITHUB, "", async |scenario| {
+        organisation_of(scenario, 5).await;
+        scenario.pass(seconds(30)).await;
+        let (current, now) = (stored_memory(scenario).await, scenario.now());
         let run = json!({ "stage": ["queued", 1], "updated_at": now, "open": [7], "due_at": now });
         let repo = json!({
             "active_until": 0, "glanced_at": now, "tried_at": now, "fully_tried_at": now, "swept_at": now,
@@ -64,13 +64,13 @@ fn the_memory_of_format_1_opens_and_its_etags_are_used() {
             "discovery_fails": false, "denied": { "/admin": now }, "wide_scopes_swept_at": now, "pace": 5.0,
             "pages": current["pages"],
         });
-        scene.parts().bucket.put(MEMORY, old.to_string().into()).await.unwrap();
-        scene.deploy(&config(GITHUB, ""));
-        let paid = || scene.on_forge(|forge| forge.usage().of(Call::ListRuns).paid);
+        scenario.ports().bucket.put(MEMORY, old.to_string().into()).await.unwrap();
+        scenario.deploy(&config(GITHUB, ""));
+        let paid = || scenario.on_forge(|forge| forge.usage().of(Call::ListRuns).paid);
         let paid_before = paid();
-        scene.pass(minutes(1)).await;
+        scenario.pass(minutes(1)).await;
 
-        let scan = scene.status().await.scan;
+        let scan = scenario.status().await.scan;
         assert!(scan.repos == 5 && scan.swept_at > Some(now) && scan.problems.is_empty(), "{scan:?}");
         assert_eq!(paid(), paid_before);
     });
@@ -78,21 +78,21 @@ fn the_memory_of_format_1_opens_and_its_etags_are_used() {
 
 #[test]
 fn more_live_runs_than_are_remembered_is_a_problem_and_new_jobs_are_still_found() {
-    on(GITHUB, "", async |scene| {
-        scene.lose_webhooks(true);
+    on(GITHUB, "", async |scenario| {
+        scenario.lose_webhooks(true);
         for age in 1..=5200 {
-            scene.start(REPO, RunSpec::ghost().backdated(SignedDuration::from_mins(age)));
+            scenario.start(REPO, RunSpec::ghost().backdated(SignedDuration::from_mins(age)));
         }
-        scene.pass(minutes(2) - seconds(5)).await;
+        scenario.pass(minutes(2) - seconds(5)).await;
 
-        let memory = stored_memory(scene).await;
+        let memory = stored_memory(scenario).await;
         let repo = memory["inventory"]["repos"].as_object().unwrap().values().next().unwrap();
         assert_eq!(repo["runs"]["by_id"].as_object().unwrap().len(), 5000);
-        assert_says(&scene.status().await.scan.problems.concat(), "only the newest 5000 of its live runs");
-        let job = scene.queue();
-        scene
+        assert_says(&scenario.status().await.scan.problems.concat(), "only the newest 5000 of its live runs");
+        let job = scenario.queue();
+        scenario
             .until("it is found", minutes(1), |world| world.record::<Job>(GITHUB, &key::job(job)).is_some())
             .await;
-        scene.forge(GITHUB, |forge, now| forge.remove_repo(REPO, now));
+        scenario.forge(GITHUB, |forge, now| forge.remove_repo(REPO, now));
     });
 }

@@ -2,37 +2,39 @@
 
 use std::time::Duration;
 
-use muster_core::facts::key;
-use muster_core::job::{Job, JobState, LEFT_BEHIND};
+use muster_core::model::job::{Job, JobState, LEFT_BEHIND};
+use muster_core::model::records::key;
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobId, JobSpec, Limits, RunSpec, TOKEN};
-use muster_sim::{Mishap, Outage};
+use muster_sim::{Fault, Outage};
 
 use crate::scale::{bury, finished_run, organisation_of};
-use crate::scene::{GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scene, assert_says, config, on, with_config};
+use crate::scenario::{
+    GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, config, on, with_config,
+};
 
 /// The forge is scanned every two seconds, as under `muster local`. `keys` go into its section.
-fn scanned_often(forge: &'static str, keys: &str, script: impl AsyncFnOnce(&Scene)) {
+fn scanned_often(forge: &'static str, keys: &str, script: impl AsyncFnOnce(&Scenario)) {
     let keys = format!("webhooks = false\nscan_interval = '2s'\n{keys}\nrepos =");
     with_config(forge, &config(forge, "").replace("repos =", &keys), script);
 }
 
 /// Each has more runs than its newest page shows, so a visit takes several calls.
-fn add_repos_with_history(scene: &Scene, prefix: &str, count: usize) -> Vec<String> {
+fn add_repos_with_history(scenario: &Scenario, prefix: &str, count: usize) -> Vec<String> {
     let names: Vec<_> = (0..count).map(|number| format!("acme/{prefix}-{number}")).collect();
     for name in &names {
-        scene.on_forge(|forge| forge.add_repo(name.as_str()));
-        (0..35).for_each(|_| drop(scene.start(name, finished_run())));
+        scenario.on_forge(|forge| forge.add_repo(name.as_str()));
+        (0..35).for_each(|_| drop(scenario.start(name, finished_run())));
     }
     names
 }
 
-fn record_of(scene: &Scene, job: JobId) -> Option<Job> {
-    scene.record(scene.name, &key::job(job))
+fn record_of(scenario: &Scenario, job: JobId) -> Option<Job> {
+    scenario.record(scenario.name, &key::job(job))
 }
 
-async fn is_found_within(scene: &Scene, limit: Duration, job: JobId) {
-    scene.until("the job is found", limit, |_| record_of(scene, job).is_some()).await;
+async fn is_found_within(scenario: &Scenario, limit: Duration, job: JobId) {
+    scenario.until("the job is found", limit, |_| record_of(scenario, job).is_some()).await;
 }
 
 fn gated_run() -> RunSpec {
@@ -43,24 +45,24 @@ fn gated_run() -> RunSpec {
 fn every_job_is_found_and_the_scan_completes_however_few_calls_a_pass_has() {
     // A pass has twelve calls, and then one.
     for (points, repos, limit) in [(900, 3, seconds(20)), (900, 20, minutes(1)), (100, 3, minutes(3))] {
-        scanned_often(GITHUB, &format!("points_per_minute = {points}"), async |scene| {
+        scanned_often(GITHUB, &format!("points_per_minute = {points}"), async |scenario| {
             let limits = Limits { calls_per_hour: 12_500, points_per_minute: points };
-            scene.on_forge(|forge| forge.settings.limits = Some(limits));
-            let names = add_repos_with_history(scene, "repo", repos);
-            let jobs: Vec<_> = names.iter().map(|name| scene.queue_in(name, LABELS)).collect();
+            scenario.on_forge(|forge| forge.settings.limits = Some(limits));
+            let names = add_repos_with_history(scenario, "repo", repos);
+            let jobs: Vec<_> = names.iter().map(|name| scenario.queue_in(name, LABELS)).collect();
 
-            scene
-                .until("all are found", limit, |_| jobs.iter().all(|job| record_of(scene, *job).is_some()))
+            scenario
+                .until("all are found", limit, |_| jobs.iter().all(|job| record_of(scenario, *job).is_some()))
                 .await;
-            scene.finish(&jobs).await;
-            assert!(scene.status().await.scan.swept_at.is_some());
-            assert_eq!(scene.on_forge(|forge| forge.usage().total().refused()), 0);
+            scenario.finish(&jobs).await;
+            assert!(scenario.status().await.scan.swept_at.is_some());
+            assert_eq!(scenario.on_forge(|forge| forge.usage().total().refused()), 0);
 
-            scene.record_calls();
-            scene.pass(minutes(5)).await;
+            scenario.record_calls();
+            scenario.pass(minutes(5)).await;
             let share = 5 * points as usize * 2 / 5;
             assert!(
-                scene.calls("GET https://").len() <= share + 20,
+                scenario.calls("GET https://").len() <= share + 20,
                 "scans keep to two fifths of the points"
             );
         });
@@ -70,121 +72,121 @@ fn every_job_is_found_and_the_scan_completes_however_few_calls_a_pass_has() {
 #[test]
 fn after_an_outage_every_repository_is_read_once_before_the_rotation_goes_on() {
     for outage in [Outage::Forges, Outage::Lambda] {
-        on(GITHUB, "max_runners = 1", async |scene| {
-            scene.jobs_take(seconds(20));
-            let names = add_repos_with_history(scene, "repo", 300);
-            scene.pass(minutes(10)).await;
-            scene.set(|conditions| _ = conditions.outages.insert(outage));
-            scene.pass(minutes(15)).await;
-            let jobs: Vec<_> = names.iter().step_by(3).map(|name| scene.queue_in(name, LABELS)).collect();
-            scene.pass(seconds(50)).await;
-            scene.set(|conditions| conditions.outages.clear());
+        on(GITHUB, "max_runners = 1", async |scenario| {
+            scenario.jobs_take(seconds(20));
+            let names = add_repos_with_history(scenario, "repo", 300);
+            scenario.pass(minutes(10)).await;
+            scenario.set(|conditions| _ = conditions.outages.insert(outage));
+            scenario.pass(minutes(15)).await;
+            let jobs: Vec<_> = names.iter().step_by(3).map(|name| scenario.queue_in(name, LABELS)).collect();
+            scenario.pass(seconds(50)).await;
+            scenario.set(|conditions| conditions.outages.clear());
 
             // That takes 500 calls, and a pass has 360.
-            let all_found = |_: &_| jobs.iter().all(|job| record_of(scene, *job).is_some());
-            scene.until("all are found", seconds(170), all_found).await;
+            let all_found = |_: &_| jobs.iter().all(|job| record_of(scenario, *job).is_some());
+            scenario.until("all are found", seconds(170), all_found).await;
         });
     }
 }
 
 #[test]
 fn a_run_of_more_pages_than_a_pass_has_calls_is_read_to_its_end() {
-    scanned_often(GITHUB, "points_per_minute = 100", async |scene| {
-        let jobs = scene.start(REPO, RunSpec::matrix(1000, LABELS).first_finished(999));
+    scanned_often(GITHUB, "points_per_minute = 100", async |scenario| {
+        let jobs = scenario.start(REPO, RunSpec::matrix(1000, LABELS).first_finished(999));
 
-        is_found_within(scene, minutes(2), jobs[999]).await;
+        is_found_within(scenario, minutes(2), jobs[999]).await;
     });
 }
 
 #[test]
 fn a_repository_with_very_many_new_runs_takes_turns_with_the_others() {
-    scanned_often(GITHUB, "", async |scene| {
-        let names = add_repos_with_history(scene, "repo", 1);
-        (0..600).for_each(|_| _ = scene.queue_in(REPO, &["somebody-elses"]));
-        scene.pass(seconds(30)).await;
+    scanned_often(GITHUB, "", async |scenario| {
+        let names = add_repos_with_history(scenario, "repo", 1);
+        (0..600).for_each(|_| _ = scenario.queue_in(REPO, &["somebody-elses"]));
+        scenario.pass(seconds(30)).await;
 
-        is_found_within(scene, seconds(20), scene.queue_in(&names[0], LABELS)).await;
+        is_found_within(scenario, seconds(20), scenario.queue_in(&names[0], LABELS)).await;
     });
 }
 
 #[test]
 fn runs_in_which_nothing_happens_are_listed_ever_more_rarely_and_the_scan_is_complete() {
     for run in [gated_run(), RunSpec::matrix(1, &["somebody-elses"])] {
-        on(GITHUB, "", async |scene| {
-            scene.lose_webhooks(true);
-            (0..150).for_each(|_| drop(scene.start(REPO, run.clone())));
-            scene.pass(minutes(3)).await;
-            assert!(scene.status().await.scan.swept_at.is_some());
+        on(GITHUB, "", async |scenario| {
+            scenario.lose_webhooks(true);
+            (0..150).for_each(|_| drop(scenario.start(REPO, run.clone())));
+            scenario.pass(minutes(3)).await;
+            assert!(scenario.status().await.scan.swept_at.is_some());
 
-            scene.pass(hours(2)).await;
-            scene.record_calls();
-            scene.pass(hours(1)).await;
-            let listings = scene.calls("/jobs?").len();
+            scenario.pass(hours(2)).await;
+            scenario.record_calls();
+            scenario.pass(hours(1)).await;
+            let listings = scenario.calls("/jobs?").len();
             assert!((150..=300).contains(&listings), "{listings} listings of 150 runs in an hour");
-            assert!(scene.metrics().unwrap().sweep_age_seconds < 120);
+            assert!(scenario.metrics().unwrap().sweep_age_seconds < 120);
         });
     }
 }
 
 #[test]
 fn an_approval_deep_in_a_pile_is_noticed_by_the_next_rotation() {
-    on(GITHUB, "", async |scene| {
-        scene.on_forge(|forge| forge.settings.approval_lag = jiff::SignedDuration::from_secs(70));
-        organisation_of(scene, 50).await;
-        scene.lose_webhooks(true);
-        let pile: Vec<_> = (0..150).map(|_| scene.push(GITHUB, REPO, gated_run())).collect();
-        scene.pass(hours(2)).await;
+    on(GITHUB, "", async |scenario| {
+        scenario.on_forge(|forge| forge.settings.approval_lag = jiff::SignedDuration::from_secs(70));
+        organisation_of(scenario, 50).await;
+        scenario.lose_webhooks(true);
+        let pile: Vec<_> = (0..150).map(|_| scenario.push(GITHUB, REPO, gated_run())).collect();
+        scenario.pass(hours(2)).await;
 
         for (run, jobs) in [&pile[0], &pile[149]] {
-            scene.forge(GITHUB, |forge, now| forge.approve(*run, now));
-            scene.starts_within(minutes(7) + ONE_BOOT, jobs).await;
+            scenario.forge(GITHUB, |forge, now| forge.approve(*run, now));
+            scenario.starts_within(minutes(7) + ONE_BOOT, jobs).await;
         }
     });
 }
 
 #[test]
 fn a_job_that_follows_somebody_elses_long_job_is_found_within_minutes() {
-    on(GITHUB, "", async |scene| {
-        scene.lose_webhooks(true);
+    on(GITHUB, "", async |scenario| {
+        scenario.lose_webhooks(true);
         let stages = [JobSpec::new("build", &["somebody-elses"]), JobSpec::new("test", LABELS).needs([0])];
-        let jobs = scene.start(REPO, RunSpec::new(stages));
-        scene.forge(GITHUB, |forge, now| forge.start_hosted(jobs[0], now));
-        scene.pass(hours(3)).await;
+        let jobs = scenario.start(REPO, RunSpec::new(stages));
+        scenario.forge(GITHUB, |forge, now| forge.start_hosted(jobs[0], now));
+        scenario.pass(hours(3)).await;
 
-        scene.forge(GITHUB, |forge, now| {
+        scenario.forge(GITHUB, |forge, now| {
             forge.finish_job(jobs[0], muster_sandbox::forge::Conclusion::Success, now)
         });
-        is_found_within(scene, minutes(4) + seconds(10), jobs[1]).await;
+        is_found_within(scenario, minutes(4) + seconds(10), jobs[1]).await;
     });
 }
 
 #[test]
 fn repositories_that_hang_delay_no_other_and_are_reported_and_tried_ever_more_rarely() {
     for (forge, hanging) in [(GITHUB, 1), (GITHUB, 12), (GITEA, 12)] {
-        scanned_often(forge, "points_per_minute = 9000", async |scene| {
+        scanned_often(forge, "points_per_minute = 9000", async |scenario| {
             if forge == GITEA {
                 // So that each repository is asked, and not their organisation.
-                scene.on_forge(|forge| forge.add_token(TOKEN, &["write:repository"]));
+                scenario.on_forge(|forge| forge.add_token(TOKEN, &["write:repository"]));
             }
-            let names = add_repos_with_history(scene, "hangs", hanging);
-            names.iter().for_each(|name| scene.hang_lists(forge, name, true));
+            let names = add_repos_with_history(scenario, "hangs", hanging);
+            names.iter().for_each(|name| scenario.hang_lists(forge, name, true));
             for _ in 0..12 {
-                scene.pass(seconds(7)).await;
-                is_found_within(scene, seconds(8), scene.queue()).await;
+                scenario.pass(seconds(7)).await;
+                is_found_within(scenario, seconds(8), scenario.queue()).await;
             }
-            scene.pass(minutes(15)).await;
-            scene.record_calls();
-            scene.pass(minutes(20)).await;
+            scenario.pass(minutes(15)).await;
+            scenario.record_calls();
+            scenario.pass(minutes(20)).await;
             let lists = if forge == GITEA { "jobs?" } else { "runs?" };
-            let tries = scene.calls(&format!("{}/actions/{lists}", names[0])).len();
+            let tries = scenario.calls(&format!("{}/actions/{lists}", names[0])).len();
             assert!((3..=6).contains(&tries), "{tries} tries in 20 minutes");
-            let scan = scene.status().await.scan;
+            let scan = scenario.status().await.scan;
             assert_eq!(scan.incomplete_listings as usize, hanging);
             assert_says(&scan.problems[0], "no answer in 12s");
 
-            let waiting = scene.queue_in(&names[0], LABELS);
-            scene.hang_lists(forge, &names[0], false);
-            is_found_within(scene, minutes(5), waiting).await;
+            let waiting = scenario.queue_in(&names[0], LABELS);
+            scenario.hang_lists(forge, &names[0], false);
+            is_found_within(scenario, minutes(5), waiting).await;
         });
     }
 }
@@ -196,55 +198,55 @@ fn a_hanging_owner_run_filter_or_runner_list_hides_no_other_job() {
     for call in hanging {
         let keys =
             "webhooks = false\nscan_interval = '2s'\npoints_per_minute = 9000\nrepos = ['acme/*', 'beta/*']";
-        with_config(GITHUB, &config(GITHUB, "").replace("repos = ['acme/*']", keys), async |scene| {
-            scene.on_forge(|forge| forge.add_repo("beta/tools"));
-            bury(scene);
-            let run = scene.run_of(scene.queue_in(REPO, &["somebody-elses"]));
-            scene.inject(&call.replace("{run}", &run.to_string()), usize::MAX, Mishap::TimeOut);
-            scene.pass(minutes(10)).await;
+        with_config(GITHUB, &config(GITHUB, "").replace("repos = ['acme/*']", keys), async |scenario| {
+            scenario.on_forge(|forge| forge.add_repo("beta/tools"));
+            bury(scenario);
+            let run = scenario.run_of(scenario.queue_in(REPO, &["somebody-elses"]));
+            scenario.inject(&call.replace("{run}", &run.to_string()), usize::MAX, Fault::TimeOut);
+            scenario.pass(minutes(10)).await;
 
             for _ in 0..6 {
-                scene.pass(seconds(41)).await;
+                scenario.pass(seconds(41)).await;
                 // A repository's own visit can be the one that is waiting for its try.
-                is_found_within(scene, seconds(18), scene.queue()).await;
+                is_found_within(scenario, seconds(18), scenario.queue()).await;
             }
-            assert_says(&scene.status().await.scan.problems.concat(), "no answer");
+            assert_says(&scenario.status().await.scan.problems.concat(), "no answer");
         });
     }
 }
 
 #[test]
 fn a_gitea_organisation_whose_list_hangs_is_read_repository_by_repository() {
-    on(GITEA, "", async |scene| {
-        scene.on_forge(|forge| forge.add_repo("acme/gadgets"));
-        scene.lose_webhooks(true);
-        scene.inject("/orgs/acme/actions/jobs", usize::MAX, Mishap::TimeOut);
-        scene.pass(minutes(2)).await;
+    on(GITEA, "", async |scenario| {
+        scenario.on_forge(|forge| forge.add_repo("acme/gadgets"));
+        scenario.lose_webhooks(true);
+        scenario.inject("/orgs/acme/actions/jobs", usize::MAX, Fault::TimeOut);
+        scenario.pass(minutes(2)).await;
 
-        is_found_within(scene, seconds(70), scene.queue()).await;
+        is_found_within(scenario, seconds(70), scenario.queue()).await;
     });
 }
 
 #[test]
 fn a_recorded_job_that_stays_queued_in_a_finished_run_is_closed_with_no_runner_to_show_it() {
     for is_buried in [false, true] {
-        on(GITHUB, "", async |scene| {
-            scene.switch("linux", "paused").await;
-            let job = scene.queue();
-            scene.excuse(GITHUB, job);
+        on(GITHUB, "", async |scenario| {
+            scenario.switch("linux", "paused").await;
+            let job = scenario.queue();
+            scenario.excuse(GITHUB, job);
             if is_buried {
-                bury(scene);
+                bury(scenario);
             }
-            scene.pass(minutes(2)).await;
-            let run = scene.run_of(job);
-            scene.forge(GITHUB, |forge, now| forge.fail_run_at_startup(run, now));
-            scene.pass(minutes(3)).await;
-            scene.switch("linux", "running").await;
-            scene.pass(minutes(10)).await;
+            scenario.pass(minutes(2)).await;
+            let run = scenario.run_of(job);
+            scenario.forge(GITHUB, |forge, now| forge.fail_run_at_startup(run, now));
+            scenario.pass(minutes(3)).await;
+            scenario.switch("linux", "running").await;
+            scenario.pass(minutes(10)).await;
 
-            let record = record_of(scene, job).unwrap();
+            let record = record_of(scenario, job).unwrap();
             assert_eq!((record.state, record.conclusion.as_deref()), (JobState::Done, Some(LEFT_BEHIND)));
-            assert_eq!(scene.tasks().len(), 0);
+            assert_eq!(scenario.tasks().len(), 0);
         });
     }
 }

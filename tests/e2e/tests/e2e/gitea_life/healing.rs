@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use muster_core::runner::Namer;
+use muster_core::model::runner::RunnerNames;
 use muster_e2e::world::{FORGE, LABEL, REPO, Runners, World, eventually};
 
 use super::{SCOPE, Site};
@@ -59,7 +59,7 @@ async fn a_pile_of_our_offline_runners_goes_and_other_peoples_stay() {
     let site = Site::start(World::gitea()).await;
     let (world, gitea, now) = (&site.world, &site.gitea, jiff::Timestamp::now().into());
     let (ours, another) =
-        (Namer::new(&world.resources.deployment.id, FORGE), Namer::new("another stack", FORGE));
+        (RunnerNames::new(&world.resources.deployment.id, FORGE), RunnerNames::new("another stack", FORGE));
     let mut theirs = Vec::new();
     for batch in 0..5 {
         let others = [another.name(batch, now), format!("build-box-{batch}")];

@@ -1,7 +1,7 @@
 //! `muster prune`.
 
 use http::StatusCode;
-use muster_core::runner::Namer;
+use muster_core::model::runner::RunnerNames;
 use muster_core::time::Time;
 use muster_e2e::world::{FORGE, LABEL, REPO, Runners, World};
 use muster_sandbox::faults::Fault;
@@ -13,7 +13,7 @@ use super::Operator;
 async fn prune_lists_asks_and_removes_only_offline_runners_that_are_meant() {
     let world = World::github().runners(Runners::Idle).start();
     let operator = Operator::of(&world);
-    let ours = Namer::new(&world.resources.deployment.id, FORGE).name(900, Time(0));
+    let ours = RunnerNames::new(&world.resources.deployment.id, FORGE).name(900, Time(0));
     world.forge.with(|forge, _| {
         forge.add_runner(REPO, &ours, &[LABEL]);
         forge.add_runner(REPO, "laptop", &[]);

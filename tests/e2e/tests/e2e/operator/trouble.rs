@@ -1,7 +1,7 @@
 //! What `status` and `why` say when the trouble lies in Muster's own table or config.
 
 use http::StatusCode;
-use muster_core::facts::{FORMAT, key};
+use muster_core::model::records::{FORMAT, key};
 use muster_e2e::world::{FORGE, POOL, REPO, Runners, Tally, World};
 use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{JobState, RunSpec};

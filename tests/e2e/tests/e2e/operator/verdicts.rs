@@ -1,11 +1,11 @@
 //! Each verdict of `muster why`, brought about on the GitHub stand-in.
 
 use http::StatusCode;
-use muster_core::facts::{Record, key};
+use muster_aws::Dynamo;
+use muster_core::model::records::{Record, key};
 use muster_core::time::hours;
 use muster_e2e::world::{FORGE, LABEL, REPO, Runners, Webhooks, World};
-use muster_engine::aws::Dynamo;
-use muster_engine::store::Store;
+use muster_engine::ports::store::Store;
 use muster_sandbox::aws::ecs::faults;
 use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{JobSpec, JobState, RepoSpec, RunSpec};

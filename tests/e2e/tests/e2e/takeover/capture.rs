@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use muster::embedded::sdk;
+use muster_aws::S3;
 use muster_core::time::{Time, hours};
 use muster_e2e::world::{FORGE, LABEL, REPO, Webhooks, World};
-use muster_engine::aws::S3;
-use muster_engine::bucket::{Bucket, credential_key};
+use muster_engine::ports::bucket::{Bucket, credential_key};
 use muster_sandbox::aws::ecs::Status;
 use muster_sandbox::forge::{Conclusion, JobId, JobState, Kind, RunnerId};
 use serde::Deserialize;

@@ -1,0 +1,155 @@
+//! The planner: from what is known of one forge to what should be done, and why each job waits.
+
+mod access;
+mod actions;
+mod admission;
+mod agenda;
+mod audit;
+mod breakers;
+mod endings;
+mod fleet;
+mod launch;
+pub mod leftovers;
+mod pacing;
+mod queue;
+mod scope_ids;
+pub mod stop;
+mod tally;
+mod teardown;
+mod trials;
+mod turns;
+mod warm;
+mod withheld;
+
+use std::time::Duration;
+
+pub use self::actions::Action;
+pub use self::audit::{Audit, MAX_RUNS_PER_AUDIT, RunJobs};
+use self::fleet::Fleet;
+use self::queue::Queue;
+use self::scope_ids::ScopeIds;
+pub use self::tally::{PoolTally, tally};
+use crate::config::{Config, Forge};
+use crate::forge::Capabilities;
+use crate::model::ledger::Ledger;
+use crate::model::records::Records;
+use crate::model::runner::{Runner, RunnerNames};
+use crate::route::Refusal;
+use crate::time::{Time, minutes, seconds};
+
+/// How long a launch is left to the function that reserved it.
+pub const LAUNCH_CLAIM: Duration = seconds(30);
+
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub config: &'a Config,
+    pub forge: &'a Forge,
+    pub runner_names: &'a RunnerNames,
+    pub records: &'a Records,
+    pub ledger: &'a Ledger,
+    /// Today's spend on the other forges.
+    pub spent_elsewhere: f64,
+    pub now: Time,
+}
+
+impl Input<'_> {
+    /// Over all forges, with this one's part as `ledger` has it.
+    pub fn spent_today(&self, ledger: &Ledger) -> f64 {
+        ledger.spend.total(self.config.spend.day(self.now).0, self.now) + self.spent_elsewhere
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        self.forge.capabilities()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// To be stored before anything else here is acted on.
+    pub ledger: Ledger,
+    pub launches: Vec<Runner>,
+    pub actions: Vec<Action>,
+    /// One reason for every queued job, by job id.
+    pub waits: Vec<(u64, Wait)>,
+    /// When time alone will change the plan.
+    pub next_at: Option<Time>,
+    /// More can be launched as soon as these launches are through.
+    pub backlogged: bool,
+}
+
+/// Why a queued job has not started.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wait {
+    /// This plan launches a runner for it.
+    Launching,
+    /// A spare runner is set aside for it.
+    Paired {
+        runner: String,
+    },
+    Refused(Refusal),
+    Paused,
+    SpendLimit {
+        until: Time,
+    },
+    /// The breaker at this position in the plan's ledger holds it back.
+    Breaker(usize),
+    /// Several runners in a row for its scope are overdue, and have neither come online nor failed.
+    BootsOverdue,
+    PoolFull,
+    RepoFull,
+    RateLimited {
+        until: Time,
+    },
+    /// Other launches are ahead of it.
+    Pacing,
+    /// A webhook has said that it awaits an approval, and the API has yet to settle that.
+    MayAwaitApproval,
+    /// Queued for longer than the forge lets a job be.
+    Expired,
+    /// The forge did not give it to an idle runner that could have taken it.
+    Withheld {
+        unservable: bool,
+        retry_at: Option<Time>,
+    },
+}
+
+pub fn plan(input: Input<'_>) -> Plan {
+    let mut plan = Plan { ledger: input.ledger.clone(), ..Plan::default() };
+    let scope_ids = ScopeIds::new(input);
+    let mut fleet = Fleet::survey(input, &scope_ids);
+    let mut queue = Queue::gather(input, &scope_ids, &mut plan);
+
+    update_ledger(input, &fleet, &mut plan.ledger);
+    breakers::close_recovered(&fleet, &queue, &mut plan.ledger, input.now);
+    endings::count(input, &fleet, &mut plan.ledger);
+    let limits = withheld::update_holdbacks(input, &fleet, &mut queue, &mut plan.ledger);
+    queue.pair(input, &mut fleet, &mut plan);
+    withheld::hold_back(limits, &mut queue, &mut plan);
+    let shortfall = launch::plan_launches(input, &fleet, &queue, &scope_ids, &mut plan);
+    actions::plan_actions(input, &fleet, &queue, shortfall, &mut plan);
+    plan
+}
+
+/// Brings the parts of the ledger up to date that depend only on the time and the records.
+fn update_ledger(input: Input<'_>, fleet: &Fleet<'_>, ledger: &mut Ledger) {
+    let Input { records, now, .. } = input;
+    ledger.reservations.retain(|runner| !records.runners.contains_key(&runner.name));
+    // The ledger starts afresh if it was lost or cannot be read.
+    ledger.serial = ledger.serial.max(fleet.members.last().map_or(0, |member| member.runner.serial));
+    ledger.points.forget_old(now);
+    ledger.clock.record_pass(fleet.holding_places().next().is_some(), now);
+    let heard_at = records.jobs.values().filter_map(|job| job.heard_at).max();
+    if heard_at > ledger.last_webhook.map(|last| last + minutes(1)) {
+        ledger.last_webhook = heard_at;
+    }
+}
+
+impl Plan {
+    fn plan_again_at(&mut self, at: Time) {
+        self.next_at = Some(self.next_at.map_or(at, |earlier| earlier.min(at)));
+    }
+
+    pub fn wait_of(&self, job: u64) -> Option<&Wait> {
+        self.waits.iter().find(|(id, _)| *id == job).map(|(_, wait)| wait)
+    }
+}

@@ -1,0 +1,104 @@
+//! Keeps launches and other calls within the rates that ECS and the forge allow.
+
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+
+use super::fleet::Fleet;
+use super::queue::Spec;
+use super::{Input, Plan, Wait};
+use crate::model::allowance::{WRITE_POINTS, plannable};
+use crate::model::ledger::Ledger;
+use crate::model::repo::ScopeId;
+use crate::model::runner::RunnerState;
+use crate::time::{CLOCKS_DIFFER_BY, Time, minutes, seconds};
+
+/// Reserving more than can launch at once would keep other functions from helping.
+const MAX_IN_FLIGHT_PER_SCOPE: usize = 20;
+/// A little more, so that a scope whose registrations hang leaves room for the others.
+const MAX_IN_FLIGHT: usize = 25;
+
+/// Fargate takes 20 RunTask calls a second, and no more in a burst.
+const SPACING: Duration = Duration::from_millis(50);
+/// Some regions take only 5 a second, which shows as throttling that does not let up.
+const SPACING_WHEN_THROTTLED: Duration = Duration::from_millis(200);
+const THROTTLING_COUNTS_FOR: Duration = minutes(1);
+const BURST: Duration = seconds(1);
+
+pub(super) struct Pacing<'a> {
+    input: Input<'a>,
+    spacing: Duration,
+    in_flight: HashMap<ScopeId, usize>,
+    /// Launches in the same scope share one read of its repository.
+    confirmed: HashSet<ScopeId>,
+}
+
+impl<'a> Pacing<'a> {
+    pub fn new(input: Input<'a>, fleet: &Fleet<'_>, ledger: &mut Ledger) -> Self {
+        // Each launch leaves it at most one burst ahead, unless the clock has since been set back.
+        if ledger.launch_clock > input.now + BURST + CLOCKS_DIFFER_BY {
+            ledger.launch_clock = input.now;
+        }
+        let (mut spacing, mut in_flight) = (SPACING, HashMap::default());
+        for member in &fleet.members {
+            let runner = member.runner;
+            if runner.progress.throttled && input.now < runner.reserved_at + THROTTLING_COUNTS_FOR {
+                spacing = SPACING_WHEN_THROTTLED;
+            }
+            if runner.state() == RunnerState::Reserved {
+                *in_flight.entry(member.scope).or_default() += 1;
+            }
+        }
+        Self { input, spacing, in_flight, confirmed: HashSet::default() }
+    }
+
+    pub fn check(&self, spec: &Spec<'_>, plan: &mut Plan) -> Result<(), Wait> {
+        let now = self.input.now;
+        if let Some(until) = api_closed_until(self.input, spec.scope.owner(), self.points(spec), &plan.ledger)
+        {
+            plan.plan_again_at(until);
+            return Err(Wait::RateLimited { until });
+        }
+        let next_slot = plan.ledger.launch_clock + self.spacing - BURST;
+        let too_many_in_flight = self.in_flight.values().sum::<usize>() >= MAX_IN_FLIGHT
+            || self.in_flight.get(&spec.scope_id).is_some_and(|count| *count >= MAX_IN_FLIGHT_PER_SCOPE);
+        if next_slot > now {
+            // A little later than the first slot, so that one pass launches several.
+            plan.plan_again_at(next_slot + self.spacing * 3);
+        } else if too_many_in_flight {
+            plan.backlogged = true;
+            plan.plan_again_at(now + if plan.launches.is_empty() { BURST / 2 } else { BURST });
+        } else {
+            return Ok(());
+        }
+        Err(Wait::Pacing)
+    }
+
+    pub fn record_launch(&mut self, spec: &Spec<'_>, ledger: &mut Ledger) {
+        ledger.launch_clock = ledger.launch_clock.max(self.input.now) + self.spacing;
+        spend_points(self.input, self.points(spec), ledger);
+        self.confirmed.insert(spec.scope_id);
+        *self.in_flight.entry(spec.scope_id).or_default() += 1;
+    }
+
+    fn points(&self, spec: &Spec<'_>) -> u32 {
+        WRITE_POINTS + u32::from(!self.confirmed.contains(&spec.scope_id))
+    }
+}
+
+/// If the forge's API cannot take `points` more on `owner`'s account now, when to try again.
+pub(super) fn api_closed_until(input: Input<'_>, owner: &str, points: u32, ledger: &Ledger) -> Option<Time> {
+    let (allowance, now) = (&input.records.allowance, input.now);
+    allowance.blocked_until(owner, now).or_else(|| {
+        let spent = [&ledger.points, &allowance.scan_points];
+        let over = spent.iter().map(|points| points.recent(now)).sum::<u32>() + points
+            > plannable(input.forge.points_per_minute?);
+        spent.iter().filter_map(|points| points.next_relief(now)).min().filter(|_| over)
+    })
+}
+
+pub(super) fn spend_points(input: Input<'_>, points: u32, ledger: &mut Ledger) {
+    if input.forge.points_per_minute.is_some() {
+        ledger.points.spend(points, input.now);
+    }
+}

@@ -1,0 +1,95 @@
+//! The one decision that can end a job: whether a task may be stopped.
+//!
+//! It takes a positive sign that the task runs no job, gathered just before the call. Whatever is unknown or
+//! missing counts against stopping. For example, a finished job that names a runner proves nothing on GitHub,
+//! where a job that is cancelled as it is offered names a runner that then takes another.
+
+use crate::forge::Capabilities;
+use crate::model::job::{JobObservation, JobState};
+
+/// Why the planner wants a task stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StopReason {
+    NeverStarted,
+    JobOver,
+    /// Its runner has been deregistered, and has not exited.
+    Retired,
+    /// Its pool no longer allows its repository, and it has not started.
+    Revoked,
+    PastTimeLimit,
+}
+
+impl StopReason {
+    /// What ECS shows as the reason.
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::NeverStarted => "Muster: the task did not start in time",
+            Self::JobOver => "Muster: the runner's job is over",
+            Self::Retired => "Muster: the runner was retired",
+            Self::Revoked => "Muster: the pool no longer allows the repository",
+            Self::PastTimeLimit => "Muster: the task is past its pool's time limit",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskPhase {
+    /// Its container has not started.
+    Pending,
+    Running,
+    /// Its container has exited or is being stopped, and ECS will do the rest.
+    Stopping,
+}
+
+/// The forge's answer to a request to remove a registration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Removal {
+    Gone,
+    /// The runner has a job, so it stays.
+    Busy,
+}
+
+/// What a complete listing of its scope's running jobs says of a runner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunningJobs {
+    NameIt,
+    DoNotNameIt,
+    /// The forge has no such listing for the scope.
+    Unlistable,
+}
+
+/// `None` stands for a question that was not asked, or not answered.
+#[derive(Clone, Debug, Default)]
+pub struct Evidence {
+    pub task: Option<TaskPhase>,
+    pub removal: Option<Removal>,
+    pub running_jobs: Option<RunningJobs>,
+    /// What the forge now says of the job that the runner took.
+    pub own_job: Option<JobObservation>,
+}
+
+pub fn may_stop(runner: &str, reason: StopReason, evidence: &Evidence, forge: &Capabilities) -> bool {
+    match (evidence.task, reason) {
+        (None | Some(TaskPhase::Stopping), _) => false,
+        (_, StopReason::PastTimeLimit) => true,
+        (Some(phase), StopReason::NeverStarted | StopReason::Revoked) => phase == TaskPhase::Pending,
+        (_, StopReason::JobOver) if !forge.protects_busy_runners => {
+            evidence.own_job.as_ref().is_some_and(|job| is_over_for(runner, job))
+        }
+        _ if evidence.removal != Some(Removal::Gone) => false,
+        (Some(TaskPhase::Pending), _) => true,
+        // That GitHub refuses to remove a busy runner is widely reported and not documented, so the jobs are
+        // asked as well wherever they can be listed.
+        _ => matches!(evidence.running_jobs, Some(RunningJobs::DoNotNameIt | RunningJobs::Unlistable)),
+    }
+}
+
+/// Gitea gives a one-job runner no second job, and runs a job again under the same id.
+fn is_over_for(runner: &str, job: &JobObservation) -> bool {
+    match (job.state, job.runner.as_deref()) {
+        (JobState::Running, taker) => taker.is_some_and(|taker| taker != runner),
+        // A status that is new to Muster reads as waiting, and so proves nothing.
+        (JobState::Waiting, _) => false,
+        (JobState::Queued | JobState::Done, _) => true,
+    }
+}

@@ -1,0 +1,247 @@
+//! The loop of one invocation: it plans, acts, and plans again for as long as there is reason to.
+//!
+//! Any number of functions can run this at once, and no plan is acted on before its ledger has been written on
+//! condition of the version that was read. For example, if two functions both read ledger 7 and both plan a runner for one job,
+//! only one of them writes ledger 8. The other drops its plan, plans again, and finds the job paired with that runner.
+//!
+//! A lease keeps such conflicts rare. One function plans at a time, and the others ask it to plan again and exit.
+
+use std::time::Duration;
+
+use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use futures::future::{BoxFuture, join};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use muster_core::model::health::{PlanFailure, PlannerHealth};
+use muster_core::model::ledger::Ledger;
+use muster_core::model::records::{Stored, key};
+use muster_core::planner::{Plan, plan};
+use muster_core::time::{Time, seconds};
+use tracing::Instrument;
+
+use super::executor::Next;
+use crate::context::ForgeContext;
+use crate::control::Executor;
+use crate::error::Result;
+use crate::ports::store::{LEASE, Lease, Put};
+use crate::records::RecordStore;
+use std::sync::Arc;
+
+const MAX_FAILED_PASSES: u32 = 3;
+/// Each pass reads the last seconds' writes again, so a pass for each event would cost the square of the load.
+/// The holder therefore keeps the lease for a moment after a long read, and takes what comes meanwhile in one pass.
+const BATCHING_DELAY_PER_ITEM: Duration = Duration::from_millis(5);
+const MAX_BATCHING_DELAY: Duration = Duration::from_millis(500);
+const LAST_STRETCH: Duration = seconds(5);
+
+/// Lets work that runs beside the loop say that it has recorded something.
+#[derive(Clone)]
+pub(crate) struct Waker(UnboundedSender<()>);
+
+impl Waker {
+    pub fn wake(&self) {
+        self.0.unbounded_send(()).ok();
+    }
+}
+
+struct Pass {
+    plan: Plan,
+    release_at: Time,
+    /// The table says that no pass can plan, and this one did.
+    ends_failure: bool,
+}
+
+enum Step {
+    /// With the lease if this pass held it, and the pass if its plan was stored.
+    Planned(Option<Lease>, Result<Option<Box<Pass>>>),
+    Released(Next),
+    Acted(Next),
+    Woken(Option<UnboundedReceiver<()>>),
+}
+
+pub(crate) struct ControlLoop {
+    context: Arc<ForgeContext>,
+    records: Arc<RecordStore>,
+    executor: Executor,
+}
+
+impl ControlLoop {
+    pub fn new(context: Arc<ForgeContext>, records: Arc<RecordStore>, executor: Executor) -> Self {
+        Self { context, records, executor }
+    }
+
+    /// Plans at least once, and starts no other pass after `until`.
+    pub async fn run_until_idle(&self, until: Time) {
+        self.run_beside(until, |_| async {}).await;
+    }
+
+    /// Does the same while `work` runs, and plans again each time that `work` wakes it.
+    pub async fn run_beside<T, F: Future<Output = T>>(
+        &self,
+        until: Time,
+        work: impl FnOnce(Waker) -> F,
+    ) -> T {
+        let (sender, wakeups) = unbounded();
+        let span = tracing::info_span!("forge", forge = self.context.name());
+        join(self.run(until, wakeups), work(Waker(sender))).instrument(span).await.1
+    }
+
+    async fn run(&self, until: Time, wakeups: UnboundedReceiver<()>) {
+        let listen = |mut wakeups: UnboundedReceiver<()>| {
+            async move { Step::Woken(wakeups.next().await.map(|()| wakeups)) }.boxed()
+        };
+        let mut steps: FuturesUnordered<BoxFuture<'_, Step>> =
+            [self.pass(until, None).boxed(), listen(wakeups)].into_iter().collect();
+        let mut planning = true;
+        let mut wanted = false;
+        let mut alarm = None;
+        let mut failures = 0;
+        loop {
+            if wanted && !planning && self.context.now() < until && failures < MAX_FAILED_PASSES {
+                steps.push(self.pass(until, alarm).boxed());
+                planning = true;
+                wanted = false;
+            }
+            if let Some(at) = alarm.take_if(|_| steps.is_empty()) {
+                // The end-to-end tests tell from these two lines that an invocation is at rest.
+                tracing::debug!(%at, "sleeping");
+                self.context.clock.sleep_until(at).await;
+                tracing::debug!("awake");
+                wanted = true;
+                continue;
+            }
+            let step = tokio::select! {
+                            biased;
+                            Some(step) = steps.next() => step,
+                            () = self.context.clock.sleep_until(alarm.unwrap_or(until)), if alarm.is_some() => {
+                                wanted = true;
+            alarm = None;
+                                continue;
+                            }
+                            else => return,
+                        };
+            match step {
+                Step::Planned(lease, outcome) => {
+                    let release_at =
+                        outcome.as_ref().ok().and_then(Option::as_ref).map(|pass| pass.release_at);
+                    steps.push(self.release(lease, release_at).boxed());
+                    match outcome {
+                        Ok(Some(pass)) => {
+                            alarm = pass.plan.next_at;
+                            failures = 0;
+                            steps.extend(pass.ends_failure.then(|| self.note_health(None).boxed()));
+                            let actions = self.executor.carry_out(pass.plan);
+                            steps.extend(actions.map(|action| self.finish_action(action).boxed()));
+                        }
+                        // Another planner's ledger came first, or another planner has the lease.
+                        Ok(None) => wanted |= lease.is_some(),
+                        Err(error) => {
+                            tracing::error!(%error, "could not plan");
+                            failures += 1;
+                            if failures == MAX_FAILED_PASSES {
+                                let failure =
+                                    PlanFailure { since: self.context.now(), error: error.to_string() };
+                                steps.push(self.note_health(Some(failure)).boxed());
+                            }
+                            alarm = Some(self.context.now() + seconds(1)).filter(|at| *at < until);
+                        }
+                    }
+                }
+                Step::Released(next) => {
+                    planning = false;
+                    wanted |= next == Next::PlanAgain;
+                }
+                Step::Acted(next) => wanted |= next == Next::PlanAgain,
+                Step::Woken(wakeups) => {
+                    wanted |= wakeups.is_some();
+                    steps.extend(wakeups.map(listen));
+                }
+            }
+        }
+    }
+
+    async fn pass(&self, until: Time, alarm: Option<Time>) -> Step {
+        let now = self.context.now();
+        let acquire =
+            self.records.table.store.acquire(self.context.name(), fastrand::u64(..1 << 63), now, now + LEASE);
+        match join(acquire, self.records.table.get_or_default(key::LEDGER)).await {
+            (Ok(Some(lease)), Ok(ledger)) => {
+                Step::Planned(Some(lease), self.plan_and_fence(ledger, until, alarm).await)
+            }
+            (Ok(None), _) => Step::Planned(None, Ok(None)),
+            (Ok(lease), Err(error)) => Step::Planned(lease, Err(error)),
+            (Err(error), _) => Step::Planned(None, Err(error)),
+        }
+    }
+
+    /// The plan's `next_at` is kept only if this invocation is the one to wait for it.
+    async fn plan_and_fence(
+        &self,
+        ledger: Stored<Ledger>,
+        until: Time,
+        alarm: Option<Time>,
+    ) -> Result<Option<Box<Pass>>> {
+        let snapshot = self.records.snapshot_after(ledger).await?;
+        let mut plan = plan(snapshot.input());
+        let version = snapshot.ledger.version;
+        let now = self.context.now();
+
+        let rest = (BATCHING_DELAY_PER_ITEM * snapshot.items_read() as u32).min(MAX_BATCHING_DELAY);
+        // Near its end an invocation releases the lease at once, or it would collect requests that
+        // it has no time to plan for.
+        let release_at = (now + rest).min(plan.next_at.unwrap_or(until)).min(until - LAST_STRETCH);
+
+        let others_alarm = plan.ledger.wake_at.filter(|at| *at > now && Some(*at) != alarm);
+        plan.next_at = plan
+            .next_at
+            .filter(|at| *at + seconds(1) < until && others_alarm.is_none_or(|others| others > *at));
+        if plan.next_at.is_some() || plan.ledger.wake_at == alarm {
+            plan.ledger.wake_at = plan.next_at;
+        }
+        let unchanged = plan.ledger == snapshot.ledger.value;
+        let ends_failure = snapshot.records().planner_health.failure.is_some();
+        drop(snapshot);
+        let stored = unchanged
+            || matches!(
+                self.records.table.put(version, std::mem::take(&mut plan.ledger)).await?,
+                Put::Written(_)
+            );
+        Ok(stored.then(|| Box::new(Pass { plan, release_at, ends_failure })))
+    }
+
+    /// Lets `status`, `why` and the alarm know whether plans can be stored.
+    async fn note_health(&self, failure: Option<PlanFailure>) -> Step {
+        let note = |health: &mut PlannerHealth| {
+            let since = health.failure.as_ref().map(|earlier| earlier.since);
+            health.failure =
+                failure.clone().map(|new| PlanFailure { since: since.unwrap_or(new.since), ..new });
+        };
+        if let Err(error) = self.records.table.edit(key::PLANNER_HEALTH, note).await {
+            tracing::warn!(%error, "could not note the planner's health");
+        }
+        Step::Acted(Next::Nothing)
+    }
+
+    async fn release(&self, lease: Option<Lease>, at: Option<Time>) -> Step {
+        let Some(lease) = lease else { return Step::Released(Next::Nothing) };
+        if let Some(at) = at.filter(|at| *at > self.context.now()) {
+            self.context.clock.sleep_until(at).await;
+        }
+        match self.records.table.store.release(self.context.name(), lease).await {
+            Ok(true) => Step::Released(Next::PlanAgain),
+            Ok(false) => Step::Released(Next::Nothing),
+            Err(error) => {
+                tracing::warn!(%error, "could not release the lease");
+                Step::Released(Next::Nothing)
+            }
+        }
+    }
+
+    async fn finish_action(&self, action: BoxFuture<'_, Next>) -> Step {
+        let next = action.await;
+        if next == Next::PlanAgain {
+            self.records.share_any_pause().await;
+        }
+        Step::Acted(next)
+    }
+}

@@ -1,0 +1,213 @@
+//! Turns a reservation into a task.
+//!
+//! A function can die after any step, and a reservation must still get at most one task. So the runner's record is
+//! written before the task is asked for, only the function that wins that write asks, and every try carries the
+//! runner's name as its idempotency token. For example, if a function dies just after sending RunTask, another finds a record
+//! without a task 30 seconds later, sends the same request, and is told of the task that the first one started.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use muster_core::model::records::{Stored, key};
+use muster_core::model::runner::{Cause, End, Runner, RunnerState, TaskObservation};
+use muster_core::time::minutes;
+
+use crate::context::ForgeContext;
+use crate::control::AccessChecker;
+use crate::control::Janitor;
+use crate::error::{CallError, Failure, Result};
+use crate::forge::Api;
+use crate::ports::bucket::Bucket;
+use crate::ports::bucket::credential_key;
+use crate::ports::compute::Compute;
+use crate::ports::compute::Launch;
+use crate::ports::store::Put;
+use crate::records::RecordStore;
+use muster_core::model::runner::RunnerEvent;
+use std::sync::Arc;
+
+/// Milliseconds between tries of a RunTask that got no answer.
+const PAUSES_IF_UNANSWERED: [u64; 3] = [200, 700, 2000];
+/// A burst runs at ECS's full rate, so some calls are throttled. To give one up would hold back all the others.
+const PAUSES_IF_THROTTLED: [u64; 10] = [150, 150, 250, 250, 400, 400, 700, 700, 1000, 2000];
+const TRIES_THAT_SHOW_A_LOWER_RATE: usize = 4;
+
+/// By then an event or a sweep has put any task that an unanswered try started on the runner's record.
+const TASK_SHOWS_WITHIN: Duration = Duration::from_secs(90);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LaunchOutcome {
+    Started,
+    /// The launch has failed or is left for a later pass.
+    NotStarted,
+}
+
+pub(crate) struct Launcher {
+    context: Arc<ForgeContext>,
+    api: Arc<Api>,
+    records: Arc<RecordStore>,
+    access: Arc<AccessChecker>,
+    janitor: Arc<Janitor>,
+    compute: Arc<dyn Compute>,
+    bucket: Arc<dyn Bucket>,
+}
+
+impl Launcher {
+    pub fn new(
+        context: Arc<ForgeContext>,
+        api: Arc<Api>,
+        records: Arc<RecordStore>,
+        access: Arc<AccessChecker>,
+        janitor: Arc<Janitor>,
+        compute: Arc<dyn Compute>,
+        bucket: Arc<dyn Bucket>,
+    ) -> Self {
+        Self { context, api, records, access, janitor, compute, bucket }
+    }
+
+    pub(super) async fn launch(&self, runner: Runner) -> LaunchOutcome {
+        let name = runner.name.clone();
+        self.try_launch(runner)
+            .await
+            .inspect_err(|error| tracing::error!(runner = name, %error, "launch left for a later pass"))
+            .unwrap_or(LaunchOutcome::NotStarted)
+    }
+
+    async fn try_launch(&self, mut runner: Runner) -> Result<LaunchOutcome> {
+        if let Err((cause, detail)) = self.prepare(&mut runner).await {
+            runner.apply(RunnerEvent::LaunchFailed(self.failed(&runner, cause, &detail)));
+        }
+        // RunTask is sent only by whoever wins this write, so a reservation without a record has no task.
+        match self.records.table.put(0, runner.clone()).await? {
+            Put::Written(record) if record.holds_place() => self.start(record, false).await,
+            Put::Written(_) => Ok(LaunchOutcome::NotStarted),
+            Put::Conflict(_) => {
+                tracing::warn!(runner = runner.name, "launch took so long that it was given up");
+                self.janitor.remove_traces(&runner, runner.progress.registration.is_some()).await?;
+                Ok(LaunchOutcome::NotStarted)
+            }
+        }
+    }
+
+    /// Confirms that the runner may be launched, registers it, and stores its credential where only its task reads.
+    async fn prepare(&self, runner: &mut Runner) -> Result<(), (Cause, String)> {
+        let confirmed = self.access.confirm_access(runner).await;
+        if confirmed.is_err() {
+            // No registration was asked for, so none has to be looked for.
+            runner.apply(RunnerEvent::Deregistered);
+        }
+        if let Some(reason) = confirmed.map_err(registration_failure)? {
+            return Err((Cause::RepositoryChanged, reason));
+        }
+        let pool = &self.context.config.pools[&runner.pool];
+        let registration =
+            self.api.register(runner, pool.runner_group_id).await.map_err(registration_failure)?;
+        runner.apply(RunnerEvent::Registered(registration.id));
+        let mut file = format!("MUSTER_CREDENTIAL={}\n", registration.credential.expose());
+        if runner.scope.repo().is_some() {
+            let owners: BTreeSet<_> = self.context.forge.owner_patterns().collect();
+            file += &format!("MUSTER_OWNERS={}\n", Vec::from_iter(owners).join("|"));
+        }
+        if runner.limits.idle() < pool.limits().idle() {
+            file += &format!("MUSTER_SHORT_IDLE_TIMEOUT={}\n", runner.limits.idle().as_secs());
+        }
+        let stored = self.bucket.put(&credential_key(self.context.name(), &runner.name), file.into()).await;
+        stored.map_err(|error| {
+            (
+                if error.failure == Failure::Refused { Cause::Config } else { Cause::Transient },
+                error.to_string(),
+            )
+        })
+    }
+
+    pub async fn resume(&self, name: &str) -> Result<()> {
+        // A sweep frees the place of a runner that has long had no task, so none may be started around that time.
+        let too_late = |runner: &Runner| runner.should_be_visible(self.context.now() + minutes(2));
+        match self.records.table.get::<Runner>(&key::runner(name)).await? {
+            Some(record) if record.state() == RunnerState::Reserved && !too_late(&record) => {
+                match self.access.confirm_access(&mut record.value.clone()).await? {
+                    None => self.start(record, true).await.map(drop),
+                    // An earlier try may have started a task, so the place is kept until a sweep has shown none.
+                    Some(_) => self
+                        .records
+                        .edit_runner(Some(record), |runner| runner.apply(RunnerEvent::Revoked))
+                        .await
+                        .map(drop),
+                }
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn abandon(&self, mut runner: Runner) -> Result<()> {
+        let detail = "the function that reserved it did not get as far as RunTask";
+        runner.apply(RunnerEvent::LaunchFailed(End::new(self.context.now(), Cause::Abandoned, detail)));
+        self.records.table.put(0, runner).await.map(drop)
+    }
+
+    /// Once any try `may_have_started` a task, a prompt refusal no longer proves that there is none.
+    async fn start(&self, record: Stored<Runner>, mut may_have_started: bool) -> Result<LaunchOutcome> {
+        let mut unanswered = PAUSES_IF_UNANSWERED.into_iter();
+        let mut throttled = PAUSES_IF_THROTTLED.into_iter();
+        let (cause, detail) = loop {
+            let outcome = self.compute.run(self.context.name(), &record).await;
+            may_have_started |= matches!(outcome, Launch::Unknown(_));
+            let pause =
+                if matches!(outcome, Launch::Unknown(_)) { unanswered.next() } else { throttled.next() };
+            match (outcome, pause.map(Duration::from_millis)) {
+                (Launch::Started(id), _) => {
+                    let tries = PAUSES_IF_THROTTLED.len() - throttled.len();
+                    self.record_start(record, id, tries).await?;
+                    return Ok(LaunchOutcome::Started);
+                }
+                (Launch::Unknown(error) | Launch::Refused(Cause::Throttled, error), Some(pause)) => {
+                    tracing::warn!(runner = record.name, %error, "repeating RunTask");
+                    tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
+                }
+                (Launch::Declined(cause, detail), _) => break (cause, detail),
+                (Launch::Refused(cause, error), _)
+                    if !may_have_started
+                        || (cause != Cause::Throttled
+                            && self.context.now() > record.reserved_at + TASK_SHOWS_WITHIN) =>
+                {
+                    break (cause, error.to_string());
+                }
+                (Launch::Unknown(error) | Launch::Refused(_, error), _) => return Err(error),
+            }
+        };
+        let end = self.failed(&record, cause, &detail);
+        self.records
+            .edit_runner(Some(record), |runner| runner.apply(RunnerEvent::LaunchFailed(end.clone())))
+            .await?;
+        Ok(LaunchOutcome::NotStarted)
+    }
+
+    async fn record_start(&self, record: Stored<Runner>, id: String, tries: usize) -> Result<()> {
+        let Runner { name, pool, scope, purpose, .. } = &record.value;
+        tracing::info!(runner = name, pool, %scope, ?purpose, task = id, "launched");
+        let task = TaskObservation { id, started_at: None, exited_at: None, end: None };
+        let at = self.context.now();
+        let launched = |runner: &mut Runner| {
+            runner.apply(RunnerEvent::TaskObserved { task: task.clone(), at });
+            if tries > TRIES_THAT_SHOW_A_LOWER_RATE {
+                runner.apply(RunnerEvent::LaunchThrottled);
+            }
+        };
+        self.records.edit_runner(Some(record), launched).await.map(drop)
+    }
+
+    fn failed(&self, runner: &Runner, cause: Cause, detail: &str) -> End {
+        tracing::warn!(runner = runner.name, pool = runner.pool, ?cause, error = detail, "launch failed");
+        End::new(self.context.now(), cause, detail)
+    }
+}
+
+fn registration_failure(error: CallError) -> (Cause, String) {
+    let cause = match error.failure {
+        Failure::RateLimited(_) => Cause::RateLimited,
+        // A 409 says that the name is taken, so an earlier try got through.
+        Failure::Refused if !error.has_status(&[409]) => Cause::RegistrationRefused,
+        _ => Cause::RegistrationUnknown,
+    };
+    (cause, error.to_string())
+}

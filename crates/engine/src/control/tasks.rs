@@ -1,0 +1,166 @@
+//! Keeps the runners' records in step with their tasks, from events and from a sweep that makes up for lost ones.
+
+use std::collections::BTreeSet;
+
+use futures::future::try_join;
+use muster_core::config::Pool;
+use muster_core::model::records::key;
+use muster_core::model::repo::Scope;
+use muster_core::model::runner::{Cause, End, Lifecycle, Purpose, Runner};
+
+use crate::context::ForgeContext;
+use crate::error::Result;
+use crate::ports::bucket::Bucket;
+use crate::ports::bucket::credential_key;
+use crate::ports::compute::Compute;
+use crate::ports::compute::{Owner, Task};
+use crate::records::Change;
+use crate::records::RecordStore;
+use muster_core::model::records::Stored;
+use muster_core::model::runner::RunnerEvent;
+use muster_core::planner::leftovers::is_lost;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub(crate) struct TaskTracker {
+    context: Arc<ForgeContext>,
+    records: Arc<RecordStore>,
+    compute: Arc<dyn Compute>,
+    bucket: Arc<dyn Bucket>,
+}
+
+impl TaskTracker {
+    pub fn new(
+        context: Arc<ForgeContext>,
+        records: Arc<RecordStore>,
+        compute: Arc<dyn Compute>,
+        bucket: Arc<dyn Bucket>,
+    ) -> Self {
+        Self { context, records, compute, bucket }
+    }
+
+    /// Compares the table with the tasks that exist, and records each difference.
+    pub async fn sweep_tasks(&self) -> Result<Change> {
+        let listed_at = self.context.now();
+        let (listed, snapshot) = try_join(self.compute.list(), self.records.snapshot()).await?;
+        let runners: Vec<_> =
+            snapshot.records().runners.values().filter(|runner| runner.holds_place()).cloned().collect();
+        let skipped_seconds = snapshot.ledger.clock.skipped_seconds;
+        drop(snapshot);
+
+        let ids: BTreeSet<_> = listed
+            .iter()
+            .chain(runners.iter().filter_map(|runner| runner.progress.task.as_ref()))
+            .cloned()
+            .collect();
+        let mut unseen: BTreeMap<_, _> =
+            runners.iter().map(|runner| (runner.name.as_str(), runner)).collect();
+        let mut change = Change::Unchanged;
+        for task in self.compute.describe(&Vec::from_iter(ids)).await? {
+            let Some(owner) = self.owner_if_ours(&task) else { continue };
+            let record = match unseen.remove(owner.runner.as_str()) {
+                Some(record) => Some(record.clone()),
+                None => self.records.table.get(&key::runner(&owner.runner)).await?,
+            };
+            if let Some(record) = record {
+                change |= self.record_task(record, &task).await?;
+            } else {
+                self.adopt(owner, &task, skipped_seconds).await?;
+                change = Change::Changed;
+            }
+        }
+
+        for record in unseen.into_values().filter(|runner| is_lost(runner, &listed, listed_at)) {
+            tracing::warn!(
+                runner = record.name,
+                task = record.progress.task,
+                "ECS has no task for this runner"
+            );
+            let end = End::new(listed_at, Cause::Lost, "neither ListTasks nor DescribeTasks shows it");
+            let mut runner = record.value.clone();
+            runner.apply(RunnerEvent::TaskLost(end));
+            // A record that was written meanwhile has newer information, so a conflict is not tried again.
+            self.records.table.put(record.version, runner).await?;
+            change = Change::Changed;
+        }
+        Ok(change)
+    }
+
+    fn owner_if_ours<'t>(&self, task: &'t Task) -> Option<&'t Owner> {
+        task.owner.as_ref().filter(|owner| self.context.runner_names.owns(&owner.runner))
+    }
+
+    /// An orphan may be running a job, so it is not stopped here. With a record, it counts toward the cap
+    /// and ends by the same rules as any other task.
+    async fn adopt(&self, owner: &Owner, task: &Task, skipped_seconds: u64) -> Result<()> {
+        let Owner { runner: name, pool, .. } = owner;
+        tracing::warn!(
+            runner = name,
+            task = task.observation.id,
+            "adopting a task that the table does not know"
+        );
+        let settings = self.context.config.pools.get(pool).cloned().unwrap_or_else(Pool::default);
+        let mut runner = Runner {
+            name: name.into(),
+            serial: 0,
+            pool: pool.into(),
+            scope: Scope::Instance,
+            repo_id: None,
+            labels: Vec::new(),
+            size: settings.size,
+            spot: false,
+            purpose: Purpose::Adopted,
+            limits: settings.limits(),
+            reserved_at: task.created_at,
+            skipped_seconds,
+            progress: Lifecycle::default(),
+        };
+        runner.apply(RunnerEvent::TaskObserved { task: task.observation.clone(), at: task.created_at });
+        self.records.table.put(0, runner).await.map(drop)
+    }
+
+    /// Asks the compute service about these tasks, and records what it says.
+    pub async fn inspect(&self, ids: &[String]) -> Result<Vec<Task>> {
+        let tasks = self.compute.describe(ids).await?;
+        for task in &tasks {
+            self.task_changed(task).await?;
+        }
+        Ok(tasks)
+    }
+
+    pub async fn task_changed(&self, task: &Task) -> Result<Change> {
+        let Some(owner) = self.owner_if_ours(task) else { return Ok(Change::Unchanged) };
+        match self.records.table.get(&key::runner(&owner.runner)).await? {
+            Some(record) => self.record_task(record, task).await,
+            None => Ok(Change::Unchanged),
+        }
+    }
+
+    async fn record_task(&self, known: Stored<Runner>, task: &Task) -> Result<Change> {
+        let observation = &task.observation;
+        let mut events =
+            vec![RunnerEvent::TaskObserved { task: observation.clone(), at: self.context.now() }];
+        // A task that has started or stopped has no more use for its credential.
+        if (observation.started_at.is_some() || observation.end.is_some())
+            && !known.progress.credential_deleted
+        {
+            match self.bucket.delete(&credential_key(self.context.name(), &known.name)).await {
+                Ok(()) => events.push(RunnerEvent::CredentialDeleted),
+                Err(error) => tracing::warn!(%error, "could not delete a credential"),
+            }
+        }
+        let name = known.name.clone();
+        let pool = known.pool.clone();
+        // An event and a sweep can both report the end, and only the one whose write wins logs it.
+        let mut was_live = false;
+        let apply = |runner: &mut Runner| {
+            was_live = runner.holds_place();
+            events.iter().for_each(|event| runner.apply(event.clone()));
+        };
+        let change = self.records.edit_runner(Some(known), apply).await?;
+        if let Some(End { cause, detail, .. }) = observation.end.as_ref().filter(|_| was_live) {
+            tracing::info!(runner = name, pool, task = observation.id, ?cause, detail, "task stopped");
+        }
+        Ok(change)
+    }
+}
