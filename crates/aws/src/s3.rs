@@ -7,10 +7,10 @@ use aws_config::SdkConfig;
 use aws_sdk_s3::Client;
 use bytes::Bytes;
 use muster_core::time::seconds;
-
-use crate::sdk::{call_error, timeouts};
 use muster_engine::error::{CallError, Failure, Result, with_causes};
 use muster_engine::ports::bucket::Bucket;
+
+use crate::sdk::{call_error, timeouts};
 
 pub struct S3 {
     sdk: SdkConfig,

@@ -5,10 +5,10 @@ use aws_config::SdkConfig;
 use aws_sdk_secretsmanager::Client;
 use aws_sdk_secretsmanager::error::ProvideErrorMetadata;
 use muster_core::time::seconds;
-
-use crate::sdk::{call_error, timeouts};
 use muster_engine::error::{CallError, Failure, Result};
 use muster_engine::ports::secrets::{SecretSource, Secrets};
+
+use crate::sdk::{call_error, timeouts};
 
 pub struct SecretsManager {
     client: Client,

@@ -6,10 +6,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use dialoguer::{Confirm, Input, Select};
 use muster_core::config::Config;
+use muster_core::forge::ForgeKind;
 use toml::Value;
 
+use crate::forge::{CHOICES, setup};
 use crate::terminal::{can_ask, say, tell};
 use crate::{config_file, next_step};
 
@@ -20,8 +23,8 @@ use crate::{config_file, next_step};
     muster init --forge gitea --url https://git.example.com --repos acme/widgets")]
 pub struct Args {
     /// The kind of forge [default: github]
-    #[arg(long, value_enum, ignore_case = true)]
-    forge: Option<Kind>,
+    #[arg(long, value_parser = kind_parser(), ignore_case = true)]
+    forge: Option<ForgeKind>,
     /// The address of Gitea or GitHub Enterprise
     #[arg(long)]
     url: Option<String>,
@@ -48,10 +51,15 @@ pub struct Args {
     force: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Kind {
-    Github,
-    Gitea,
+fn kind_parser() -> impl TypedValueParser<Value = ForgeKind> {
+    let mut names = CHOICES.map(|(_, kind, _)| kind.capabilities().name).to_vec();
+    names.dedup();
+    PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.to_lowercase().into()))
+}
+
+/// The first choice of the menu is the default.
+fn kind_of(args: &Args) -> ForgeKind {
+    args.forge.unwrap_or(CHOICES[0].1)
 }
 
 pub fn run(mut args: Args) -> Result<ExitCode> {
@@ -86,15 +94,16 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
 /// Asks for what the flags left open.
 fn ask(args: &mut Args) -> Result<()> {
     if args.forge.is_none() {
-        let kinds = ["github.com", "GitHub Enterprise", "Gitea"];
-        let chosen =
-            Select::new().with_prompt("Where are your repositories?").items(kinds).default(0).interact()?;
-        args.forge = Some(if kinds[chosen] == "Gitea" { Kind::Gitea } else { Kind::Github });
-        if kinds[chosen] == "GitHub Enterprise" {
+        let question = Select::new().with_prompt("Where are your repositories?");
+        let (_, kind, needs_url) =
+            CHOICES[question.items(CHOICES.map(|(words, ..)| words)).default(0).interact()?];
+        args.forge = Some(kind);
+        if needs_url {
             args.url.get_or_insert_default();
         }
     }
-    let needs_url = args.url.as_ref().map_or(args.forge == Some(Kind::Gitea), String::is_empty);
+    let has_no_default = kind_of(args).capabilities().addresses.hosted.is_none();
+    let needs_url = args.url.as_ref().map_or(has_no_default, String::is_empty);
     // So that each answer can be checked in a config that is otherwise whole.
     args.repos = vec!["acme/widgets".into()];
     if needs_url {
@@ -143,10 +152,9 @@ fn text(args: &Args) -> String {
         Some(value) => format!("{key} = {}", Value::from(value.as_str())),
         None => format!("# {key} = \"{example}\""),
     };
-    let (forge, labels) = match args.forge.unwrap_or(Kind::Github) {
-        Kind::Github => ("github", vec!["self-hosted", &args.label]),
-        Kind::Gitea => ("gitea", vec![args.label.as_str()]),
-    };
+    let kind = kind_of(args);
+    let forge = kind.capabilities().name;
+    let labels = [setup(kind).conventions().usual_labels, &[args.label.as_str()]].concat();
     let repos: Vec<_> = args.repos.iter().map(|repo| repo.trim()).filter(|repo| !repo.is_empty()).collect();
     format!(
         r#"# Muster's settings; docs/configuration.md describes every key. Secrets never go here.

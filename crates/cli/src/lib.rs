@@ -8,6 +8,7 @@ pub mod demo;
 pub mod deploy;
 pub mod doctor;
 pub mod embedded;
+mod forge;
 pub mod init;
 pub mod local;
 mod next_step;

@@ -12,16 +12,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use muster_aws::{Ecs, Resources};
-use muster_core::config::{Config, ForgeKind};
+use muster_core::config::Config;
 use muster_core::text::parse_span;
 use muster_core::time::{hours, seconds};
+use muster_engine::Deployment;
 use muster_engine::operator::{Position, Request, Status};
 use muster_engine::ports::compute::{Compute, TaskLogs, short_id};
-
-use muster_engine::Deployment;
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::host::ProcessHost;
-
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::util::SubscriberInitExt;
@@ -135,10 +133,7 @@ fn for_this_machine(mut config: Config, scan_interval: Duration) -> Config {
 fn warnings(config: &Config) -> impl Iterator<Item = String> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let missing_runners = config.forges.values().filter_map(move |forge| {
-        let programs: &[&str] = match forge.kind {
-            ForgeKind::Github => &["Runner.Listener"],
-            ForgeKind::Gitea => &["gitea-runner", "act_runner"],
-        };
+        let programs = forge.capabilities().runner_program.names;
         let holds_one = |directory: PathBuf| programs.iter().any(|program| directory.join(program).is_file());
         (!std::env::split_paths(&path).any(holds_one)).then(|| {
             format!(

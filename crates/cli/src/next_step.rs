@@ -21,9 +21,6 @@ pub fn flag(name: &str, value: &Option<String>) -> String {
 /// A path as one word of a shell command.
 pub fn quoted(path: &Path) -> String {
     let text = crate::terminal::plain(&path.to_string_lossy());
-    if text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
-        text
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
-    }
+    // Only a NUL cannot be quoted, and `plain` has replaced it.
+    shlex::try_quote(&text).unwrap_or_default().into_owned()
 }

@@ -1,5 +1,7 @@
 //! The work that is due on one forge each minute: the sweeps, the scan and the metrics.
 
+use std::sync::Arc;
+
 use futures::future::join;
 use muster_core::model::notes::{PauseState, ScanReport};
 use muster_core::model::records::key;
@@ -7,15 +9,11 @@ use muster_core::planner::{Input, PoolTally, tally};
 use muster_core::time::Time;
 
 use crate::context::ForgeContext;
-use crate::control::Janitor;
-use crate::control::TaskTracker;
-use crate::control::Waker;
+use crate::control::{Janitor, TaskTracker, Waker};
 use crate::error::Result;
 use crate::metrics::Metrics;
-use crate::records::Change;
-use crate::records::RecordStore;
+use crate::records::{Change, RecordStore};
 use crate::scan::Scanner;
-use std::sync::Arc;
 
 pub(crate) struct ScheduledRun {
     context: Arc<ForgeContext>,

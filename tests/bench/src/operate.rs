@@ -9,7 +9,7 @@ use axum::{Json, Router};
 use futures::FutureExt;
 use muster_core::model::job::JobState;
 use muster_core::model::records::Item;
-use muster_core::model::runner::{Cause, End};
+use muster_core::model::runner::{Cause, End, Progress};
 use muster_core::time::{hours, minutes};
 use muster_engine::ports::clock::Clock;
 use muster_sandbox::aws::lambda::Function;
@@ -21,7 +21,6 @@ use crate::Programs;
 use crate::bench::{Bench, FORGE, LABELS, NAME, last_words, peak_memory, processor_time};
 use crate::items::{attributes, job_and_runner, repo, stored, typed};
 use crate::table::{Table, mebibytes, time};
-use muster_core::model::runner::Progress;
 
 const REPOS: usize = 300;
 /// So many are queued, and as many finished in the last day.

@@ -17,11 +17,11 @@ use aws_sdk_dynamodb::types::{ReturnValue, ReturnValuesOnConditionCheckFailure};
 use muster_core::model::job::{Job, JobState};
 use muster_core::model::records::{Item, Place, Record, Stored, key as record_key};
 use muster_core::time::{Time, seconds};
+use muster_engine::error::{CallError, Failure, Result};
+use muster_engine::ports::store::{Advance, Lease, Put, Store, leases_in_force};
 
 use self::item::{Attributes, decode, encode, key, number, read_number, text};
 use crate::sdk::{call_error, timeouts};
-use muster_engine::error::{CallError, Failure, Result};
-use muster_engine::ports::store::{Advance, Lease, Put, Store, leases_in_force};
 
 const LEASE_KEY: &str = "lease";
 

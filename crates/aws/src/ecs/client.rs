@@ -17,14 +17,14 @@ use muster_core::config::{Config, Pool};
 use muster_core::model::runner::{Cause, Runner};
 use muster_core::model::size::INCLUDED_DISK_GIB;
 use muster_core::time::seconds;
-
-use super::{CONTAINER, Container, EcsTask, group, shortage, started_by};
-use crate::Resources;
-use crate::sdk::{call_error, timeouts};
 use muster_engine::error::{CallError, Failure, Result};
 use muster_engine::ports::bucket::credential_key;
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::compute::{Compute, Launch, Task};
+
+use super::{CONTAINER, Container, EcsTask, group, shortage, started_by};
+use crate::Resources;
+use crate::sdk::{call_error, timeouts};
 
 const MAX_PER_DESCRIBE: usize = 100;
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use muster_core::config::{Forge, ForgeKind};
+use muster_core::config::Forge;
 use muster_engine::forge::app_jwt;
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::secrets::{App, ForgeSecrets, Secret};
@@ -47,10 +47,11 @@ impl Source {
 /// Returns the forge's secrets as they are stored afterwards.
 pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeSecrets> {
     let source = &args.source;
-    let github = forge.kind == ForgeKind::Github;
+    let has_apps = forge.capabilities().has_apps;
     ensure!(
-        github || !source.names_app(),
-        "Gitea has no Apps; give a token with --token-file or --ask-token"
+        has_apps || !source.names_app(),
+        "{} has no Apps; give a token with --token-file or --ask-token",
+        forge.capabilities().title
     );
     let stored = site.secrets().await?.0.forges.remove(&forge.name).unwrap_or_default();
     let (variable, replacing) = (config_file::variable_prefix(forge) + "_TOKEN", stored.has_credentials());
@@ -74,14 +75,14 @@ pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeS
         say(&format!("Using the token in {variable}."));
         token(exported.into())
     } else if !can_ask() {
-        let or_app = if github { "; or use --new-app, or --app-id with --key-file" } else { "" };
+        let or_app = if has_apps { "; or use --new-app, or --app-id with --key-file" } else { "" };
         bail!(
             "forge {} has no credentials, and there is no terminal to ask on; {}, and give it in {variable} \
              or with --token-file{or_app}",
             forge.name,
             needs::token_advice(&site.config, forge)
         );
-    } else if github {
+    } else if has_apps {
         return manifest::create_app(site, forge, args, replacing).await;
     } else {
         token(ask_token(site, forge)?)

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use muster_core::config::ForgeKind;
 use muster_core::model::repo::Scope;
 use muster_core::text::fingerprint;
 use muster_engine::error::CallError;
@@ -13,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::needs;
-use crate::doctor::version_numbers;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Hook {
@@ -93,7 +91,7 @@ pub fn subscription_fault(subscribed: &[String], wanted: &[&str]) -> Option<Stri
 /// The fewest places whose hooks cover `repos`, also as repositories are added.
 pub async fn places(api: &Api) -> Result<BTreeSet<Scope>, Gap> {
     let forge = &api.forge;
-    if forge.kind == ForgeKind::Gitea && needs::spans_owners(forge) {
+    if forge.capabilities().has_instance_scope && needs::spans_owners(forge) {
         return Ok([Scope::Instance].into());
     }
     let mut places = BTreeSet::new();
@@ -128,17 +126,7 @@ pub async fn list(api: &Api, place: &Scope) -> Result<Vec<Hook>, Gap> {
     api.client.list(&path(place), As::Owner(place), None).await.complete()
 }
 
-/// Whether the forge hides a hook's authorization header, so that a repair cannot send it back and clears it.
-/// Gitea does from 1.27. If its version cannot be read, it may.
-pub async fn hides_authorization(api: &Api) -> bool {
-    if api.forge.kind != ForgeKind::Gitea {
-        return false;
-    }
-    let reply = api.client.get::<Value>("/version", As::Owner(&Scope::Instance)).await.unwrap_or_default();
-    reply["version"].as_str().and_then(version_numbers).is_none_or(|version| version >= [1, 27, 0])
-}
-
-/// What to tell whoever is about to repair a hook on a forge that [`hides_authorization`].
+/// What to tell whoever is about to repair a hook on a forge that hides its authorization header.
 pub const AUTHORIZATION_IS_LOST: &str = "Gitea 1.27 and later hide a hook's authorization header, so the \
     repair drops it; if the hook has one, enter it again on the hook's page afterwards";
 

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use muster_core::config::{Config, Forge, ForgeKind, Pool};
+use muster_core::config::{Config, Forge, Pool};
 use muster_core::text::parse_span;
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::secrets::Secret;
@@ -103,10 +103,7 @@ fn chosen(config: &Config, args: &Args) -> Result<Vec<Forge>> {
 }
 
 fn workflow(forge: &Forge, pool: &Pool) -> String {
-    let directory = match forge.kind {
-        ForgeKind::Github => ".github",
-        ForgeKind::Gitea => ".gitea",
-    };
+    let directory = forge.capabilities().addresses.workflow_directory;
     let repo = match forge.named_repos().find(|repo| pool.lists(repo)) {
         Some(repo) => repo.to_string(),
         None => {
@@ -114,8 +111,7 @@ fn workflow(forge: &Forge, pool: &Pool) -> String {
         }
     };
     let private = if pool.allow_public { "" } else { " The repository must be private." };
-    let lead =
-        format!("For a first job, commit this as {directory}/workflows/muster.yml in {repo}.{private}");
+    let lead = format!("For a first job, commit this as {directory}/muster.yml in {repo}.{private}");
     format!(
         "{}\n\n\
          on: push\n\

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use muster_core::config::{Config, Forge, ForgeKind, ScopeLevel};
+use muster_core::config::{Config, Forge, ScopeLevel};
 use serde::{Deserialize, Serialize};
+
+use crate::forge::setup;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -37,32 +39,9 @@ pub fn app_permissions(config: &Config, forge: &Forge) -> BTreeMap<&'static str,
 
 /// Where to make a token, and what to tick.
 pub fn token_advice(config: &Config, forge: &Forge) -> String {
-    let registers_at = |level| config.pools_of(forge).any(|pool| pool.scope == level);
-    let whole_owners = forge.repos.iter().any(|pattern| pattern.contains('*'));
-    let (page, scopes) = match forge.kind {
-        ForgeKind::Github => (
-            "settings/tokens/new",
-            vec![
-                ("repo", true),
-                ("admin:org", registers_at(ScopeLevel::Organization)),
-                ("admin:org_hook", forge.webhooks && whole_owners),
-            ],
-        ),
-        ForgeKind::Gitea => {
-            let system_hook = forge.webhooks && spans_owners(forge);
-            let org_hook = forge.webhooks && whole_owners && !system_hook;
-            let writes_orgs = org_hook || registers_at(ScopeLevel::Organization);
-            (
-                "user/settings/applications",
-                vec![
-                    ("write:repository", true),
-                    ("write:organization", writes_orgs),
-                    ("read:organization", whole_owners && !writes_orgs),
-                    ("write:admin", system_hook || registers_at(ScopeLevel::Instance)),
-                ],
-            )
-        }
-    };
+    let setup = setup(forge.kind);
+    let page = setup.conventions().token_page;
+    let scopes = setup.token_scopes(config, forge);
     let scopes: Vec<_> = scopes.into_iter().filter_map(|(scope, wanted)| wanted.then_some(scope)).collect();
     format!(
         "as an owner of the repositories, make a token with {} at {}/{page}",
@@ -79,4 +58,13 @@ pub fn owners(forge: &Forge) -> BTreeSet<&str> {
 /// Whether some pattern has a wildcard for its owner.
 pub fn spans_owners(forge: &Forge) -> bool {
     forge.owner_patterns().any(|owner| owner.contains('*'))
+}
+
+/// Whether some pattern stands for more than one repository.
+pub fn has_wildcard(forge: &Forge) -> bool {
+    forge.repos.iter().any(|pattern| pattern.contains('*'))
+}
+
+pub fn registers_at(config: &Config, forge: &Forge, level: ScopeLevel) -> bool {
+    config.pools_of(forge).any(|pool| pool.scope == level)
 }

@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use http::Method;
-use muster_core::config::ForgeKind;
 use muster_core::model::repo::Scope;
 use muster_engine::forge::{Api, As};
 use muster_engine::ports::secrets::Secret;
@@ -10,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::hooks::{self, Hook};
 use super::say;
+use crate::forge::{Setup, setup};
 
 pub struct Wanted<'a> {
     pub url: &'a str,
@@ -19,16 +19,17 @@ pub struct Wanted<'a> {
 
 /// Returns the paths of the hooks that the repaired one supersedes.
 pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec<String>> {
-    let kind = api.forge.kind;
+    let setup = setup(api.forge.kind);
+    let can_change_secret = setup.conventions().can_change_hook_secret;
     let mut ours = hooks::list(api, place).await.map_err(anyhow::Error::msg)?;
     ours.retain(|hook| hooks::same_address(hook.url(), wanted.url));
-    let editable = |hook: &Hook| kind == ForgeKind::Github || hook.is_marked_with(wanted.secret);
+    let editable = |hook: &Hook| can_change_secret || hook.is_marked_with(wanted.secret);
     ours.sort_by_key(|hook| (editable(hook), hook.faults(wanted.events).is_empty()));
     let path_of = |hook: &Hook| format!("{}/{}", hooks::path(place), hook.id);
-    let request = request(kind, place, ours.last().cloned().unwrap_or_default(), wanted);
+    let request = request(setup, place, ours.last().cloned().unwrap_or_default(), wanted);
     let has_hook = !ours.is_empty();
     let send = async |method, path: String| {
-        if has_hook && hooks::hides_authorization(api).await {
+        if has_hook && setup.hides_authorization(api).await {
             say(&format!(
                 "The webhook of {place} is about to be repaired. {}.",
                 hooks::AUTHORIZATION_IS_LOST
@@ -46,7 +47,7 @@ pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec
         Some(hook) => {
             let faults = hook.faults(wanted.events);
             // GitHub hides which secret a hook has, so it is always told.
-            if kind == ForgeKind::Github || !faults.is_empty() {
+            if can_change_secret || !faults.is_empty() {
                 send(Method::PATCH, path_of(&hook)).await?;
             }
             if faults.is_empty() { "is in order" } else { "is repaired" }
@@ -61,27 +62,13 @@ pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec
 }
 
 /// All of `hook` with what is wanted added, since both forges reset what a request leaves out.
-fn request(kind: ForgeKind, place: &Scope, mut hook: Hook, wanted: &Wanted<'_>) -> Value {
+fn request(setup: &dyn Setup, place: &Scope, mut hook: Hook, wanted: &Wanted<'_>) -> Value {
     let added = hooks::missing_events(hook.events(), wanted.events);
-    let events = hook.events().iter().map(String::as_str).chain(added).map(|event| match (kind, event) {
-        // Gitea lists these two for themselves alone, but takes them for whole families of events.
-        (ForgeKind::Gitea, "issues" | "pull_request") => format!("{event}_only"),
-        _ => event.into(),
-    });
-    hook.events = Some(events.collect());
+    hook.events = Some(hook.events().iter().map(String::as_str).chain(added).map(String::from).collect());
     hook.active = true;
     hook.config.entry("content_type").or_insert("json".into());
     hook.config.insert("secret".into(), json!(wanted.secret));
-    let (url, (key, value)) = match kind {
-        ForgeKind::Github => {
-            // The rest is read-only.
-            hook.other_settings.clear();
-            (wanted.url.into(), ("name", "web"))
-        }
-        ForgeKind::Gitea => (hooks::marked(wanted.url, wanted.secret), ("type", "gitea")),
-    };
-    hook.config.insert("url".into(), url.into());
-    hook.other_settings.insert(key.into(), value.into());
+    setup.complete_hook(&mut hook, wanted.url, wanted.secret);
     if *place == Scope::Instance {
         // Otherwise it is only a template for new repositories.
         hook.config.insert("is_system_webhook".into(), "true".into());

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
 use http::Method;
-use muster_core::config::{Config, Forge, ForgeKind};
+use muster_core::config::{Config, Forge};
 use muster_core::model::repo::{Repo, Scope};
 use muster_engine::error::{CallError, Failure};
 use muster_engine::forge::{Api, As, Gap};
-use serde_json::json;
 
 use super::check::Finding;
-use super::{fallback, versions};
+use super::fallback;
 use crate::connect::app::{self, Grant, Installation, Settings};
 use crate::connect::needs::{self, Access};
+use crate::forge::setup;
 use crate::site::Site;
 use crate::terminal::some_of;
 
@@ -37,7 +37,12 @@ pub async fn sign_in(site: &Site, api: Api) -> (Finding, Result<Reached, CallErr
         Settings::read(&api).await.map(Some)
     } else {
         api.client
-            .send(Method::GET, versions::path(&api.forge), As::Owner(&Scope::Instance), None)
+            .send(
+                Method::GET,
+                setup(api.forge.kind).conventions().version_path,
+                As::Owner(&Scope::Instance),
+                None,
+            )
             .await
             .map(|_| None)
     };
@@ -111,31 +116,15 @@ impl Need {
         }
     }
 
-    /// A write is tried with a request that cannot succeed, and whose refusal shows that it was allowed.
     async fn try_at(self, api: &Api, scope: &Scope) -> Result<(), CallError> {
-        let send = async |method, path: &str, body| {
-            api.client
-                .send(method, &format!("{}/actions/{path}", scope.path()), As::Owner(scope), body)
-                .await
-                .map(drop)
+        let setup = setup(api.forge.kind);
+        let list = match self {
+            Self::ReadJobs => setup.conventions().jobs_probe,
+            Self::ListRunners => "runners?page=1",
+            Self::ChangeRunners => return setup.probe_runner_changes(api, scope).await,
         };
-        let nameless = json!({"name": "", "labels": [], "runner_group_id": 1});
-        let (tried, allowed) = match (self, api.forge.kind) {
-            (Self::ReadJobs, ForgeKind::Github) => return send(Method::GET, "runs?per_page=1", None).await,
-            (Self::ReadJobs, ForgeKind::Gitea) => {
-                return send(Method::GET, "jobs?page=1&limit=1", None).await;
-            }
-            (Self::ListRunners, _) => return send(Method::GET, "runners?page=1", None).await,
-            (Self::ChangeRunners, ForgeKind::Github) => {
-                (send(Method::POST, "runners/generate-jitconfig", Some(&nameless)).await, 422)
-            }
-            (Self::ChangeRunners, ForgeKind::Gitea) => {
-                // A scope that the token cannot see would answer 404 too.
-                send(Method::GET, "runners?page=1", None).await?;
-                (send(Method::DELETE, &format!("runners/{}", i64::MAX), None).await, 404)
-            }
-        };
-        tried.or_else(|error| if error.has_status(&[allowed]) { Ok(()) } else { Err(error) })
+        let path = format!("{}/actions/{list}", scope.path());
+        api.client.send(Method::GET, &path, As::Owner(scope), None).await.map(drop)
     }
 }
 

@@ -21,8 +21,10 @@ use muster_core::time::Time;
 use muster_engine::forge::Api;
 use muster_engine::ports::secrets::Secrets;
 
+pub(crate) use self::access::Reached;
+use self::check::Check;
+pub(crate) use self::check::Finding;
 pub use self::check::Report;
-use self::check::{Check, Finding};
 use self::signed::Signed;
 pub(crate) use self::versions::numbers as version_numbers;
 use crate::site::{Choice, Site};

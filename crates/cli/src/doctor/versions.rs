@@ -1,18 +1,15 @@
 //! The forge's version, and that of the runner which each pool last started.
 
-use anyhow::{Context, Result};
-use jiff::Timestamp;
-use muster_core::config::{Forge, ForgeKind, Pool};
+use anyhow::Result;
+use muster_core::config::{ForgeKind, Pool};
 use muster_core::model::repo::Scope;
-use muster_core::time::{Time, hours};
 use muster_engine::forge::As;
-use muster_engine::ports::clock::Clock;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::access::Reached;
 use super::check::{Finding, Outcome};
 use super::signed::{LOGS, Signed};
+use crate::forge::setup;
 use crate::site::Site;
 
 /// Of 50 log streams each, newest first.
@@ -20,51 +17,12 @@ const MAX_PAGES: usize = 4;
 /// A task that failed early has printed no version.
 const MAX_STREAMS: usize = 3;
 
-/// The newest releases whose source the start script was checked against. Patch releases count as the same.
-const NEWEST_GITHUB_RUNNER: [u32; 2] = [2, 336];
-const NEWEST_GITEA_RUNNER: [u32; 2] = [6, 0];
-
-#[derive(Deserialize)]
-struct Deprecation {
-    registration_deprecates_at: Option<Timestamp>,
-    runtime_deprecates_at: Option<Timestamp>,
-}
-
-/// Where a forge tells its version. It needs no permission.
-pub fn path(forge: &Forge) -> &'static str {
-    match forge.kind {
-        ForgeKind::Github => "/meta",
-        ForgeKind::Gitea => "/version",
-    }
-}
-
 pub async fn of_forge(Reached { api, repos, .. }: &Reached) -> Finding {
     let scope = repos.first().cloned().map_or(Scope::Instance, Scope::Repo);
-    match api.client.get::<Value>(path(&api.forge), As::Owner(&scope)).await {
-        Ok(reply) => {
-            judge_forge(api.forge.kind, reply["version"].as_str().or(reply["installed_version"].as_str()))
-        }
+    match api.client.get::<Value>(setup(api.forge.kind).conventions().version_path, As::Owner(&scope)).await {
+        Ok(reply) => setup(api.forge.kind)
+            .judge_version(reply["version"].as_str().or(reply["installed_version"].as_str())),
         Err(error) => Finding::unchecked(error),
-    }
-}
-
-fn judge_forge(kind: ForgeKind, version: Option<&str>) -> Finding {
-    let text = version.unwrap_or_default();
-    match (kind, numbers(text)) {
-        (ForgeKind::Github, None) if version.is_none() => Finding::pass("hosted by GitHub, and so current"),
-        (_, None) => Finding::unchecked(format!("{text:?} is not a version")),
-        (ForgeKind::Github, Some(number)) if number < [3, 17, 0] => Finding::warn(
-            format!("GitHub Enterprise Server {text} is older than the API that Muster was written to"),
-            "upgrade to 3.17 or later if runners fail to register",
-        ),
-        (ForgeKind::Github, _) => Finding::pass(format!("GitHub Enterprise Server {text}")),
-        (ForgeKind::Gitea, _) if text.contains("+gitea-") => {
-            Finding::fail(format!("{text} is Forgejo, whose Actions API differs"), "use Gitea 1.25 or later")
-        }
-        (ForgeKind::Gitea, Some(number)) if number < [1, 25, 0] => {
-            Finding::fail(format!("Gitea {text} cannot list jobs"), "upgrade to Gitea 1.25 or later")
-        }
-        (ForgeKind::Gitea, _) => Finding::pass(format!("Gitea {text}")),
     }
 }
 
@@ -75,69 +33,23 @@ pub async fn of_runner(site: &Site, aws: &Signed<'_>, pool: &Pool, reached: Opti
     };
     let deploy = site.command("deploy");
     let kind = site.config.forges[&pool.forge].kind;
-    let finding = match kind {
-        ForgeKind::Gitea => judge_gitea_runner(&version, &deploy),
-        ForgeKind::Github => of_github_runner(&version, pool, reached, &deploy).await,
-    };
+    let finding = setup(kind).judge_runner(&version, pool, reached, &deploy).await;
     match warn_if_unread(kind, &version) {
         Some(warning) if finding.outcome == Outcome::Pass => warning,
         _ => finding,
     }
 }
 
-async fn of_github_runner(version: &str, pool: &Pool, reached: Option<&Reached>, deploy: &str) -> Finding {
-    let schedule = async {
-        let Reached { api, repos, .. } = reached.context("the forge was not reached")?;
-        let scope = pool.scope_for(repos.first().context("there is no repository to ask about")?);
-        let path = format!("{}/actions/runners/deprecations/{version}", scope.path());
-        anyhow::Ok(api.client.get(&path, As::Owner(&scope)).await?)
-    };
-    match schedule.await {
-        Ok(schedule) => judge_github_runner(version, &schedule, Clock::System.now(), deploy),
-        Err(error) => Finding::unchecked(error.context(format!("the end of life of version {version}"))),
-    }
-}
-
 /// The start script reads the runner's output and relies on how it takes signals, and a release can change both.
 fn warn_if_unread(kind: ForgeKind, version: &str) -> Option<Finding> {
-    let ([major, minor], fix) = match kind {
-        // GitHub soon refuses an older runner, so there is no going back.
-        ForgeKind::Github => (NEWEST_GITHUB_RUNNER, "upgrade Muster when a newer version is out"),
-        ForgeKind::Gitea => {
-            (NEWEST_GITEA_RUNNER, "upgrade Muster, or set the pool's runner_image to an older runner")
-        }
-    };
+    let conventions = setup(kind).conventions();
+    let [major, minor] = conventions.newest_runner;
     (numbers(version)? > [major, minor, u32::MAX]).then(|| {
         Finding::warn(
             format!("version {version} is newer than {major}.{minor}, the newest that this Muster was checked against"),
-            fix,
+            conventions.advice_on_newer_runner,
         )
     })
-}
-
-fn judge_gitea_runner(version: &str, deploy: &str) -> Finding {
-    if numbers(version) < Some([0, 2, 12]) {
-        let fix = format!("set the pool's runner_image to gitea/runner 1.0.0 or later, and run `{deploy}`");
-        return Finding::fail(format!("version {version} has no one-job mode"), fix);
-    }
-    Finding::pass(format!("version {version}; Gitea sets no end of life"))
-}
-
-fn judge_github_runner(version: &str, schedule: &Deprecation, now: Time, deploy: &str) -> Finding {
-    let fix = format!("rebuild the pool's image on the newest runner; if its name changes, run `{deploy}`");
-    // Every runner registers afresh, so the earlier date counts.
-    let end =
-        [schedule.registration_deprecates_at, schedule.runtime_deprecates_at].into_iter().flatten().min();
-    match end.map(Time::from) {
-        None => Finding::pass(format!("version {version}, with no end of life announced")),
-        Some(end) if end <= now => {
-            Finding::fail(format!("GitHub has refused version {version} since {end}"), fix)
-        }
-        Some(end) if end <= now + hours(14 * 24) => {
-            Finding::warn(format!("GitHub will refuse version {version} from {end}"), fix)
-        }
-        Some(end) => Finding::pass(format!("version {version}, good until {end}")),
-    }
 }
 
 /// The version that the start script printed in the pool's newest task.
@@ -183,34 +95,42 @@ mod tests {
     use super::*;
     use crate::doctor::check::Outcome::{Fail, Pass, Warn};
 
+    fn named(kind: &str) -> ForgeKind {
+        serde_json::from_value(json!(kind)).unwrap()
+    }
+
     #[test]
     fn a_runner_above_the_newest_release_that_was_read_gets_a_warning() {
         for (kind, version, outcome) in [
-            (ForgeKind::Gitea, "5.4.1", None),
-            (ForgeKind::Gitea, "6.0.3", None),
-            (ForgeKind::Gitea, "6.1.0", Some(Warn)),
-            (ForgeKind::Gitea, "10.0.0", Some(Warn)),
-            (ForgeKind::Github, "2.336.1", None),
-            (ForgeKind::Github, "2.337.0", Some(Warn)),
+            ("gitea", "5.4.1", None),
+            ("gitea", "6.0.3", None),
+            ("gitea", "6.1.0", Some(Warn)),
+            ("gitea", "10.0.0", Some(Warn)),
+            ("github", "2.336.1", None),
+            ("github", "2.337.0", Some(Warn)),
         ] {
-            assert_eq!(warn_if_unread(kind, version).map(|finding| finding.outcome), outcome, "{version}");
+            assert_eq!(
+                warn_if_unread(named(kind), version).map(|finding| finding.outcome),
+                outcome,
+                "{version}"
+            );
         }
     }
 
     #[test]
     fn a_forge_passes_only_from_the_version_that_has_what_muster_calls() {
         for (kind, version, outcome) in [
-            (ForgeKind::Gitea, Some("1.25.0"), Pass),
-            (ForgeKind::Gitea, Some("1.100.0+dev-12-gabc"), Pass),
-            (ForgeKind::Gitea, Some("1.24.7"), Fail),
-            (ForgeKind::Gitea, Some("11.0.3+gitea-1.22.0"), Fail),
-            (ForgeKind::Gitea, Some("development"), Warn),
-            (ForgeKind::Gitea, None, Warn),
-            (ForgeKind::Github, None, Pass),
-            (ForgeKind::Github, Some("3.17.1"), Pass),
-            (ForgeKind::Github, Some("3.9.0"), Warn),
+            ("gitea", Some("1.25.0"), Pass),
+            ("gitea", Some("1.100.0+dev-12-gabc"), Pass),
+            ("gitea", Some("1.24.7"), Fail),
+            ("gitea", Some("11.0.3+gitea-1.22.0"), Fail),
+            ("gitea", Some("development"), Warn),
+            ("gitea", None, Warn),
+            ("github", None, Pass),
+            ("github", Some("3.17.1"), Pass),
+            ("github", Some("3.9.0"), Warn),
         ] {
-            assert_eq!(judge_forge(kind, version).outcome, outcome, "{kind:?} {version:?}");
+            assert_eq!(setup(named(kind)).judge_version(version).outcome, outcome, "{kind:?} {version:?}");
         }
     }
 }

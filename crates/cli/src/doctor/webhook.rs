@@ -4,7 +4,7 @@ use aws_lc_rs::hmac;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::StatusCode;
-use muster_core::config::{Forge, ForgeKind};
+use muster_core::config::Forge;
 use muster_core::model::repo::Scope;
 use muster_core::text::truncated;
 use muster_core::time::seconds;
@@ -18,6 +18,7 @@ use super::check::{Finding, Outcome, unless_troubled};
 use crate::connect::app::{self, Settings};
 use crate::connect::hooks::{self, Hook};
 use crate::connect::needs;
+use crate::forge::setup;
 use crate::site::Site;
 use crate::terminal::some_of;
 
@@ -46,7 +47,7 @@ pub async fn examine(site: &Site, Reached { api, app, .. }: &Reached, secrets: &
         Err(error) => return vec![Finding::unchecked(error)],
     };
     let connect = site.command(&format!("connect {}", forge.name));
-    let repair_caveat = if hooks::hides_authorization(api).await {
+    let repair_caveat = if setup(forge.kind).hides_authorization(api).await {
         format!(". {}", hooks::AUTHORIZATION_IS_LOST)
     } else {
         String::new()
@@ -82,7 +83,9 @@ impl Expected<'_> {
         match ours.map(|hook| (hook, self.judge_hook(place, hook))).min_by_key(|(_, finding)| finding.outcome)
         {
             None => self.judge_absence(place, &hooks),
-            Some((hook, Finding { outcome: Outcome::Pass, .. })) if self.forge.kind == ForgeKind::Github => {
+            Some((hook, Finding { outcome: Outcome::Pass, .. }))
+                if setup(self.forge.kind).conventions().lists_deliveries =>
+            {
                 self.last_delivery(api, &format!("{}/{}", hooks::path(place), hook.id), As::Owner(place))
                     .await
             }
@@ -102,7 +105,8 @@ impl Expected<'_> {
         if hook.is_marked() && !self.secrets.iter().any(|secret| hook.is_marked_with(secret)) {
             faults.push("was made with a secret that the stack does not hold".into());
         }
-        if faults.is_empty() && self.forge.kind == ForgeKind::Gitea && !hook.is_marked() {
+        let needs_mark = !setup(self.forge.kind).conventions().can_change_hook_secret;
+        if faults.is_empty() && needs_mark && !hook.is_marked() {
             let detail = format!("the hook of {place} was made by hand, and Gitea does not show its secret");
             return Finding::warn(
                 detail,
@@ -137,7 +141,7 @@ impl Expected<'_> {
         }
     }
 
-    /// GitHub only. A warning, since the cause may have been mended since.
+    /// A failed delivery is only a warning, since the cause may have been mended since.
     async fn last_delivery(&self, api: &Api, hook: &str, caller: As<'_>) -> Finding {
         let newest_first = api.client.get::<Vec<Delivery>>(&format!("{hook}/deliveries"), caller).await;
         match newest_first.map(|all| all.into_iter().find(|delivery| delivery.event == "workflow_job")) {

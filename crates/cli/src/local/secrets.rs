@@ -1,7 +1,7 @@
 //! The forges' secrets, from the environment.
 
 use anyhow::{Context, Result, bail};
-use muster_core::config::{Config, Forge, ForgeKind};
+use muster_core::config::{Config, Forge};
 use muster_engine::ports::secrets::{App, ForgeSecrets, Secret, Secrets};
 
 use crate::config_file;
@@ -18,8 +18,9 @@ fn of_forge(forge: &Forge, variable: impl Fn(&str) -> Option<String>) -> Result<
         variable(&format!("{prefix}_{suffix}")).map(Secret::from).filter(|value| !value.expose().is_empty())
     };
 
-    let app = match (forge.kind, get("APP_ID"), get("APP_PRIVATE_KEY")) {
-        (ForgeKind::Gitea, ..) | (_, None, None) => None,
+    let has_apps = forge.capabilities().has_apps;
+    let app = match (has_apps, get("APP_ID"), get("APP_PRIVATE_KEY")) {
+        (false, ..) | (_, None, None) => None,
         (_, Some(id), Some(private_key)) => {
             let id = id.expose().parse().ok();
             let id = id.with_context(|| {
@@ -31,9 +32,10 @@ fn of_forge(forge: &Forge, variable: impl Fn(&str) -> Option<String>) -> Result<
     };
     let token = get("TOKEN");
     if token.is_none() && app.is_none() {
-        let or_app = match forge.kind {
-            ForgeKind::Github => format!(", or set {prefix}_APP_ID and {prefix}_APP_PRIVATE_KEY"),
-            ForgeKind::Gitea => String::new(),
+        let or_app = if has_apps {
+            format!(", or set {prefix}_APP_ID and {prefix}_APP_PRIVATE_KEY")
+        } else {
+            String::new()
         };
         bail!("{prefix}_TOKEN is not set; set it to an API token for forge {name}{or_app}");
     }

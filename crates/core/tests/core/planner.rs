@@ -5,7 +5,8 @@ use muster_core::config::Config;
 use muster_core::model::job::{Job, JobState, NeedsRefresh};
 use muster_core::model::ledger::Ledger;
 use muster_core::model::records::{Record, Records, Stored};
-use muster_core::model::runner::{Cause, End, Presence, RunnerNames, TaskObservation};
+use muster_core::model::runner::{Cause, End, Presence, RunnerEvent, RunnerNames, TaskObservation};
+use muster_core::planner::leftovers::{is_leftover, is_lost};
 use muster_core::planner::stop::StopReason;
 use muster_core::planner::{Action, Input, Plan, Wait, plan};
 use muster_core::time::{Time, hours, minutes, seconds};
@@ -14,8 +15,6 @@ use proptest::test_runner::RngSeed;
 
 use crate::github_with;
 use crate::jobs::job;
-use muster_core::model::runner::RunnerEvent;
-use muster_core::planner::leftovers::{is_leftover, is_lost};
 
 /// The planner, with a table that does as it is told.
 struct PlannerTester {

@@ -3,6 +3,8 @@
 //! Records hold what a webhook or a scan once said of a repository, which may have been renamed, moved or made
 //! public since. So each launch asks again, and so does the planner while the runner waits for a job.
 
+use std::sync::Arc;
+
 use muster_core::config::Pool;
 use muster_core::model::exposure::{Exposure, ScopeCheck, ScopeChecks, needs_check};
 use muster_core::model::records::key;
@@ -14,7 +16,6 @@ use crate::error::Result;
 use crate::forge::Api;
 use crate::recent::Recent;
 use crate::records::RecordStore;
-use std::sync::Arc;
 
 pub(crate) struct AccessChecker {
     context: Arc<ForgeContext>,

@@ -1,21 +1,18 @@
 //! Finding out why runners have taken none of the jobs that the table has as queued.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use muster_core::model::job::{Job, JobObservation, JobState};
-use muster_core::model::runner::{Presence, Runner};
+use muster_core::model::runner::{Presence, Runner, RunnerEvent};
 use muster_core::planner::{Audit, MAX_RUNS_PER_AUDIT, RunJobs};
 use muster_core::time::Time;
 
 use crate::context::ForgeContext;
 use crate::control::AccessChecker;
 use crate::error::Result;
-use crate::forge::Api;
-use crate::forge::Registered;
-use crate::forge::log_listing;
+use crate::forge::{Api, Registered, log_listing};
 use crate::records::RecordStore;
-use muster_core::model::runner::RunnerEvent;
-use std::sync::Arc;
 
 /// If a run's jobs cannot be listed, this many of them are read one by one, oldest first.
 const MAX_JOBS_READ_WITHOUT_A_LIST: usize = 10;

@@ -6,6 +6,7 @@
 //!
 //! A lease keeps such conflicts rare. One function plans at a time, and the others ask it to plan again and exit.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
@@ -25,7 +26,6 @@ use crate::control::Executor;
 use crate::error::Result;
 use crate::ports::store::{LEASE, Lease, Put};
 use crate::records::RecordStore;
-use std::sync::Arc;
 
 const MAX_FAILED_PASSES: u32 = 3;
 /// Each pass reads the last seconds' writes again, so a pass for each event would cost the square of the load.

@@ -1,23 +1,19 @@
 //! Carries out a plan. Each action is safe to repeat, and the planner repeats those that fail.
 
+use std::sync::Arc;
+
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 use muster_core::model::job::Job;
-use muster_core::planner::Action;
+use muster_core::model::runner::RunnerEvent;
+use muster_core::planner::{Action, Plan};
 use muster_core::time::minutes;
 
 use super::launcher::LaunchOutcome;
 use crate::context::ForgeContext;
-use crate::control::AccessChecker;
-use crate::control::Auditor;
-use crate::control::Janitor;
-use crate::control::Launcher;
-use crate::control::TaskTracker;
+use crate::control::{AccessChecker, Auditor, Janitor, Launcher, TaskTracker};
 use crate::error::Result;
 use crate::records::RecordStore;
-use muster_core::model::runner::RunnerEvent;
-use muster_core::planner::Plan;
-use std::sync::Arc;
 
 /// What the control loop should do once a step is over.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,25 +1,21 @@
 //! Retires runners, stops their tasks and removes what they leave behind, each on evidence gathered just before.
 
-use muster_core::model::job::JobObservation;
-use muster_core::model::runner::Runner;
-use muster_core::planner::stop::{Evidence, Removal, RunningJobs, StopReason, TaskPhase, may_stop};
-
-use crate::context::ForgeContext;
-use crate::control::AccessChecker;
-use crate::control::TaskTracker;
-use crate::error::Result;
-use crate::forge::Api;
-use crate::forge::Registered;
-use crate::ports::bucket::Bucket;
-use crate::ports::bucket::credential_key;
-use crate::ports::bucket::{cache_prefix, credentials_prefix};
-use crate::ports::compute::Compute;
-use crate::records::RecordStore;
-use muster_core::model::runner::RunnerEvent;
-use muster_core::planner::leftovers::is_leftover;
-use muster_core::time::Time;
 use std::collections::BTreeSet;
 use std::sync::Arc;
+
+use muster_core::model::job::JobObservation;
+use muster_core::model::runner::{Runner, RunnerEvent};
+use muster_core::planner::leftovers::is_leftover;
+use muster_core::planner::stop::{Evidence, Removal, RunningJobs, StopReason, TaskPhase, may_stop};
+use muster_core::time::Time;
+
+use crate::context::ForgeContext;
+use crate::control::{AccessChecker, TaskTracker};
+use crate::error::Result;
+use crate::forge::{Api, Registered};
+use crate::ports::bucket::{Bucket, cache_prefix, credential_key, credentials_prefix};
+use crate::ports::compute::Compute;
+use crate::records::RecordStore;
 
 pub(crate) struct Janitor {
     context: Arc<ForgeContext>,

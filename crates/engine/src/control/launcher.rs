@@ -6,25 +6,21 @@
 //! without a task 30 seconds later, sends the same request, and is told of the task that the first one started.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use muster_core::model::records::{Stored, key};
-use muster_core::model::runner::{Cause, End, Runner, RunnerState, TaskObservation};
+use muster_core::model::runner::{Cause, End, Runner, RunnerEvent, RunnerState, TaskObservation};
 use muster_core::time::minutes;
 
 use crate::context::ForgeContext;
-use crate::control::AccessChecker;
-use crate::control::Janitor;
+use crate::control::{AccessChecker, Janitor};
 use crate::error::{CallError, Failure, Result};
 use crate::forge::Api;
-use crate::ports::bucket::Bucket;
-use crate::ports::bucket::credential_key;
-use crate::ports::compute::Compute;
-use crate::ports::compute::Launch;
+use crate::ports::bucket::{Bucket, credential_key};
+use crate::ports::compute::{Compute, Launch};
 use crate::ports::store::Put;
 use crate::records::RecordStore;
-use muster_core::model::runner::RunnerEvent;
-use std::sync::Arc;
 
 /// Milliseconds between tries of a RunTask that got no answer.
 const PAUSES_IF_UNANSWERED: [u64; 3] = [200, 700, 2000];

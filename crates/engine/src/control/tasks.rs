@@ -1,26 +1,20 @@
 //! Keeps the runners' records in step with their tasks, from events and from a sweep that makes up for lost ones.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use futures::future::try_join;
 use muster_core::config::Pool;
-use muster_core::model::records::key;
+use muster_core::model::records::{Stored, key};
 use muster_core::model::repo::Scope;
-use muster_core::model::runner::{Cause, End, Lifecycle, Purpose, Runner};
+use muster_core::model::runner::{Cause, End, Lifecycle, Purpose, Runner, RunnerEvent};
+use muster_core::planner::leftovers::is_lost;
 
 use crate::context::ForgeContext;
 use crate::error::Result;
-use crate::ports::bucket::Bucket;
-use crate::ports::bucket::credential_key;
-use crate::ports::compute::Compute;
-use crate::ports::compute::{Owner, Task};
-use crate::records::Change;
-use crate::records::RecordStore;
-use muster_core::model::records::Stored;
-use muster_core::model::runner::RunnerEvent;
-use muster_core::planner::leftovers::is_lost;
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use crate::ports::bucket::{Bucket, credential_key};
+use crate::ports::compute::{Compute, Owner, Task};
+use crate::records::{Change, RecordStore};
 
 pub(crate) struct TaskTracker {
     context: Arc<ForgeContext>,

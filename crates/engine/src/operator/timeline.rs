@@ -1,12 +1,13 @@
 //! One job's story across the three layers.
 
-use crate::Deployment;
-use crate::ports::compute::short_id;
 use muster_core::explain::verdict::Verdict;
 use muster_core::model::job::{Job, JobObservation, JobState, Source};
 use muster_core::model::runner::{Purpose, Runner};
 use muster_core::time::Time;
 use serde::{Deserialize, Serialize};
+
+use crate::Deployment;
+use crate::ports::compute::short_id;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -2,24 +2,23 @@
 
 mod cache;
 
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use muster_core::config::Pool;
 use muster_core::model::allowance::Allowance;
 use muster_core::model::job::{Job, JobObservation, JobState, Source};
 use muster_core::model::records::{Stored, key};
-use muster_core::model::repo::RepoInfo;
-use muster_core::model::runner::Runner;
+use muster_core::model::repo::{Repo, RepoInfo, Scope};
+use muster_core::model::runner::{Runner, RunnerEvent};
 use muster_core::time::Time;
+use tokio::sync::Mutex;
 
 use self::cache::RecordCache;
 use crate::context::ForgeContext;
 use crate::error::Result;
 use crate::forge::Api;
 use crate::ports::store::Table;
-use futures::{StreamExt, TryStreamExt, stream};
-use muster_core::config::Pool;
-use muster_core::model::repo::{Repo, Scope};
-use muster_core::model::runner::RunnerEvent;
-use std::sync::Arc;
-use tokio::sync::Mutex;
 
 const CONCURRENT_WRITES: usize = 10;
 

@@ -9,9 +9,8 @@ use super::findings::{Intake, RunState};
 use super::rotation::{Depth, Work};
 use super::runs::{OpenJob, Runs};
 use crate::error::{CallError, Failure};
-use crate::forge::log_listing;
 use crate::forge::wire::parse_time;
-use crate::forge::{Gap, NewestRuns, ScanBudget};
+use crate::forge::{Gap, NewestRuns, ScanBudget, log_listing};
 
 struct Visit<'a> {
     attempt: &'a Attempt<'a>,

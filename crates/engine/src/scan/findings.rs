@@ -11,8 +11,7 @@ use muster_core::time::{Time, hours};
 use super::attempt::{Attempt, CALLS_PER_STEP};
 use super::inventory::key_of;
 use crate::error::Result;
-use crate::forge::log_listing;
-use crate::forge::{Gap, Listing, ScanBudget};
+use crate::forge::{Gap, Listing, ScanBudget, log_listing};
 
 const REPOS_AT_ONCE: usize = 4;
 const WRITES_AT_ONCE: usize = 16;

@@ -6,8 +6,7 @@ use super::Scan;
 use super::attempt::Attempt;
 use super::rotation::Work;
 use crate::error::Result;
-use crate::forge::Gap;
-use crate::forge::log_listing;
+use crate::forge::{Gap, log_listing};
 
 /// One for each scope at which the pools register runners. A token for an organisation's runners may have no
 /// right to a repository's.

@@ -1,5 +1,7 @@
 //! Records what a verified delivery says, with one conditional write where it can be believed.
 
+use std::sync::Arc;
+
 use muster_core::model::job::{Job, JobObservation, JobState, NeedsRefresh, Source};
 use muster_core::model::ledger::Ledger;
 use muster_core::model::notes::Push;
@@ -13,7 +15,6 @@ use crate::context::ForgeContext;
 use crate::error::Result;
 use crate::ports::store::{Advance, Put};
 use crate::records::RecordStore;
-use std::sync::Arc;
 
 pub(crate) struct Intake {
     context: Arc<ForgeContext>,
