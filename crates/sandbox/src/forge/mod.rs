@@ -4,11 +4,13 @@
 //!
 //! What people and runners do are methods. Naming a repository, run or job that was never made is a
 //! mistake in the caller, and panics.
+//!
+//! This file has the methods for access and repositories, `runs` has those for runs and jobs, and `runners` has
+//! those for runners. The modules `github` and `gitea` answer HTTP requests with functions that take the forge.
 
 mod credential;
 mod gitea;
 mod github;
-mod holds;
 mod model;
 mod repos;
 #[cfg(feature = "servers")]
@@ -21,7 +23,6 @@ mod settings;
 mod spec;
 #[cfg(test)]
 mod tests;
-mod transitions;
 mod usage;
 mod webhooks;
 mod wire;
@@ -29,16 +30,20 @@ mod wire;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use jiff::Timestamp;
 use sha2::{Digest, Sha256};
+
+use github::GitHubState;
+use model::{Ids, OwnerId, ScopeIndex, next};
+use repos::{Owner, Owners, Repos};
 
 pub use credential::Credential;
 pub use github::App;
 pub use model::{
-    Change, Conclusion, Event, Job, JobId, JobState, Repo, RepoId, Run, RunId, RunStatus, Runner, RunnerId,
-    Scope,
+    Change, Conclusion, Event, Job, JobId, JobState, RepoId, Run, RunId, RunStatus, Runner, RunnerId, Scope,
 };
+pub use repos::Repo;
 #[cfg(feature = "servers")]
 pub use runner_client::{Ending, RunnerEvent, RunnerOptions, run_runner};
 pub use runners::Gone;
@@ -58,31 +63,27 @@ pub struct Forge {
     /// May be changed at any time.
     pub settings: Settings,
     kind: Kind,
-    ids: model::Ids,
+    ids: Ids,
 
-    owners: BTreeMap<model::OwnerId, model::Owner>,
-    owner_names: BTreeMap<String, model::OwnerId>,
-    repos: BTreeMap<RepoId, Repo>,
-    /// Lower-case full names, former ones included.
-    repo_names: BTreeMap<String, RepoId>,
+    owners: Owners,
+    repos: Repos,
     runs: BTreeMap<RunId, Run>,
     finished_runs: BTreeSet<(Timestamp, RunId)>,
     jobs: BTreeMap<JobId, Job>,
     runners: BTreeMap<RunnerId, Runner>,
-    scopes: BTreeMap<Scope, model::ScopeIndex>,
+    scopes: BTreeMap<Scope, ScopeIndex>,
     /// Running jobs whose runner will never report, by the time at which the forge gives up on them.
     orphaned_jobs: BTreeSet<(Timestamp, JobId, RunnerId)>,
 
     /// Personal tokens and their scopes.
     tokens: BTreeMap<String, Vec<String>>,
-    github: github::State,
+    github: GitHubState,
     /// Gitea's registration tokens that have been handed out.
     registration_tokens: BTreeMap<String, Scope>,
 
-    usage: BTreeMap<i64, Usage>,
+    usage: Usage,
     outbox: Vec<Delivery>,
     events: Vec<Event>,
-    changed_repos: BTreeSet<RepoId>,
 }
 
 impl Forge {
@@ -90,24 +91,21 @@ impl Forge {
         Self {
             settings: Settings::new(kind),
             kind,
-            ids: model::Ids::default(),
-            owners: BTreeMap::new(),
-            owner_names: BTreeMap::new(),
-            repos: BTreeMap::new(),
-            repo_names: BTreeMap::new(),
+            ids: Ids::default(),
+            owners: Owners::default(),
+            repos: Repos::default(),
             runs: BTreeMap::new(),
             finished_runs: BTreeSet::new(),
             jobs: BTreeMap::new(),
             runners: BTreeMap::new(),
-            scopes: BTreeMap::from([(Scope::Instance, model::ScopeIndex::default())]),
+            scopes: BTreeMap::from([(Scope::Instance, ScopeIndex::default())]),
             orphaned_jobs: BTreeSet::new(),
             tokens: BTreeMap::from([(TOKEN.to_owned(), vec!["all".to_owned()])]),
-            github: github::State::default(),
+            github: GitHubState::default(),
             registration_tokens: BTreeMap::new(),
-            usage: BTreeMap::new(),
+            usage: Usage::default(),
             outbox: Vec::new(),
             events: Vec::new(),
-            changed_repos: BTreeSet::new(),
         }
     }
 
@@ -123,22 +121,13 @@ impl Forge {
         self.kind
     }
 
-    /// Accept another personal token. Gitea checks its scopes (`all`, `read:organization`, ...).
-    pub fn add_token(&mut self, token: &str, scopes: &[&str]) {
-        self.tokens.insert(token.to_owned(), scopes.iter().map(|&scope| scope.to_owned()).collect());
-    }
-
-    pub fn revoke_token(&mut self, token: &str) {
-        self.tokens.remove(token);
-    }
-
     /// Answer one HTTP request. Only the path and query of its URI are read.
     pub fn handle(&mut self, request: &Request<Bytes>, now: Timestamp) -> Response<Bytes> {
         self.advance(now);
         let request = wire::Incoming::new(request, self.settings.base_path(), now);
         match self.kind {
-            Kind::GitHub => self.answer_as_github(&request),
-            Kind::Gitea => self.answer_as_gitea(&request),
+            Kind::GitHub => github::answer(self, &request),
+            Kind::Gitea => gitea::answer(self, &request),
         }
     }
 
@@ -146,8 +135,8 @@ impl Forge {
     pub fn classify(&self, request: &Request<Bytes>) -> (Call, Option<Scope>) {
         let request = wire::Incoming::new(request, self.settings.base_path(), Timestamp::UNIX_EPOCH);
         match self.kind {
-            Kind::GitHub => self.classify_as_github(&request),
-            Kind::Gitea => self.classify_as_gitea(&request),
+            Kind::GitHub => github::classify(self, &request),
+            Kind::Gitea => gitea::classify(self, &request),
         }
     }
 
@@ -161,24 +150,209 @@ impl Forge {
         std::mem::take(&mut self.events)
     }
 
-    pub fn job(&self, id: JobId) -> Option<&Job> {
-        self.jobs.get(&id)
-    }
-
-    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.jobs.values()
-    }
-
-    pub fn run(&self, id: RunId) -> Option<&Run> {
-        self.runs.get(&id)
+    /// Return the count of every API call so far. A runner's own polling and reports are not API calls.
+    pub fn usage(&self) -> Usage {
+        self.usage.clone()
     }
 
     fn unless_lean(&self, bulk: impl FnOnce() -> serde_json::Value) -> Option<serde_json::Value> {
         (!self.settings.lean).then(bulk)
     }
 
-    fn index(&mut self, scope: Scope) -> &mut model::ScopeIndex {
+    fn index(&mut self, scope: Scope) -> &mut ScopeIndex {
         self.scopes.entry(scope).or_default()
+    }
+}
+
+/// These methods decide who may call the API, and how often.
+impl Forge {
+    /// Accept another personal token. Gitea checks its scopes (`all`, `read:organization`, ...).
+    pub fn add_token(&mut self, token: &str, scopes: &[&str]) {
+        self.tokens.insert(token.to_owned(), scopes.iter().map(|&scope| scope.to_owned()).collect());
+    }
+
+    pub fn revoke_token(&mut self, token: &str) {
+        self.tokens.remove(token);
+    }
+
+    /// Install the App on all of an owner's repositories, and return the installation's id. An owner that
+    /// is new becomes an organisation.
+    pub fn install_app(&mut self, owner: &str) -> u64 {
+        let owner = self.ensure_owner(owner, false);
+        self.github.installations.add(&mut self.owners[&owner])
+    }
+
+    /// Remove the App from an owner. The installation's tokens stop working at once.
+    pub fn uninstall_app(&mut self, owner: &str) {
+        let owner = self.owner_of(self.scope(owner));
+        self.github.installations.remove(&mut self.owners[&owner]);
+    }
+
+    /// Take the permissions for runners from the App's installation on `owner`, or give them back. Tokens that
+    /// exist keep what they have.
+    pub fn set_app_manages_runners(&mut self, owner: &str, granted: bool) {
+        let owner = self.owner_of(self.scope(owner));
+        self.owners[&owner].app_manages_runners = granted;
+    }
+
+    /// Whether a new token of the App could manage the repository's runners.
+    pub fn app_manages_runners(&self, repo: RepoId) -> bool {
+        let owner = &self.owners[&self.repos[&repo].owner];
+        owner.installation.is_some() && owner.app_manages_runners
+    }
+
+    /// Leave the personal tokens and every installation this many calls for the rest of their hour, as if
+    /// another client had used the others. Limits must be switched on.
+    pub fn set_remaining(&mut self, remaining: u32, now: Timestamp) {
+        let limits = self.settings.limits.expect("set settings.limits before the remaining calls");
+        self.github.set_used(limits.calls_per_hour.saturating_sub(remaining), now);
+    }
+}
+
+/// These methods do what people do to repositories.
+impl Forge {
+    /// Create a repository, and its owner if that is new. It takes over a name that used to redirect.
+    pub fn add_repo(&mut self, spec: impl Into<RepoSpec>) -> RepoId {
+        let spec = spec.into();
+        let (login, _) = spec.full_name.split_once('/').expect("a repository is named OWNER/NAME");
+        let owner = self.ensure_owner(login, spec.personal);
+        let id = next(&mut self.ids.repo);
+        self.repos.add(id, owner, spec);
+        for scope in self.repos[&id].scopes() {
+            self.index(scope).repos.insert(id);
+        }
+        id
+    }
+
+    /// Give a repository a new name under the same owner. The old name redirects.
+    pub fn rename_repo(&mut self, repo: &str, name: &str) {
+        let id = self.repo_id(repo);
+        let full_name = format!("{}/{name}", self.owners[&self.repos[&id].owner].login);
+        self.repos.rename(id, full_name);
+    }
+
+    /// Move a repository to another owner, which becomes an organisation if it is new. The repository keeps
+    /// its id, its own runners and its jobs, and the old name redirects.
+    pub fn transfer_repo(&mut self, repo: &str, owner: &str) {
+        let id = self.repo_id(repo);
+        let new_owner = self.ensure_owner(owner, false);
+        let runs = self.repos[&id].runs.iter().map(|(_, run)| &self.runs[run]);
+        let jobs: Vec<JobId> = runs.flat_map(|run| &run.jobs).copied().collect();
+        for &job in &jobs {
+            self.unindex_job(job);
+        }
+        let old_owner = std::mem::replace(&mut self.repos[&id].owner, new_owner);
+        self.index(Scope::Owner(old_owner)).repos.remove(&id);
+        self.index(Scope::Owner(new_owner)).repos.insert(id);
+        for &job in &jobs {
+            self.index_job(job);
+        }
+        let name = self.repos[&id].name().to_owned();
+        self.rename_repo(repo, &name);
+        self.offer_again(id);
+    }
+
+    pub fn set_private(&mut self, repo: &str, private: bool) {
+        let id = self.repo_id(repo);
+        self.repos[&id].private = private;
+        self.repos.changed.insert(id);
+        self.offer_again(id);
+    }
+
+    pub fn archive_repo(&mut self, repo: &str) {
+        self.repo_named(repo).archived = true;
+    }
+
+    /// Delete a repository with its runners. Its live jobs end as cancelled, and no delivery says so.
+    pub fn remove_repo(&mut self, repo: &str, now: Timestamp) {
+        let id = self.repo_id(repo);
+        self.repos.remove(id);
+        for (_, run) in self.repos[&id].runs.clone() {
+            self.cancel(run, now);
+            for job in self.runs[&run].jobs.clone() {
+                self.unindex_job(job);
+            }
+        }
+        for runner in self.index(Scope::Repo(id)).runners.clone() {
+            self.delete_runner(runner, now);
+        }
+        for scope in self.repos[&id].scopes() {
+            self.index(scope).repos.remove(&id);
+        }
+    }
+
+    /// Answer every call about a repository with `status`, or with `None` behave again. It stays in lists.
+    pub fn break_repo(&mut self, repo: &str, status: Option<StatusCode>) {
+        self.repo_named(repo).broken = status;
+    }
+
+    /// Refuse, or allow again, new runners at the repository's own scope, as an organisation's policy can.
+    pub fn refuse_runners(&mut self, repo: &str, refuse: bool) {
+        self.repo_named(repo).refuses_runners = refuse;
+    }
+
+    /// The repositories that were added, renamed, moved, removed or changed in visibility since the last call.
+    pub fn take_changed_repos(&mut self) -> BTreeSet<RepoId> {
+        std::mem::take(&mut self.repos.changed)
+    }
+
+    pub fn repos(&self) -> impl Iterator<Item = &Repo> {
+        self.repos_in(Scope::Instance)
+    }
+
+    pub fn repo(&self, id: RepoId) -> &Repo {
+        &self.repos[&id]
+    }
+
+    /// The scope named `OWNER/NAME` or `OWNER`, or the whole instance for an empty name.
+    pub fn scope(&self, name: &str) -> Scope {
+        match name {
+            "" => Scope::Instance,
+            _ if name.contains('/') => Scope::Repo(self.repo_id(name)),
+            _ => {
+                Scope::Owner(self.owners.find(name).unwrap_or_else(|| panic!("no owner is named {name}")).id)
+            }
+        }
+    }
+
+    /// The id of the repository that has or had this name.
+    pub fn repo_id(&self, full_name: &str) -> RepoId {
+        let id = self.repos.id_of(full_name);
+        id.unwrap_or_else(|| panic!("no repository is named {full_name}; call add_repo first"))
+    }
+
+    fn repo_named(&mut self, full_name: &str) -> &mut Repo {
+        let id = self.repo_id(full_name);
+        &mut self.repos[&id]
+    }
+
+    fn repos_in(&self, scope: Scope) -> impl Iterator<Item = &Repo> {
+        self.scopes[&scope].repos.iter().map(|id| &self.repos[id])
+    }
+
+    fn owner_of(&self, scope: Scope) -> OwnerId {
+        match scope {
+            Scope::Repo(repo) => self.repos[&repo].owner,
+            Scope::Owner(owner) => owner,
+            Scope::Instance => unreachable!("the instance has no owner"),
+        }
+    }
+
+    fn ensure_owner(&mut self, login: &str, personal: bool) -> OwnerId {
+        if let Some(owner) = self.owners.find(login) {
+            return owner.id;
+        }
+        let id = next(&mut self.ids.owner);
+        self.owners.add(Owner::new(id, login, personal));
+        self.index(Scope::Owner(id));
+        id
+    }
+
+    /// Other runners than before may now take the repository's jobs.
+    fn offer_again(&mut self, repo: RepoId) {
+        for (queued_at, job) in self.scopes[&Scope::Repo(repo)].queue.clone() {
+            self.note_offer(job, queued_at);
+        }
     }
 }
 

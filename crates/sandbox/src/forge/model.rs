@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use http::StatusCode;
 use jiff::Timestamp;
 
 use super::JobSpec;
@@ -68,49 +67,6 @@ pub(super) struct ScopeIndex {
     pub runner_names: BTreeMap<String, RunnerId>,
 }
 
-pub(super) struct Owner {
-    pub id: OwnerId,
-    pub login: String,
-    pub personal: bool,
-    pub installation: Option<u64>,
-    /// Whether the App's installation here has the permissions for runners.
-    pub app_manages_runners: bool,
-}
-
-#[derive(Debug)]
-pub struct Repo {
-    pub id: RepoId,
-    pub full_name: String,
-    pub private: bool,
-    pub archived: bool,
-    pub removed: bool,
-    /// A policy forbids new runners at this repository's own scope.
-    pub refuses_runners: bool,
-    pub(super) owner: OwnerId,
-    pub(super) broken: Option<StatusCode>,
-    pub(super) last_run_number: u64,
-    pub(super) runs: BTreeSet<(Timestamp, RunId)>,
-    pub(super) runs_by_status: BTreeMap<RunStatus, BTreeSet<(Timestamp, RunId)>>,
-    /// The live runs of each `concurrency` group. The first holds the group.
-    pub(super) concurrency_groups: BTreeMap<String, Vec<RunId>>,
-}
-
-impl Repo {
-    /// Whether every call about it fails.
-    pub fn is_broken(&self) -> bool {
-        self.broken.is_some()
-    }
-
-    pub(super) fn name(&self) -> &str {
-        self.full_name.split_once('/').map_or("", |(_, name)| name)
-    }
-
-    /// The scopes whose runners may take this repository's jobs.
-    pub fn scopes(&self) -> [Scope; 3] {
-        [Scope::Repo(self.id), Scope::Owner(self.owner), Scope::Instance]
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum RunStatus {
     Requested,
@@ -161,6 +117,39 @@ pub struct Run {
 impl Run {
     pub(super) fn may_hold_jobs(&self) -> bool {
         self.max_parallel.is_some() || self.concurrency.is_some() || self.failed_at_startup
+    }
+
+    /// Record in the tally that one job has changed state.
+    pub(super) fn recount(&mut self, from: JobState, to: JobState) {
+        *self.tally.entry(to).or_default() += 1;
+        self.tally.entry(from).and_modify(|count| *count -= 1);
+        self.tally.retain(|_, count| *count > 0);
+    }
+
+    /// GitHub documents no rule for a run's status. This one can hide queued jobs in runs that are waiting or
+    /// in progress, as GitHub does.
+    pub(super) fn derive_status(&self) -> RunStatus {
+        let states = || self.tally.keys();
+        let all_ended = !self.jobs.is_empty() && states().all(|state| state.conclusion().is_some());
+        if all_ended || self.failed_at_startup {
+            RunStatus::Completed
+        } else if let Some(status) = self.listed_as {
+            status
+        } else if self.tally.contains_key(&JobState::Waiting) {
+            RunStatus::Waiting
+        } else if states().any(|&state| state >= JobState::Running) {
+            RunStatus::InProgress
+        } else {
+            RunStatus::Queued
+        }
+    }
+
+    /// A run ends with the worst conclusion of its jobs, which is the greatest.
+    pub(super) fn derive_conclusion(&self) -> Option<Conclusion> {
+        if self.failed_at_startup {
+            return Some(Conclusion::Failure);
+        }
+        self.tally.keys().filter_map(|state| state.conclusion()).max()
     }
 }
 
@@ -240,6 +229,42 @@ impl Job {
     /// Whether a matching runner would be given it now. The API shows a job as queued either way.
     pub fn is_on_offer(&self) -> bool {
         self.state == JobState::Queued && !self.held && !self.spec.withheld
+    }
+
+    /// Return the job's key in a [`ScopeIndex::queue`], if it belongs there.
+    pub(super) fn queue_key(&self) -> Option<(Timestamp, JobId)> {
+        self.queued_at.filter(|_| self.is_on_offer()).map(|queued_at| (queued_at, self.id))
+    }
+
+    pub(super) fn runner_id(&self) -> Option<RunnerId> {
+        self.runner.as_ref().map(|&(id, _)| id)
+    }
+
+    /// Set the state and its timestamps, and return the change that the forge reports as an [`Event`].
+    pub(super) fn enter(&mut self, state: JobState, now: Timestamp) -> Option<Change> {
+        self.state = state;
+        match state {
+            JobState::Blocked => {
+                self.queued_at = None;
+                self.started_at = None;
+                self.completed_at = None;
+                self.runner = None;
+                None
+            }
+            JobState::Waiting => Some(Change::Waiting),
+            JobState::Queued => {
+                self.queued_at = Some(now);
+                Some(Change::Queued)
+            }
+            JobState::Running => {
+                self.started_at = Some(now);
+                self.runner_id().map(|runner| Change::Started { runner })
+            }
+            JobState::Done(conclusion) => {
+                self.completed_at = Some(now);
+                Some(Change::Finished(conclusion))
+            }
+        }
     }
 }
 

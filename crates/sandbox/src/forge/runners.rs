@@ -6,7 +6,7 @@ use super::model::{Presence, next};
 use super::{Conclusion, Credential, Forge, Job, JobId, Kind, Runner, RunnerId, Scope, digest, uuid};
 
 /// How long a forge waits for a silent runner before it fails the job.
-const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
+const RUNNER_TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
 
 /// The registration was deleted, or never existed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +43,8 @@ impl Forge {
 
     pub fn bring_online(&mut self, id: RunnerId) -> Result<(), Gone> {
         let runner = self.runner_mut(id)?;
-        (runner.presence, runner.stalled_at) = (Presence::Connected, None);
+        runner.presence = Presence::Connected;
+        runner.stalled_at = None;
         Ok(())
     }
 
@@ -57,7 +58,9 @@ impl Forge {
         let mut on_offer = index.queue.iter().map(|&(_, job)| job);
         let Some(job) = on_offer.find(|job| self.covers(runner, &self.jobs[job])) else { return Ok(None) };
 
-        let (scope, name, version) = (runner.scope, runner.name.clone(), index.queue_version);
+        let scope = runner.scope;
+        let name = runner.name.clone();
+        let version = index.queue_version;
         let raced = index.last_claim.is_some_and(|claim| now.duration_since(claim).as_secs() < 1);
         if raced && self.settings.lost_wake_up {
             self.runner_mut(id)?.stalled_at = Some(version);
@@ -86,7 +89,7 @@ impl Forge {
             runner.presence = Presence::LastSeen(now);
         }
         if let Some(job) = runner.job {
-            self.orphaned_jobs.insert((now + PATIENCE, job, id));
+            self.orphaned_jobs.insert((now + RUNNER_TIMEOUT, job, id));
         }
     }
 
@@ -100,7 +103,7 @@ impl Forge {
         }
         match (runner.job, self.kind) {
             (None, _) => {}
-            (Some(job), Kind::Gitea) => _ = self.orphaned_jobs.insert((now + PATIENCE, job, id)),
+            (Some(job), Kind::Gitea) => _ = self.orphaned_jobs.insert((now + RUNNER_TIMEOUT, job, id)),
             (Some(_), Kind::GitHub) => {
                 runner.deleted = true;
                 self.runners.insert(id, runner);
@@ -113,7 +116,7 @@ impl Forge {
         while let Some(&(due, job, runner)) = self.orphaned_jobs.first().filter(|&&(due, ..)| due <= now) {
             self.orphaned_jobs.pop_first();
             // A Gitea rerun may have given the same job id to another runner since.
-            if self.job(job).and_then(|job| job.runner.as_ref()).is_some_and(|&(id, _)| id == runner) {
+            if self.job(job).and_then(Job::runner_id) == Some(runner) {
                 self.finish_job(job, Conclusion::Failure, due);
             }
         }
@@ -140,7 +143,6 @@ impl Forge {
         if self.kind == Kind::GitHub {
             self.index(scope).runner_names.insert(name.clone(), id);
         }
-        let presence = Presence::NeverSeen;
         let runner = Runner {
             id,
             name,
@@ -148,7 +150,7 @@ impl Forge {
             labels,
             ephemeral,
             job: None,
-            presence,
+            presence: Presence::NeverSeen,
             deleted: false,
             stalled_at: None,
         };

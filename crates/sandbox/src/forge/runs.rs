@@ -1,21 +1,38 @@
-//! What people do to runs.
+//! The forge's runs and jobs: what people do to them, and how their states follow.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
 use super::model::next;
+use super::webhooks::{announce, announce_as};
 use super::wire::whole_seconds;
-use super::{Conclusion, Forge, Job, JobId, JobSpec, JobState, Kind, Run, RunId, RunSpec, RunStatus};
+use super::{
+    Change, Conclusion, Event, Forge, Job, JobId, JobSpec, JobState, Kind, Run, RunId, RunSpec, RunStatus,
+    RunnerId,
+};
 
 impl Forge {
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id)
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values()
+    }
+
+    pub fn run(&self, id: RunId) -> Option<&Run> {
+        self.runs.get(&id)
+    }
+
     /// Start a run. Its jobs' ids are in [`Run::jobs`].
     pub fn push(&mut self, repo: &str, spec: RunSpec, now: Timestamp) -> RunId {
         let at = now - spec.age;
-        let (id, created_at) = (next(&mut self.ids.run), whole_seconds(at));
+        let id = next(&mut self.ids.run);
+        let created_at = whole_seconds(at);
         let status = spec.listed_as.unwrap_or(RunStatus::Queued);
         let obeys_limits = self.kind == Kind::GitHub;
-        let repo = self.repo_mut(self.repo_id(repo));
+        let repo = self.repo_named(repo);
         repo.runs.insert((created_at, id));
         repo.runs_by_status.entry(status).or_default().insert((created_at, id));
         let run = Run {
@@ -48,7 +65,7 @@ impl Forge {
         for job in self.jobs_in_state(run, |state| state == JobState::Waiting) {
             self.job_mut(job).shown_waiting_until = Some(now + self.settings.approval_lag);
             self.move_job(job, JobState::Queued, now);
-            self.announce(job);
+            announce(self, job);
         }
     }
 
@@ -61,7 +78,7 @@ impl Forge {
             let silent = self.kind == Kind::Gitea && self.jobs[&job].state == JobState::Running;
             self.move_job(job, JobState::Done(Conclusion::Cancelled), now);
             if !silent {
-                self.announce(job);
+                announce(self, job);
             }
         }
     }
@@ -90,6 +107,18 @@ impl Forge {
         true
     }
 
+    /// The run fails before it starts. It shows as completed, while its queued jobs stay queued for good and
+    /// are given to nobody.
+    pub fn fail_run_at_startup(&mut self, run: RunId, now: Timestamp) {
+        self.run_mut(run).failed_at_startup = true;
+        for job in self.jobs_in_state(run, |state| state == JobState::Queued) {
+            self.unindex_job(job);
+            self.job_mut(job).held = true;
+            self.index_job(job);
+        }
+        self.refresh_run(run, now);
+    }
+
     /// Start a queued job on one of the forge's own runners. Returns false if it is not queued.
     pub fn start_hosted(&mut self, job: JobId, now: Timestamp) -> bool {
         let queued = self.job(job).is_some_and(|job| job.state == JobState::Queued);
@@ -105,7 +134,7 @@ impl Forge {
         let Some(job) = self.job(id).filter(|job| job.state == JobState::Running) else { return false };
         let run = job.run;
         self.move_job(id, JobState::Done(conclusion), now);
-        self.announce(id);
+        announce(self, id);
         self.release_ready_jobs(run, now);
         true
     }
@@ -119,7 +148,7 @@ impl Forge {
                 self.unindex_job(job);
                 self.jobs.remove(&job);
             }
-            let repo = self.repo_mut(run.repo);
+            let repo = &mut self.repos[&run.repo];
             repo.runs.remove(&(run.created_at, id));
             repo.runs_by_status.entry(run.status).or_default().remove(&(run.created_at, id));
         }
@@ -158,7 +187,7 @@ impl Forge {
         self.release_ready_jobs(run, now);
         if self.kind == Kind::Gitea {
             for job in self.jobs_in_state(run, |state| state == JobState::Blocked) {
-                self.announce(job);
+                announce(self, job);
             }
         }
     }
@@ -172,7 +201,7 @@ impl Forge {
                     Some(true) => self.release(job, now),
                     Some(false) => {
                         self.move_job(job, JobState::Done(Conclusion::Skipped), now);
-                        self.announce(job);
+                        announce(self, job);
                         look_again = true;
                     }
                     None => {}
@@ -195,13 +224,159 @@ impl Forge {
         self.move_job(job, if gated { JobState::Waiting } else { JobState::Queued }, now);
         if gated && self.kind == Kind::GitHub {
             // GitHub announces a gated job as queued before it notices the gate.
-            self.announce_as(job, JobState::Queued);
+            announce_as(self, job, JobState::Queued);
         }
-        self.announce(job);
+        announce(self, job);
+    }
+}
+
+/// These methods change a job's state, and keep everything that depends on it in step.
+impl Forge {
+    /// This is the one place where a job changes state. The indexes, the runner and the run follow from here.
+    fn move_job(&mut self, id: JobId, state: JobState, now: Timestamp) {
+        self.unindex_job(id);
+        let kind = self.kind;
+        let run = self.jobs[&id].run;
+        let may_be_held = self.runs[&run].may_hold_jobs();
+        let job = self.job_mut(id);
+        let previous = job.state;
+        let runner = job.runner_id();
+        job.held = may_be_held && state == JobState::Queued;
+        if previous == JobState::Blocked && kind == Kind::GitHub {
+            job.created_at = now;
+        }
+        if let Some(change) = job.enter(state, now) {
+            self.events.push(Event { at: now, job: id, change });
+        }
+        self.index_job(id);
+        if let (JobState::Running, Some(runner)) = (previous, runner) {
+            self.free_runner(runner, now);
+        }
+        self.run_mut(run).recount(previous, state);
+        self.refresh_run(run, now);
+        if may_be_held {
+            self.offer_held_jobs(run, now);
+        }
     }
 
-    pub(super) fn jobs_in_state(&self, run: RunId, wanted: impl Fn(JobState) -> bool) -> Vec<JobId> {
+    pub(super) fn start_job(&mut self, id: JobId, runner: RunnerId, runner_name: String, now: Timestamp) {
+        let counts_pick_ups = self.kind == Kind::Gitea;
+        let job = self.job_mut(id);
+        job.runner = Some((runner, runner_name));
+        job.attempt += u32::from(counts_pick_ups);
+        self.move_job(id, JobState::Running, now);
+        announce(self, id);
+    }
+
+    fn refresh_run(&mut self, id: RunId, now: Timestamp) {
+        let jobs_touch_run = self.settings.jobs_touch_run;
+        let run = self.run_mut(id);
+        let previous = run.status;
+        let status = run.derive_status();
+        if status == previous {
+            if jobs_touch_run && status != RunStatus::Completed {
+                run.updated_at = now;
+            }
+            return;
+        }
+        let previous_update = std::mem::replace(&mut run.updated_at, now);
+        run.status = status;
+        run.conclusion = run.derive_conclusion().filter(|_| status == RunStatus::Completed);
+
+        let repo = run.repo;
+        let key = (run.created_at, id);
+        let by_status = &mut self.repos[&repo].runs_by_status;
+        by_status.entry(previous).or_default().remove(&key);
+        by_status.entry(status).or_default().insert(key);
+        self.finished_runs.remove(&(previous_update, id));
+        if status == RunStatus::Completed {
+            self.finished_runs.insert((now, id));
+            self.leave_concurrency_group(id, now);
+        }
+    }
+
+    pub(super) fn index_job(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        for scope in self.repos[&job.repo].scopes() {
+            let index = self.scopes.entry(scope).or_default();
+            if let Some(key) = job.queue_key() {
+                index.queue.insert(key);
+                index.queue_version += 1;
+            }
+            if self.kind == Kind::Gitea {
+                index.jobs.entry(job.state).or_default().insert(id);
+            }
+        }
+    }
+
+    pub(super) fn unindex_job(&mut self, id: JobId) {
+        let job = &self.jobs[&id];
+        for scope in self.repos[&job.repo].scopes() {
+            let index = self.scopes.entry(scope).or_default();
+            if let Some(key) = job.queue_key() {
+                index.queue.remove(&key);
+            }
+            if let Some(jobs) = index.jobs.get_mut(&job.state) {
+                jobs.remove(&id);
+            }
+        }
+    }
+
+    fn jobs_in_state(&self, run: RunId, wanted: impl Fn(JobState) -> bool) -> Vec<JobId> {
         let jobs = self.runs.get(&run).map_or(&[][..], |run| &run.jobs);
         jobs.iter().copied().filter(|job| wanted(self.jobs[job].state)).collect()
+    }
+
+    fn job_mut(&mut self, id: JobId) -> &mut Job {
+        self.jobs.get_mut(&id).expect("a live job is never forgotten")
+    }
+
+    fn run_mut(&mut self, id: RunId) -> &mut Run {
+        self.runs.get_mut(&id).expect("a live run is never forgotten")
+    }
+}
+
+/// GitHub announces and lists some jobs as queued, but holds them back: those beyond a matrix's
+/// `max-parallel`, and those of a run that waits for its `concurrency` group. No webhook tells of their release.
+impl Forge {
+    /// Offer as many of the run's held jobs as its limits allow.
+    fn offer_held_jobs(&mut self, id: RunId, now: Timestamp) {
+        let run = &self.runs[&id];
+        let members =
+            run.concurrency.as_ref().and_then(|group| self.repos[&run.repo].concurrency_groups.get(group));
+        if run.failed_at_startup || members.is_some_and(|members| members.first() != Some(&id)) {
+            return;
+        }
+        let jobs = || run.jobs.iter().map(|job| &self.jobs[job]);
+        let active = jobs().filter(|job| job.is_on_offer() || job.state == JobState::Running).count();
+        let room = run.max_parallel.map_or(usize::MAX, |limit| limit.saturating_sub(active));
+        let released: Vec<JobId> = jobs().filter(|job| job.held).take(room).map(|job| job.id).collect();
+        for job in released {
+            self.job_mut(job).held = false;
+            self.index_job(job);
+            self.note_offer(job, now);
+        }
+    }
+
+    pub(super) fn note_offer(&mut self, job: JobId, now: Timestamp) {
+        if self.jobs[&job].is_on_offer() {
+            self.events.push(Event { at: now, job, change: Change::Offered });
+        }
+    }
+
+    fn join_concurrency_group(&mut self, id: RunId) {
+        let run = &self.runs[&id];
+        let Some(group) = run.concurrency.clone() else { return };
+        self.repos[&run.repo].concurrency_groups.entry(group).or_default().push(id);
+    }
+
+    fn leave_concurrency_group(&mut self, id: RunId, now: Timestamp) {
+        let run = &self.runs[&id];
+        let Some(group) = run.concurrency.clone() else { return };
+        let members = self.repos[&run.repo].concurrency_groups.entry(group).or_default();
+        members.retain(|waiting| *waiting != id);
+        if let Some(&holder) = members.first() {
+            self.offer_held_jobs(holder, now);
+        }
     }
 }

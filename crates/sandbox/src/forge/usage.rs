@@ -2,10 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
-
-use super::Forge;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Call {
     /// The App and its installations.
@@ -67,24 +63,8 @@ impl Usage {
     pub fn total(&self) -> Count {
         self.0.values().copied().fold(Count::default(), Count::plus)
     }
-}
 
-impl Forge {
-    /// Every call so far. A runner's own polling and reports are not API calls.
-    pub fn usage(&self) -> Usage {
-        let mut all = Usage::default();
-        for (&call, &count) in self.usage.values().flat_map(|hour| &hour.0) {
-            all.0.insert(call, all.of(call).plus(count));
-        }
-        all
-    }
-
-    /// The calls of each clock hour that had any, keyed by hours since the Unix epoch.
-    pub fn usage_by_hour(&self) -> &BTreeMap<i64, Usage> {
-        &self.usage
-    }
-
-    pub(super) fn count(&mut self, call: Call, now: Timestamp) -> &mut Count {
-        self.usage.entry(now.as_second().div_euclid(3600)).or_default().0.entry(call).or_default()
+    pub(super) fn count(&mut self, call: Call) -> &mut Count {
+        self.0.entry(call).or_default()
     }
 }

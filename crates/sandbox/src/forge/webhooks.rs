@@ -7,7 +7,7 @@ use sha2::Sha256;
 
 use super::model::next;
 use super::wire::set_header;
-use super::{Forge, JobId, JobState, Kind, uuid};
+use super::{Forge, JobId, JobState, Kind, gitea, github, uuid};
 
 #[derive(Clone, Debug)]
 pub struct Delivery {
@@ -31,68 +31,68 @@ impl Delivery {
     }
 }
 
-impl Forge {
-    pub(super) fn announce(&mut self, job: JobId) {
-        self.announce_as(job, self.jobs[&job].state);
-    }
+/// Put a delivery in the outbox that shows the job's present state.
+pub(super) fn announce(forge: &mut Forge, job: JobId) {
+    announce_as(forge, job, forge.jobs[&job].state);
+}
 
-    pub(super) fn announce_as(&mut self, id: JobId, state: JobState) {
-        let job = &self.jobs[&id];
-        let Some(webhook) = self.settings.webhook.as_ref().filter(|_| !self.repos[&job.repo].removed) else {
-            return;
-        };
-        let json = Bytes::from(match self.kind {
-            Kind::GitHub => self.github_payload(job, state, webhook.names_installation),
-            Kind::Gitea => self.gitea_payload(job),
-        });
-        let (content_type, body) = if webhook.form {
-            let form: String =
-                std::iter::once("payload=").chain(form_urlencoded::byte_serialize(&json)).collect();
-            ("application/x-www-form-urlencoded", form.into())
-        } else {
-            ("application/json", json.clone())
-        };
-        let sign = |bytes: &[u8]| webhook.secret.as_deref().map(|secret| signature(secret, bytes));
+/// Put a delivery in the outbox that shows the job in `state`, if the forge has a webhook.
+pub(super) fn announce_as(forge: &mut Forge, id: JobId, state: JobState) {
+    let job = &forge.jobs[&id];
+    let Some(webhook) = forge.settings.webhook.as_ref().filter(|_| !forge.repos[&job.repo].removed) else {
+        return;
+    };
+    let json = Bytes::from(match forge.kind {
+        Kind::GitHub => github::webhook_payload(forge, job, state, webhook.names_installation),
+        Kind::Gitea => gitea::webhook_payload(forge, job),
+    });
+    let (content_type, body) = if webhook.form {
+        let form: String =
+            std::iter::once("payload=").chain(form_urlencoded::byte_serialize(&json)).collect();
+        ("application/x-www-form-urlencoded", form.into())
+    } else {
+        ("application/json", json.clone())
+    };
+    let sign = |bytes: &[u8]| webhook.secret.as_deref().map(|secret| signature(secret, bytes));
 
-        let guid = uuid(next(&mut self.ids.delivery));
-        let mut headers = HeaderMap::new();
-        let mut set = |name, value: &str| set_header(&mut headers, name, value);
-        set("content-type", content_type);
-        set("x-github-event", "workflow_job");
-        set("x-github-delivery", &guid);
-        set("x-github-hook-installation-target-type", "repository");
-        match self.kind {
-            Kind::GitHub => {
-                set("user-agent", "GitHub-Hookshot/sandbox");
-                set("x-github-hook-id", "1");
-                set("x-github-hook-installation-target-id", &job.repo.to_string());
-                if let Some(signature) = sign(&body) {
-                    set("x-hub-signature-256", &format!("sha256={signature}"));
-                }
-            }
-            Kind::Gitea => {
-                // Gitea signs the JSON even inside a form, and sends empty signatures without a secret.
-                let signature = sign(&json).unwrap_or_default();
-                set("user-agent", "Go-http-client/1.1");
+    let guid = uuid(next(&mut forge.ids.delivery));
+    let mut headers = HeaderMap::new();
+    let mut set = |name, value: &str| set_header(&mut headers, name, value);
+    set("content-type", content_type);
+    set("x-github-event", "workflow_job");
+    set("x-github-delivery", &guid);
+    set("x-github-hook-installation-target-type", "repository");
+    match forge.kind {
+        Kind::GitHub => {
+            set("user-agent", "GitHub-Hookshot/sandbox");
+            set("x-github-hook-id", "1");
+            set("x-github-hook-installation-target-id", &job.repo.to_string());
+            if let Some(signature) = sign(&body) {
                 set("x-hub-signature-256", &format!("sha256={signature}"));
-                set("x-gitea-signature", &signature);
-                set("x-gogs-signature", &signature);
-                set("x-gitea-delivery", &guid);
-                set("x-gogs-delivery", &guid);
-                set("x-gitea-hook-installation-target-type", "repository");
-                for name in [
-                    "x-gitea-event",
-                    "x-gitea-event-type",
-                    "x-gogs-event",
-                    "x-gogs-event-type",
-                    "x-github-event-type",
-                ] {
-                    set(name, "workflow_job");
-                }
             }
         }
-        self.outbox.push(Delivery { job: id, action: state.status(), headers, body });
+        Kind::Gitea => {
+            // Gitea signs the JSON even inside a form, and sends empty signatures without a secret.
+            let signature = sign(&json).unwrap_or_default();
+            set("user-agent", "Go-http-client/1.1");
+            set("x-hub-signature-256", &format!("sha256={signature}"));
+            set("x-gitea-signature", &signature);
+            set("x-gogs-signature", &signature);
+            set("x-gitea-delivery", &guid);
+            set("x-gogs-delivery", &guid);
+            set("x-gitea-hook-installation-target-type", "repository");
+            for name in [
+                "x-gitea-event",
+                "x-gitea-event-type",
+                "x-gogs-event",
+                "x-gogs-event-type",
+                "x-github-event-type",
+            ] {
+                set(name, "workflow_job");
+            }
+        }
     }
+    forge.outbox.push(Delivery { job: id, action: state.status(), headers, body });
 }
 
 pub(super) fn signature(secret: &str, bytes: &[u8]) -> String {

@@ -4,38 +4,37 @@ use std::collections::BTreeSet;
 
 use http::StatusCode;
 
+use super::{page_or_all, shapes};
 use crate::forge::wire::{self, Answer, Counted, Incoming, Refusal};
 use crate::forge::{Conclusion, Forge, JobId, JobState, RepoId, RunId, Scope};
 
-impl Forge {
-    pub(super) fn list_scope_jobs(&self, request: &Incoming, scope: Scope) -> Answer {
-        let index = &self.scopes[&scope].jobs;
-        let sets: Vec<_> = wanted_states(request)?.iter().filter_map(|state| index.get(state)).collect();
-        // No row beyond the end of the page, in any one state, can be on the page.
-        let page = self.page_or_all(request);
-        let end = page.number.saturating_mul(page.size);
-        let mut ids: Vec<_> = sets.iter().flat_map(|set| set.iter().take(end).copied()).collect();
-        ids.sort_unstable();
-        self.job_page(request, sets.iter().map(|set| set.len()).sum(), ids)
-    }
+pub(super) fn list_jobs(forge: &Forge, request: &Incoming, scope: Scope) -> Answer {
+    let index = &forge.scopes[&scope].jobs;
+    let sets: Vec<_> = wanted_states(request)?.iter().filter_map(|state| index.get(state)).collect();
+    // No row beyond the end of the page, in any one state, can be on the page.
+    let page = page_or_all(forge, request);
+    let end = page.number.saturating_mul(page.size);
+    let mut ids: Vec<_> = sets.iter().flat_map(|set| set.iter().take(end).copied()).collect();
+    ids.sort_unstable();
+    job_page(forge, request, sets.iter().map(|set| set.len()).sum(), ids)
+}
 
-    pub(super) fn list_run_jobs(&self, request: &Incoming, repo: RepoId, run: RunId) -> Answer {
-        let states = wanted_states(request)?;
-        let jobs = self.run(run).filter(|run| run.repo == repo).into_iter().flat_map(|run| &run.jobs);
-        let ids: Vec<_> = jobs.copied().filter(|id| states.contains(&self.jobs[id].state)).collect();
-        self.job_page(request, ids.len(), ids)
-    }
+pub(super) fn list_run_jobs(forge: &Forge, request: &Incoming, repo: RepoId, run: RunId) -> Answer {
+    let states = wanted_states(request)?;
+    let jobs = forge.run(run).filter(|run| run.repo == repo).into_iter().flat_map(|run| &run.jobs);
+    let ids: Vec<_> = jobs.copied().filter(|id| states.contains(&forge.jobs[id].state)).collect();
+    job_page(forge, request, ids.len(), ids)
+}
 
-    pub(super) fn show_job(&self, repo: RepoId, id: JobId) -> Answer {
-        let job = self.job(id).filter(|job| job.repo == repo).ok_or_else(Refusal::not_found)?;
-        Ok(wire::ok(&self.gitea_job(job)))
-    }
+pub(super) fn get_job(forge: &Forge, repo: RepoId, id: JobId) -> Answer {
+    let job = forge.job(id).filter(|job| job.repo == repo).ok_or_else(Refusal::not_found)?;
+    Ok(wire::ok(&shapes::job(forge, job)))
+}
 
-    fn job_page(&self, request: &Incoming, total: usize, ids: Vec<JobId>) -> Answer {
-        let rows =
-            self.page_or_all(request).of(ids.iter()).map(|id| self.gitea_job(&self.jobs[id])).collect();
-        Ok(wire::ok(&Counted { key: "jobs", total, rows }))
-    }
+fn job_page(forge: &Forge, request: &Incoming, total: usize, ids: Vec<JobId>) -> Answer {
+    let rows =
+        page_or_all(forge, request).of(ids.iter()).map(|id| shapes::job(forge, &forge.jobs[id])).collect();
+    Ok(wire::ok(&Counted { key: "jobs", total, rows }))
 }
 
 /// The states that the repeated `status` parameter selects: all of them if it is absent.

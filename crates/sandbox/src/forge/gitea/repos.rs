@@ -5,6 +5,7 @@ use http::Response;
 use serde::Serialize;
 
 use super::shapes::RepoShape;
+use super::{numbered_page, shapes};
 use crate::forge::wire::{self, Incoming, set_header};
 use crate::forge::{Forge, Repo, Scope};
 
@@ -14,37 +15,35 @@ struct SearchResults<'a> {
     data: Vec<RepoShape<'a>>,
 }
 
-impl Forge {
-    pub(super) fn list_owner_repos(&self, request: &Incoming, owner: Scope) -> Response<Bytes> {
-        self.page_of_repos(request, self.repos_in(owner).collect(), |rows| rows)
-    }
+pub(super) fn list_owner_repos(forge: &Forge, request: &Incoming, owner: Scope) -> Response<Bytes> {
+    repo_page(forge, request, forge.repos_in(owner).collect(), |rows| rows)
+}
 
-    pub(super) fn search_repos(&self, request: &Incoming) -> Response<Bytes> {
-        let keyword = request.param("q").unwrap_or_default().to_ascii_lowercase();
-        let archived = request.param("archived").map(|value| value == "true");
-        let private = request.param("is_private").map(|value| value == "true");
-        let found = self
-            .repos_in(Scope::Instance)
-            .filter(|repo| archived.is_none_or(|archived| repo.archived == archived))
-            .filter(|repo| private.is_none_or(|private| repo.private == private))
-            .filter(|repo| keyword.is_empty() || repo.name().to_ascii_lowercase().contains(&keyword));
-        self.page_of_repos(request, found.collect(), |data| SearchResults { ok: true, data })
-    }
+pub(super) fn search_repos(forge: &Forge, request: &Incoming) -> Response<Bytes> {
+    let keyword = request.param("q").unwrap_or_default().to_ascii_lowercase();
+    let archived = request.param("archived").map(|value| value == "true");
+    let private = request.param("is_private").map(|value| value == "true");
+    let found = forge
+        .repos_in(Scope::Instance)
+        .filter(|repo| archived.is_none_or(|archived| repo.archived == archived))
+        .filter(|repo| private.is_none_or(|private| repo.private == private))
+        .filter(|repo| keyword.is_empty() || repo.name().to_ascii_lowercase().contains(&keyword));
+    repo_page(forge, request, found.collect(), |data| SearchResults { ok: true, data })
+}
 
-    fn page_of_repos<'a, T: Serialize>(
-        &'a self,
-        request: &Incoming,
-        all: Vec<&'a Repo>,
-        envelope: impl FnOnce(Vec<RepoShape<'a>>) -> T,
-    ) -> Response<Bytes> {
-        let page = self.numbered_page(request);
-        let mut response =
-            wire::ok(&envelope(page.of(all.iter()).map(|repo| self.gitea_repo(repo)).collect()));
-        response.headers_mut().insert("x-total-count", all.len().into());
-        let url = || format!("{}/{}", self.settings.base_url, request.segments.join("/"));
-        if let Some(link) = page.link(all.len(), request, url) {
-            set_header(response.headers_mut(), "link", &link);
-        }
-        response
+fn repo_page<'a, T: Serialize>(
+    forge: &'a Forge,
+    request: &Incoming,
+    all: Vec<&'a Repo>,
+    envelope: impl FnOnce(Vec<RepoShape<'a>>) -> T,
+) -> Response<Bytes> {
+    let page = numbered_page(forge, request);
+    let mut response =
+        wire::ok(&envelope(page.of(all.iter()).map(|repo| shapes::repo(forge, repo)).collect()));
+    response.headers_mut().insert("x-total-count", all.len().into());
+    let url = || format!("{}/{}", forge.settings.base_url, request.segments.join("/"));
+    if let Some(link) = page.link(all.len(), request, url) {
+        set_header(response.headers_mut(), "link", &link);
     }
+    response
 }

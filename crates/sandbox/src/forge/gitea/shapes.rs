@@ -72,96 +72,94 @@ struct Payload<'a> {
     bulk: Option<Value>,
 }
 
-impl Forge {
-    pub(in crate::forge) fn gitea_payload(&self, job: &Job) -> Vec<u8> {
-        let repo = &self.repos[&job.repo];
-        let owner = &self.owners[&repo.owner];
-        to_json(&Payload {
-            action: job.state.status(),
-            workflow_job: self.gitea_job(job),
-            repository: self.gitea_repo(repo),
-            bulk: self.unless_lean(|| {
-                let mut fields =
-                    json!({ "sender": AccountShape { id: 1, login: "developer", username: "developer" } });
-                if !owner.personal {
-                    fields["organization"] =
-                        json!({ "id": owner.id, "name": owner.login, "username": owner.login });
-                }
-                fields
-            }),
-        })
-    }
+pub fn webhook_payload(forge: &Forge, job: &Job) -> Vec<u8> {
+    let repo = &forge.repos[&job.repo];
+    let owner = &forge.owners[&repo.owner];
+    to_json(&Payload {
+        action: job.state.status(),
+        workflow_job: self::job(forge, job),
+        repository: self::repo(forge, repo),
+        bulk: forge.unless_lean(|| {
+            let mut fields =
+                json!({ "sender": AccountShape { id: 1, login: "developer", username: "developer" } });
+            if !owner.personal {
+                fields["organization"] =
+                    json!({ "id": owner.id, "name": owner.login, "username": owner.login });
+            }
+            fields
+        }),
+    })
+}
 
-    pub(super) fn gitea_job<'a>(&self, job: &'a Job) -> JobShape<'a> {
-        let repo = &self.repos[&job.repo];
-        let (root, api) = (&self.settings.base_url, self.gitea_repo_url(repo));
-        let epoch_if_unset = |time: Option<Timestamp>| time.map_or(Timestamp::UNIX_EPOCH, whole_seconds);
-        // Web pages go by the run's number in its repository and the job's position in the run.
-        let number = self.runs[&job.run].number;
-        JobShape {
-            id: job.id,
-            url: format!("{api}/actions/jobs/{}", job.id),
-            html_url: format!("{root}/{}/actions/runs/{number}/jobs/{}", repo.full_name, job.position),
-            run_id: job.run,
-            name: &job.spec.name,
-            labels: &job.spec.labels,
-            run_attempt: job.attempt,
-            status: job.state.status(),
-            conclusion: job.state.conclusion().map(Conclusion::as_str),
-            runner_id: job.runner.as_ref().map(|&(id, _)| id),
-            runner_name: job.runner.as_ref().map(|(_, name)| name.as_str()),
-            created_at: whole_seconds(job.created_at),
-            started_at: epoch_if_unset(job.started_at),
-            completed_at: epoch_if_unset(job.completed_at),
-            bulk: self.unless_lean(|| {
-                json!({
-                    "run_url": format!("{api}/actions/runs/{}", job.run),
-                    "head_sha": digest("commit", job.run), "head_branch": "main", "steps": null,
-                })
-            }),
-        }
+pub fn job<'a>(forge: &Forge, job: &'a Job) -> JobShape<'a> {
+    let repo = &forge.repos[&job.repo];
+    let (root, api) = (&forge.settings.base_url, repo_url(forge, repo));
+    let epoch_if_unset = |time: Option<Timestamp>| time.map_or(Timestamp::UNIX_EPOCH, whole_seconds);
+    // Web pages go by the run's number in its repository and the job's position in the run.
+    let number = forge.runs[&job.run].number;
+    JobShape {
+        id: job.id,
+        url: format!("{api}/actions/jobs/{}", job.id),
+        html_url: format!("{root}/{}/actions/runs/{number}/jobs/{}", repo.full_name, job.position),
+        run_id: job.run,
+        name: &job.spec.name,
+        labels: &job.spec.labels,
+        run_attempt: job.attempt,
+        status: job.state.status(),
+        conclusion: job.state.conclusion().map(Conclusion::as_str),
+        runner_id: job.runner_id(),
+        runner_name: job.runner.as_ref().map(|(_, name)| name.as_str()),
+        created_at: whole_seconds(job.created_at),
+        started_at: epoch_if_unset(job.started_at),
+        completed_at: epoch_if_unset(job.completed_at),
+        bulk: forge.unless_lean(|| {
+            json!({
+                "run_url": format!("{api}/actions/runs/{}", job.run),
+                "head_sha": digest("commit", job.run), "head_branch": "main", "steps": null,
+            })
+        }),
     }
+}
 
-    pub(super) fn gitea_repo<'a>(&'a self, repo: &'a Repo) -> RepoShape<'a> {
-        let login = &self.owners[&repo.owner].login;
-        RepoShape {
-            id: repo.id,
-            owner: AccountShape { id: repo.owner, login, username: login },
-            name: repo.name(),
-            full_name: &repo.full_name,
-            private: repo.private,
-            internal: false,
-            archived: repo.archived,
-            has_actions: true,
-            bulk: self.unless_lean(|| {
-                let page = format!("{}/{}", self.settings.base_url, repo.full_name);
-                json!({
-                    "url": self.gitea_repo_url(repo), "html_url": page, "clone_url": format!("{page}.git"),
-                    "description": "", "empty": false, "fork": false, "mirror": false, "default_branch": "main",
-                    "permissions": { "admin": true, "push": true, "pull": true },
-                })
-            }),
-        }
+pub fn repo<'a>(forge: &'a Forge, repo: &'a Repo) -> RepoShape<'a> {
+    let login = &forge.owners[&repo.owner].login;
+    RepoShape {
+        id: repo.id,
+        owner: AccountShape { id: repo.owner, login, username: login },
+        name: repo.name(),
+        full_name: &repo.full_name,
+        private: repo.private,
+        internal: false,
+        archived: repo.archived,
+        has_actions: true,
+        bulk: forge.unless_lean(|| {
+            let page = format!("{}/{}", forge.settings.base_url, repo.full_name);
+            json!({
+                "url": repo_url(forge, repo), "html_url": page, "clone_url": format!("{page}.git"),
+                "description": "", "empty": false, "fork": false, "mirror": false, "default_branch": "main",
+                "permissions": { "admin": true, "push": true, "pull": true },
+            })
+        }),
     }
+}
 
-    pub(super) fn gitea_runner<'a>(&self, runner: &'a Runner, now: Timestamp) -> RunnerShape<'a> {
-        // Busy means a report in the last ten seconds, and the first comes a moment after the job is taken.
-        let started_at = runner.job.and_then(|job| self.jobs[&job].started_at);
-        let has_reported = started_at.is_some_and(|start| now.duration_since(start).as_secs() >= 1);
-        RunnerShape {
-            id: runner.id,
-            name: &runner.name,
-            status: runner.status(now),
-            busy: has_reported && runner.seen_within(10, now),
-            ephemeral: runner.ephemeral,
-            bulk: self.unless_lean(|| {
-                let label = |(id, name)| json!({ "id": id, "name": name, "type": "custom" });
-                json!({ "labels": runner.labels.iter().enumerate().map(label).collect::<Vec<_>>() })
-            }),
-        }
+pub fn runner<'a>(forge: &Forge, runner: &'a Runner, now: Timestamp) -> RunnerShape<'a> {
+    // Busy means a report in the last ten seconds, and the first comes a moment after the job is taken.
+    let started_at = runner.job.and_then(|job| forge.jobs[&job].started_at);
+    let has_reported = started_at.is_some_and(|start| now.duration_since(start).as_secs() >= 1);
+    RunnerShape {
+        id: runner.id,
+        name: &runner.name,
+        status: runner.status(now),
+        busy: has_reported && runner.seen_within(10, now),
+        ephemeral: runner.ephemeral,
+        bulk: forge.unless_lean(|| {
+            let label = |(id, name)| json!({ "id": id, "name": name, "type": "custom" });
+            json!({ "labels": runner.labels.iter().enumerate().map(label).collect::<Vec<_>>() })
+        }),
     }
+}
 
-    pub(super) fn gitea_repo_url(&self, repo: &Repo) -> String {
-        format!("{}/api/v1/repos/{}", self.settings.base_url, repo.full_name)
-    }
+pub fn repo_url(forge: &Forge, repo: &Repo) -> String {
+    format!("{}/api/v1/repos/{}", forge.settings.base_url, repo.full_name)
 }

@@ -33,121 +33,126 @@ struct Completion {
     conclusion: String,
 }
 
-impl Forge {
-    pub(super) fn serve_broker(&mut self, request: &Incoming, runner: RunnerId, call: &str) -> Answer {
-        let token = match call {
-            "renewjob" | "completejob" => job_token(runner),
-            _ => runner_token(runner),
-        };
-        if request.token() != Some(&token) {
-            return Err(Refusal::plain(StatusCode::UNAUTHORIZED));
+pub(super) fn serve(forge: &mut Forge, request: &Incoming, runner: RunnerId, call: &str) -> Answer {
+    let token = match call {
+        "renewjob" | "completejob" => job_token(runner),
+        _ => runner_token(runner),
+    };
+    if request.token() != Some(&token) {
+        return Err(Refusal::plain(StatusCode::UNAUTHORIZED));
+    }
+    if let Ok(registration) = forge.runner_mut(runner) {
+        registration.presence = Presence::LastSeen(request.now);
+    }
+    let session = forge.github.sessions.get(&runner).copied();
+    match (request.method(), call, session) {
+        ("POST", "session", _) => Ok(open_session(forge, runner)),
+        ("DELETE", "session", _) => {
+            forge.github.sessions.remove(&runner);
+            Ok(wire::ok(&json!({})))
         }
-        if let Ok(registration) = self.runner_mut(runner) {
-            registration.presence = Presence::LastSeen(request.now);
-        }
-        let session = self.github.sessions.get(&runner).copied();
-        match (request.method(), call, session) {
-            ("POST", "session", _) => Ok(self.open_session(runner)),
-            ("DELETE", "session", _) => {
-                self.github.sessions.remove(&runner);
-                Ok(wire::ok(&json!({})))
+        ("GET", "message", Some(session)) => Ok(next_message(forge, request, runner, session)),
+        ("POST", "acquirejob", Some(Session::Offered(job))) => Ok(acquire_job(forge, runner, job)),
+        ("POST", "renewjob", _) => Ok(wire::ok(&json!({ "lockedUntil": request.now + JOB_LOCK }))),
+        ("POST", "completejob", _) => complete_job(forge, request, runner),
+        _ => Err(Refusal::not_found()),
+    }
+}
+
+fn open_session(forge: &mut Forge, runner: RunnerId) -> Response<Bytes> {
+    if forge.runner(runner).is_none() {
+        return runner_not_found();
+    }
+    forge.github.sessions.insert(runner, Session::Listening);
+    wire::ok(&json!({ "sessionId": uuid(runner) }))
+}
+
+/// 202 if there is none.
+fn next_message(
+    forge: &mut Forge,
+    request: &Incoming,
+    runner: RunnerId,
+    session: Session,
+) -> Response<Bytes> {
+    let (next, number, kind, body) = match session {
+        Session::Listening => match forge.fetch(runner, request.now) {
+            Err(_) => return runner_not_found(),
+            Ok(None) => return wire::empty(StatusCode::ACCEPTED),
+            Ok(Some(job)) => {
+                let url = broker_url(&forge.settings.base_url, runner);
+                let offer =
+                    json!({ "id": job.to_string(), "runner_request_id": uuid(job), "run_service_url": url });
+                (Session::Offered(job), 1, "RunnerJobRequest", offer)
             }
-            ("GET", "message", Some(session)) => Ok(self.next_message(request, runner, session)),
-            ("POST", "acquirejob", Some(Session::Offered(job))) => Ok(self.acquire_job(runner, job)),
-            ("POST", "renewjob", _) => Ok(wire::ok(&json!({ "lockedUntil": request.now + JOB_LOCK }))),
-            ("POST", "completejob", _) => self.complete_job(request, runner),
-            _ => Err(Refusal::not_found()),
+        },
+        Session::Working(job) if running_job(forge, job).is_none() => {
+            (Session::Spent, 2, "JobCancellation", json!({ "jobId": uuid(job), "timeout": "00:05:00" }))
         }
-    }
+        _ => return wire::empty(StatusCode::ACCEPTED),
+    };
+    forge.github.sessions.insert(runner, next);
+    wire::ok(&json!({ "messageId": number, "messageType": kind, "body": body.to_string() }))
+}
 
-    fn open_session(&mut self, runner: RunnerId) -> Response<Bytes> {
-        if self.runner(runner).is_none() {
-            return runner_not_found();
-        }
-        self.github.sessions.insert(runner, Session::Listening);
-        wire::ok(&json!({ "sessionId": uuid(runner) }))
-    }
+fn acquire_job(forge: &mut Forge, runner: RunnerId, job: JobId) -> Response<Bytes> {
+    let Some(request) = running_job(forge, job).map(|job| job_request(forge, job, runner)) else {
+        forge.github.sessions.insert(runner, Session::Listening);
+        let error =
+            json!({ "source": "actions-run-service", "statusCode": 404, "errorMessage": "The job is over." });
+        return wire::json(StatusCode::NOT_FOUND, &error);
+    };
+    forge.github.sessions.insert(runner, Session::Working(job));
+    wire::ok(&request)
+}
 
-    /// 202 if there is none.
-    fn next_message(&mut self, request: &Incoming, runner: RunnerId, session: Session) -> Response<Bytes> {
-        let (next, number, kind, body) = match session {
-            Session::Listening => match self.fetch(runner, request.now) {
-                Err(_) => return runner_not_found(),
-                Ok(None) => return wire::empty(StatusCode::ACCEPTED),
-                Ok(Some(job)) => {
-                    let url = broker_url(&self.settings.base_url, runner);
-                    let offer = json!({ "id": job.to_string(), "runner_request_id": uuid(job), "run_service_url": url });
-                    (Session::Offered(job), 1, "RunnerJobRequest", offer)
-                }
-            },
-            Session::Working(job) if self.running_job(job).is_none() => {
-                (Session::Spent, 2, "JobCancellation", json!({ "jobId": uuid(job), "timeout": "00:05:00" }))
-            }
-            _ => return wire::empty(StatusCode::ACCEPTED),
-        };
-        self.github.sessions.insert(runner, next);
-        wire::ok(&json!({ "messageId": number, "messageType": kind, "body": body.to_string() }))
-    }
+fn complete_job(forge: &mut Forge, request: &Incoming, runner: RunnerId) -> Answer {
+    let invalid = || Refusal::new(StatusCode::BAD_REQUEST, "The job has no known conclusion.");
+    let completion: Completion = serde_json::from_slice(request.http.body()).map_err(|_| invalid())?;
+    let conclusion = match completion.conclusion.as_str() {
+        "succeeded" | "succeededWithIssues" => Conclusion::Success,
+        "failed" | "abandoned" => Conclusion::Failure,
+        "canceled" => Conclusion::Cancelled,
+        "skipped" => Conclusion::Skipped,
+        _ => return Err(invalid()),
+    };
+    forge.github.sessions.entry(runner).and_modify(|session| *session = Session::Spent);
+    // A cancelled job has lost its runner's registration already, and its report changes nothing.
+    forge.finish(runner, conclusion, request.now).ok();
+    Ok(wire::ok(&json!({})))
+}
 
-    fn acquire_job(&mut self, runner: RunnerId, job: JobId) -> Response<Bytes> {
-        let Some(request) = self.running_job(job).map(|job| self.job_request(job, runner)) else {
-            self.github.sessions.insert(runner, Session::Listening);
-            let error = json!({ "source": "actions-run-service", "statusCode": 404, "errorMessage": "The job is over." });
-            return wire::json(StatusCode::NOT_FOUND, &error);
-        };
-        self.github.sessions.insert(runner, Session::Working(job));
-        wire::ok(&request)
-    }
+fn running_job(forge: &Forge, job: JobId) -> Option<&Job> {
+    forge.job(job).filter(|job| job.state == JobState::Running)
+}
 
-    fn complete_job(&mut self, request: &Incoming, runner: RunnerId) -> Answer {
-        let invalid = || Refusal::new(StatusCode::BAD_REQUEST, "The job has no known conclusion.");
-        let completion: Completion = serde_json::from_slice(request.http.body()).map_err(|_| invalid())?;
-        let conclusion = match completion.conclusion.as_str() {
-            "succeeded" | "succeededWithIssues" => Conclusion::Success,
-            "failed" | "abandoned" => Conclusion::Failure,
-            "canceled" => Conclusion::Cancelled,
-            "skipped" => Conclusion::Skipped,
-            _ => return Err(invalid()),
-        };
-        self.github.sessions.entry(runner).and_modify(|session| *session = Session::Spent);
-        // A cancelled job has lost its runner's registration already, and its report changes nothing.
-        self.finish(runner, conclusion, request.now).ok();
-        Ok(wire::ok(&json!({})))
-    }
-
-    fn running_job(&self, job: JobId) -> Option<&Job> {
-        self.job(job).filter(|job| job.state == JobState::Running)
-    }
-
-    fn job_request(&self, job: &Job, runner: RunnerId) -> Value {
-        let url = broker_url(&self.settings.base_url, runner);
-        let github = json!({
-            "repository": self.repos[&job.repo].full_name,
-            "run_id": job.run.to_string(),
-            "workflow": "ci",
-            "server_url": self.settings.base_url.trim_end_matches("/api/v3"),
-            "event_name": "push",
-            "event": { "ref": "refs/heads/main", "head_commit": { "message": format!("The commit of run {}", job.run) } },
-        });
-        json!({
-            "messageType": "RunnerJobRequest",
-            "plan": { "planId": uuid(job.run), "planType": "actions", "version": 0 },
-            "timeline": { "id": uuid(job.run) },
-            "jobId": uuid(job.id),
-            "jobDisplayName": job.spec.name,
-            "jobName": "__default",
-            "requestId": 0,
-            "resources": { "endpoints": [{
-                "name": "SystemVssConnection",
-                "url": url,
-                "authorization": { "scheme": "OAuth", "parameters": { "AccessToken": job_token(runner) } },
-                "data": {},
-            }] },
-            "variables": { "system.github.token": { "value": format!("ghs_job{}", job.id), "isSecret": true } },
-            "contextData": { "github": context(&github), "vars": context(&json!(job.spec.vars)) },
-            "steps": (1..).zip(&job.spec.steps).map(|(number, script)| step(number, script)).collect::<Value>(),
-        })
-    }
+fn job_request(forge: &Forge, job: &Job, runner: RunnerId) -> Value {
+    let url = broker_url(&forge.settings.base_url, runner);
+    let github = json!({
+        "repository": forge.repos[&job.repo].full_name,
+        "run_id": job.run.to_string(),
+        "workflow": "ci",
+        "server_url": forge.settings.base_url.trim_end_matches("/api/v3"),
+        "event_name": "push",
+        "event": { "ref": "refs/heads/main", "head_commit": { "message": format!("The commit of run {}", job.run) } },
+    });
+    json!({
+        "messageType": "RunnerJobRequest",
+        "plan": { "planId": uuid(job.run), "planType": "actions", "version": 0 },
+        "timeline": { "id": uuid(job.run) },
+        "jobId": uuid(job.id),
+        "jobDisplayName": job.spec.name,
+        "jobName": "__default",
+        "requestId": 0,
+        "resources": { "endpoints": [{
+            "name": "SystemVssConnection",
+            "url": url,
+            "authorization": { "scheme": "OAuth", "parameters": { "AccessToken": job_token(runner) } },
+            "data": {},
+        }] },
+        "variables": { "system.github.token": { "value": format!("ghs_job{}", job.id), "isSecret": true } },
+        "contextData": { "github": context(&github), "vars": context(&json!(job.spec.vars)) },
+        "steps": (1..).zip(&job.spec.steps).map(|(number, script)| step(number, script)).collect::<Value>(),
+    })
 }
 
 fn runner_not_found() -> Response<Bytes> {

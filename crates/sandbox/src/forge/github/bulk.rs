@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::forge::model::Owner;
+use super::shapes;
+use crate::forge::repos::Owner;
 use crate::forge::{Forge, Job, Repo, Run, digest};
 
 pub const LONG_AGO: &str = "2024-01-01T00:00:00Z";
@@ -22,13 +23,7 @@ const RUN_LINKS: &str = "artifacts cancel check_suite jobs logs rerun workflow";
 
 /// The user who pushes every commit.
 pub fn developer() -> Owner {
-    Owner {
-        id: 1,
-        login: "developer".to_owned(),
-        personal: true,
-        installation: None,
-        app_manages_runners: true,
-    }
+    Owner::new(1, "developer", true)
 }
 
 /// Add `url`, and `NAME_url` below it for each of `names`.
@@ -40,77 +35,75 @@ fn with_links(mut fields: Value, url: &str, names: &str) -> Value {
     fields
 }
 
-impl Forge {
-    pub(super) fn account_bulk(&self, owner: &Owner) -> Value {
-        let page = format!("{}/{}", self.web_url(), owner.login);
-        let fields = json!({
-            "node_id": format!("U_{}", owner.id), "avatar_url": format!("{page}.png"), "html_url": page,
-            "gravatar_id": "", "site_admin": false,
-        });
-        with_links(fields, &format!("{}/users/{}", self.settings.base_url, owner.login), ACCOUNT_LINKS)
-    }
+pub fn account(forge: &Forge, owner: &Owner) -> Value {
+    let page = format!("{}/{}", shapes::web_url(forge), owner.login);
+    let fields = json!({
+        "node_id": format!("U_{}", owner.id), "avatar_url": format!("{page}.png"), "html_url": page,
+        "gravatar_id": "", "site_admin": false,
+    });
+    with_links(fields, &format!("{}/users/{}", forge.settings.base_url, owner.login), ACCOUNT_LINKS)
+}
 
-    pub(super) fn organisation_bulk(&self, owner: &Owner) -> Value {
-        let fields = json!({
-            "id": owner.id, "login": owner.login, "node_id": format!("O_{}", owner.id), "description": null,
-            "avatar_url": format!("{}/{}.png", self.web_url(), owner.login),
-        });
-        with_links(fields, &format!("{}/orgs/{}", self.settings.base_url, owner.login), ORGANISATION_LINKS)
-    }
+pub fn organisation(forge: &Forge, owner: &Owner) -> Value {
+    let fields = json!({
+        "id": owner.id, "login": owner.login, "node_id": format!("O_{}", owner.id), "description": null,
+        "avatar_url": format!("{}/{}.png", shapes::web_url(forge), owner.login),
+    });
+    with_links(fields, &format!("{}/orgs/{}", forge.settings.base_url, owner.login), ORGANISATION_LINKS)
+}
 
-    pub(super) fn repo_bulk(&self, repo: &Repo) -> Value {
-        let page = format!("{}/{}", self.web_url(), repo.full_name);
-        let clone = format!("{page}.git");
-        let mut fields = json!({
-            "node_id": format!("R_{}", repo.id), "default_branch": "main",
-            "visibility": if repo.private { "private" } else { "public" },
-            "html_url": page, "svn_url": page, "clone_url": clone, "git_url": clone, "ssh_url": clone,
-            "description": null, "homepage": null, "language": null, "license": null, "mirror_url": null,
-            "created_at": LONG_AGO, "updated_at": LONG_AGO, "pushed_at": LONG_AGO,
-        });
-        REPO_COUNTS.split(' ').for_each(|name| fields[name] = 0.into());
-        REPO_FLAGS.split(' ').for_each(|name| fields[name] = false.into());
-        with_links(fields, &self.repo_url(repo), REPO_LINKS)
-    }
+pub fn repo(forge: &Forge, repo: &Repo) -> Value {
+    let page = format!("{}/{}", shapes::web_url(forge), repo.full_name);
+    let clone = format!("{page}.git");
+    let mut fields = json!({
+        "node_id": format!("R_{}", repo.id), "default_branch": "main",
+        "visibility": if repo.private { "private" } else { "public" },
+        "html_url": page, "svn_url": page, "clone_url": clone, "git_url": clone, "ssh_url": clone,
+        "description": null, "homepage": null, "language": null, "license": null, "mirror_url": null,
+        "created_at": LONG_AGO, "updated_at": LONG_AGO, "pushed_at": LONG_AGO,
+    });
+    REPO_COUNTS.split(' ').for_each(|name| fields[name] = 0.into());
+    REPO_FLAGS.split(' ').for_each(|name| fields[name] = false.into());
+    with_links(fields, &repo_url(forge, repo), REPO_LINKS)
+}
 
-    pub(super) fn run_bulk(&self, run: &Run) -> Value {
-        let repo = &self.repos[&run.repo];
-        let (repository, sha) = (json!(self.github_repo(repo)), digest("commit", run.id));
-        let author = json!({ "name": "developer", "email": "developer@example.com" });
-        let fields = json!({
-            "node_id": format!("WFR_{}", run.id), "name": "CI", "display_title": "Change something",
-            "run_number": run.number, "event": "push", "workflow_id": 1, "path": ".github/workflows/ci.yml",
-            "html_url": format!("{}/{}/actions/runs/{}", self.web_url(), repo.full_name, run.id),
-            "head_branch": "main", "head_sha": sha, "pull_requests": [],
-            "head_commit": {
-                "id": sha, "tree_id": sha, "message": "Change something", "timestamp": run.created_at,
-                "author": author, "committer": author,
-            },
-            "actor": self.github_account(&developer()), "repository": repository, "head_repository": repository,
-        });
-        with_links(fields, &format!("{}/actions/runs/{}", self.repo_url(repo), run.id), RUN_LINKS)
-    }
+pub fn run(forge: &Forge, run: &Run) -> Value {
+    let repo = &forge.repos[&run.repo];
+    let (repository, sha) = (json!(shapes::repo(forge, repo)), digest("commit", run.id));
+    let author = json!({ "name": "developer", "email": "developer@example.com" });
+    let fields = json!({
+        "node_id": format!("WFR_{}", run.id), "name": "CI", "display_title": "Change something",
+        "run_number": run.number, "event": "push", "workflow_id": 1, "path": ".github/workflows/ci.yml",
+        "html_url": format!("{}/{}/actions/runs/{}", shapes::web_url(forge), repo.full_name, run.id),
+        "head_branch": "main", "head_sha": sha, "pull_requests": [],
+        "head_commit": {
+            "id": sha, "tree_id": sha, "message": "Change something", "timestamp": run.created_at,
+            "author": author, "committer": author,
+        },
+        "actor": shapes::account(forge, &developer()), "repository": repository, "head_repository": repository,
+    });
+    with_links(fields, &format!("{}/actions/runs/{}", repo_url(forge, repo), run.id), RUN_LINKS)
+}
 
-    pub(super) fn job_bulk(&self, job: &Job) -> Value {
-        let repo = self.repo_url(&self.repos[&job.repo]);
-        let step = job.started_at.map(|started_at| {
-            json!({
-                "name": "Run", "number": 1, "status": job.state.status(),
-                "conclusion": job.state.conclusion().map(|conclusion| conclusion.as_str()),
-                "started_at": started_at, "completed_at": job.completed_at,
-            })
-        });
+pub fn job(forge: &Forge, job: &Job) -> Value {
+    let repo = repo_url(forge, &forge.repos[&job.repo]);
+    let step = job.started_at.map(|started_at| {
         json!({
-            "node_id": format!("CR_{}", job.id), "workflow_name": "CI", "head_branch": "main",
-            "head_sha": digest("commit", job.run), "steps": step.as_slice(),
-            "run_url": format!("{repo}/actions/runs/{}", job.run),
-            "check_run_url": format!("{repo}/check-runs/{}", job.id),
-            "runner_group_id": job.runner.as_ref().map(|_| 1),
-            "runner_group_name": job.runner.as_ref().map(|_| "Default"),
+            "name": "Run", "number": 1, "status": job.state.status(),
+            "conclusion": job.state.conclusion().map(|conclusion| conclusion.as_str()),
+            "started_at": started_at, "completed_at": job.completed_at,
         })
-    }
+    });
+    json!({
+        "node_id": format!("CR_{}", job.id), "workflow_name": "CI", "head_branch": "main",
+        "head_sha": digest("commit", job.run), "steps": step.as_slice(),
+        "run_url": format!("{repo}/actions/runs/{}", job.run),
+        "check_run_url": format!("{repo}/check-runs/{}", job.id),
+        "runner_group_id": job.runner.as_ref().map(|_| 1),
+        "runner_group_name": job.runner.as_ref().map(|_| "Default"),
+    })
+}
 
-    fn repo_url(&self, repo: &Repo) -> String {
-        format!("{}/repos/{}", self.settings.base_url, repo.full_name)
-    }
+fn repo_url(forge: &Forge, repo: &Repo) -> String {
+    format!("{}/repos/{}", forge.settings.base_url, repo.full_name)
 }

@@ -7,7 +7,7 @@ use http::{HeaderValue, Response, StatusCode};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
-use super::{Caller, refuse};
+use super::{Caller, GitHubState, refuse};
 use crate::forge::wire::{self, Answer, Incoming, Refusal};
 use crate::forge::{Call, Forge, Limits};
 
@@ -26,7 +26,8 @@ pub(super) struct Allowance {
 impl Allowance {
     fn catch_up(&mut self, now: Timestamp) {
         if now.as_second() >= self.reset {
-            (self.used, self.reset) = (0, now.as_second() + 3600);
+            self.used = 0;
+            self.reset = now.as_second() + 3600;
         }
         while let Some((_, points)) = self.recent.pop_front_if(|(at, _)| now.duration_since(*at) >= MINUTE) {
             self.points -= points;
@@ -48,87 +49,84 @@ impl Allowance {
     }
 }
 
-impl Forge {
-    /// Leave the personal tokens and every installation this many calls for the rest of their hour, as if
-    /// another client had used the others. Limits must be switched on.
-    pub fn set_remaining(&mut self, remaining: u32, now: Timestamp) {
-        let limits = self.settings.limits.expect("set settings.limits before the remaining calls");
-        let installations = self.github.installations.values().map(|&owner| Caller::Installation(owner));
+impl GitHubState {
+    /// Set how many calls the personal tokens and every installation have used in their present hour.
+    pub fn set_used(&mut self, used: u32, now: Timestamp) {
+        let installations = self.installations.owners.values().map(|&owner| Caller::Installation(owner));
         for caller in installations.chain([Caller::User]).collect::<Vec<_>>() {
-            self.allowance(caller, now).used = limits.calls_per_hour.saturating_sub(remaining);
+            self.allowance(caller, now).used = used;
         }
-    }
-
-    /// Serve a call unless a limit refuses it, then count it and say what is left.
-    pub(super) fn metered(
-        &mut self,
-        request: &Incoming,
-        caller: Caller,
-        call: Call,
-        serve: impl FnOnce(&mut Self) -> Response<Bytes>,
-    ) -> Response<Bytes> {
-        let now = request.now;
-        let limits = self.settings.limits.filter(|_| caller != Caller::App);
-        let refusal = limits.and_then(|limits| self.check_limits(request, caller, call, limits));
-        let mut paid = false;
-        let mut response = refusal.map(refuse).unwrap_or_else(|| {
-            let response = serve(self);
-            paid = response.status() != StatusCode::NOT_MODIFIED
-                && call != Call::RateLimit
-                && caller != Caller::App;
-            let count = self.count(call, now);
-            *(if paid { &mut count.paid } else { &mut count.free }) += 1;
-            response
-        });
-        if let Some(limits) = limits {
-            let allowance = self.allowance(caller, now);
-            allowance.used += u32::from(paid);
-            let headers = response.headers_mut();
-            headers.insert("x-ratelimit-limit", limits.calls_per_hour.into());
-            headers.insert("x-ratelimit-remaining", allowance.remaining(limits).into());
-            headers.insert("x-ratelimit-used", allowance.used.into());
-            headers.insert("x-ratelimit-reset", allowance.reset.into());
-            headers.insert("x-ratelimit-resource", HeaderValue::from_static("core"));
-        }
-        response
-    }
-
-    fn check_limits(
-        &mut self,
-        request: &Incoming,
-        caller: Caller,
-        call: Call,
-        limits: Limits,
-    ) -> Option<Refusal> {
-        let now = request.now;
-        let allowance = self.allowance(caller, now);
-        if allowance.remaining(limits) == 0 && call != Call::RateLimit {
-            self.count(call, now).refused_primary += 1;
-            return Some(Refusal::new(StatusCode::FORBIDDEN, "API rate limit exceeded."));
-        }
-        if !allowance.spend(if request.method() == "GET" { 1 } else { 5 }, limits, now) {
-            self.count(call, now).refused_secondary += 1;
-            let refusal = Refusal::new(StatusCode::FORBIDDEN, "You have exceeded a secondary rate limit.");
-            return Some(refusal.with_header("retry-after", MINUTE.as_secs().to_string()));
-        }
-        None
-    }
-
-    pub(super) fn get_rate_limit(&mut self, caller: Caller, now: Timestamp) -> Answer {
-        let disabled = || Refusal::new(StatusCode::NOT_FOUND, "Rate limiting is not enabled.");
-        let limits = self.settings.limits.ok_or_else(disabled)?;
-        let allowance = self.allowance(caller, now);
-        let core = json!({
-            "limit": limits.calls_per_hour, "remaining": allowance.remaining(limits),
-            "used": allowance.used, "reset": allowance.reset,
-        });
-        let search = json!({ "limit": 30, "remaining": 30, "used": 0, "reset": now.as_second() + 60 });
-        Ok(wire::ok(&json!({ "resources": { "core": core, "search": search }, "rate": core })))
     }
 
     fn allowance(&mut self, caller: Caller, now: Timestamp) -> &mut Allowance {
-        let allowance = self.github.allowances.entry(caller).or_default();
+        let allowance = self.allowances.entry(caller).or_default();
         allowance.catch_up(now);
         allowance
     }
+}
+
+/// Serve a call unless a limit refuses it, then count it and say what is left.
+pub(super) fn metered(
+    forge: &mut Forge,
+    request: &Incoming,
+    caller: Caller,
+    call: Call,
+    serve: impl FnOnce(&mut Forge) -> Response<Bytes>,
+) -> Response<Bytes> {
+    let now = request.now;
+    let limits = forge.settings.limits.filter(|_| caller != Caller::App);
+    let refusal = limits.and_then(|limits| check_limits(forge, request, caller, call, limits));
+    let mut paid = false;
+    let mut response = refusal.map(refuse).unwrap_or_else(|| {
+        let response = serve(forge);
+        paid =
+            response.status() != StatusCode::NOT_MODIFIED && call != Call::RateLimit && caller != Caller::App;
+        let count = forge.usage.count(call);
+        *(if paid { &mut count.paid } else { &mut count.free }) += 1;
+        response
+    });
+    if let Some(limits) = limits {
+        let allowance = forge.github.allowance(caller, now);
+        allowance.used += u32::from(paid);
+        let headers = response.headers_mut();
+        headers.insert("x-ratelimit-limit", limits.calls_per_hour.into());
+        headers.insert("x-ratelimit-remaining", allowance.remaining(limits).into());
+        headers.insert("x-ratelimit-used", allowance.used.into());
+        headers.insert("x-ratelimit-reset", allowance.reset.into());
+        headers.insert("x-ratelimit-resource", HeaderValue::from_static("core"));
+    }
+    response
+}
+
+fn check_limits(
+    forge: &mut Forge,
+    request: &Incoming,
+    caller: Caller,
+    call: Call,
+    limits: Limits,
+) -> Option<Refusal> {
+    let now = request.now;
+    let allowance = forge.github.allowance(caller, now);
+    if allowance.remaining(limits) == 0 && call != Call::RateLimit {
+        forge.usage.count(call).refused_primary += 1;
+        return Some(Refusal::new(StatusCode::FORBIDDEN, "API rate limit exceeded."));
+    }
+    if !allowance.spend(if request.method() == "GET" { 1 } else { 5 }, limits, now) {
+        forge.usage.count(call).refused_secondary += 1;
+        let refusal = Refusal::new(StatusCode::FORBIDDEN, "You have exceeded a secondary rate limit.");
+        return Some(refusal.with_header("retry-after", MINUTE.as_secs().to_string()));
+    }
+    None
+}
+
+pub(super) fn get_rate_limit(forge: &mut Forge, caller: Caller, now: Timestamp) -> Answer {
+    let disabled = || Refusal::new(StatusCode::NOT_FOUND, "Rate limiting is not enabled.");
+    let limits = forge.settings.limits.ok_or_else(disabled)?;
+    let allowance = forge.github.allowance(caller, now);
+    let core = json!({
+        "limit": limits.calls_per_hour, "remaining": allowance.remaining(limits),
+        "used": allowance.used, "reset": allowance.reset,
+    });
+    let search = json!({ "limit": 30, "remaining": 30, "used": 0, "reset": now.as_second() + 60 });
+    Ok(wire::ok(&json!({ "resources": { "core": core, "search": search }, "rate": core })))
 }

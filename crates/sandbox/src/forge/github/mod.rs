@@ -19,6 +19,7 @@ use serde::Serialize;
 use serde_json::json;
 
 pub use apps::App;
+pub(super) use shapes::webhook_payload;
 
 use super::model::{OwnerId, next};
 use super::wire::{self, Answer, Incoming, Page, Refusal, parse_id, set_header};
@@ -27,10 +28,8 @@ use super::{Call, Forge, Repo, Scope};
 const API_VERSIONS: [&str; 2] = ["2022-11-28", "2026-03-10"];
 
 #[derive(Default)]
-pub(super) struct State {
-    installations: BTreeMap<u64, OwnerId>,
-    last_installation: u64,
-    installation_tokens: BTreeMap<String, apps::Grant>,
+pub(super) struct GitHubState {
+    pub installations: apps::Installations,
     allowances: BTreeMap<Caller, limits::Allowance>,
     sessions: BTreeMap<super::RunnerId, broker::Session>,
 }
@@ -69,7 +68,7 @@ fn split_subject<'a>(path: &'a [&'a str]) -> (Subject<'a>, &'a [&'a str]) {
     }
 }
 
-fn classify(method: &str, path: &[&str]) -> Call {
+fn call_of(method: &str, path: &[&str]) -> Call {
     match (method, split_subject(path).1) {
         ("POST", ["app", "installations", _, "access_tokens"]) => Call::AccessToken,
         ("GET", ["app"] | ["app", "installations"] | ["installation"] | ["users", _, "installation"]) => {
@@ -95,173 +94,166 @@ fn classify(method: &str, path: &[&str]) -> Call {
     }
 }
 
-impl Forge {
-    pub(super) fn answer_as_github(&mut self, request: &Incoming) -> Response<Bytes> {
-        let answer = match request.segments[..] {
-            ["_runner", action] => self.serve_github_runner(request, action),
-            ["_runner", id, call] => parse_id(id).and_then(|id| self.serve_broker(request, id, call)),
-            _ => self.admit(request),
-        };
-        let mut response = answer.unwrap_or_else(refuse);
-        let id = format!("5A0D:{:08X}", next(&mut self.ids.request));
-        set_header(response.headers_mut(), "x-github-request-id", &id);
-        response
-    }
+pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Response<Bytes> {
+    let answer = match request.segments[..] {
+        ["_runner", action] => runners::serve_stand_in_runner(forge, request, action),
+        ["_runner", id, call] => parse_id(id).and_then(|id| broker::serve(forge, request, id, call)),
+        _ => admit(forge, request),
+    };
+    let mut response = answer.unwrap_or_else(refuse);
+    let id = format!("5A0D:{:08X}", next(&mut forge.ids.request));
+    set_header(response.headers_mut(), "x-github-request-id", &id);
+    response
+}
 
-    pub(super) fn classify_as_github(&self, request: &Incoming) -> (Call, Option<Scope>) {
-        let scope = match split_subject(&request.segments).0 {
-            Subject::RepoName(owner, name) => {
-                self.find_repo(owner, name).map(|(repo, _)| Scope::Repo(repo.id))
-            }
-            Subject::RepoId(id) => id.parse().ok().filter(|id| self.repos.contains_key(id)).map(Scope::Repo),
-            Subject::OrgName(login) => self.find_owner(login).map(|owner| Scope::Owner(owner.id)),
-            Subject::OrgId(id) => id.parse().ok().filter(|id| self.owners.contains_key(id)).map(Scope::Owner),
-            Subject::None => None,
-        };
-        (classify(request.method(), &request.segments), scope)
-    }
+pub(super) fn classify(forge: &Forge, request: &Incoming) -> (Call, Option<Scope>) {
+    let scope = match split_subject(&request.segments).0 {
+        Subject::RepoName(owner, name) => forge.repos.find(owner, name).map(|(repo, _)| Scope::Repo(repo.id)),
+        Subject::RepoId(id) => id.parse().ok().filter(|&id| forge.repos.get(id).is_some()).map(Scope::Repo),
+        Subject::OrgName(login) => forge.owners.find(login).map(|owner| Scope::Owner(owner.id)),
+        Subject::OrgId(id) => id.parse().ok().filter(|&id| forge.owners.get(id).is_some()).map(Scope::Owner),
+        Subject::None => None,
+    };
+    (call_of(request.method(), &request.segments), scope)
+}
 
-    fn admit(&mut self, request: &Incoming) -> Answer {
-        if request.header("user-agent").is_none_or(str::is_empty) {
-            return Err(Refusal::new(
-                StatusCode::FORBIDDEN,
-                "Request forbidden: it has no User-Agent header.",
-            ));
+fn admit(forge: &mut Forge, request: &Incoming) -> Answer {
+    if request.header("user-agent").is_none_or(str::is_empty) {
+        return Err(Refusal::new(StatusCode::FORBIDDEN, "Request forbidden: it has no User-Agent header."));
+    }
+    if let Some(version) = request.header("x-github-api-version").filter(|v| !API_VERSIONS.contains(v)) {
+        return Err(Refusal::new(
+            StatusCode::BAD_REQUEST,
+            format!("API version {version} is not supported."),
+        ));
+    }
+    let call = call_of(request.method(), &request.segments);
+    let caller = apps::authenticate(forge, request, matches!(call, Call::App | Call::AccessToken))?;
+    Ok(limits::metered(forge, request, caller, call, |forge| {
+        route(forge, request, caller, call).unwrap_or_else(refuse)
+    }))
+}
+
+fn route(forge: &mut Forge, request: &Incoming, caller: Caller, call: Call) -> Answer {
+    let (subject, rest) = split_subject(&request.segments);
+    let scope = resolve(forge, request, caller, subject, rest)?;
+    match (call, scope, rest) {
+        (Call::App, None, ["app"]) => apps::get_app(forge),
+        (Call::App, None, ["app", _]) => Ok(apps::list_installations(forge, request)),
+        (Call::App, None, ["users", login, _]) => {
+            apps::get_installation(forge, forge.owners.find(login).map(|o| o.id))
         }
-        if let Some(version) = request.header("x-github-api-version").filter(|v| !API_VERSIONS.contains(v)) {
-            return Err(Refusal::new(
-                StatusCode::BAD_REQUEST,
-                format!("API version {version} is not supported."),
-            ));
+        (Call::App, Some(Scope::Owner(owner)), [_]) => apps::get_installation(forge, Some(owner)),
+        (Call::App, Some(Scope::Repo(repo)), [_]) => {
+            apps::get_installation(forge, Some(forge.repos[&repo].owner))
         }
-        let call = classify(request.method(), &request.segments);
-        let caller = self.authenticate(request, matches!(call, Call::App | Call::AccessToken))?;
-        Ok(self.metered(request, caller, call, |forge| {
-            forge.route(request, caller, call).unwrap_or_else(refuse)
-        }))
-    }
-
-    fn route(&mut self, request: &Incoming, caller: Caller, call: Call) -> Answer {
-        let (subject, rest) = split_subject(&request.segments);
-        let scope = self.resolve(request, caller, subject, rest)?;
-        match (call, scope, rest) {
-            (Call::App, None, ["app"]) => self.get_app(),
-            (Call::App, None, ["app", _]) => Ok(self.list_installations(request)),
-            (Call::App, None, ["users", login, _]) => {
-                self.get_installation(self.find_owner(login).map(|o| o.id))
-            }
-            (Call::App, Some(Scope::Owner(owner)), [_]) => self.get_installation(Some(owner)),
-            (Call::App, Some(Scope::Repo(repo)), [_]) => self.get_installation(Some(self.repos[&repo].owner)),
-            (Call::AccessToken, None, [_, _, id, _]) => self.create_access_token(parse_id(id)?, request.now),
-            (Call::RateLimit, None, _) => self.get_rate_limit(caller, request.now),
-
-            (Call::ListRepos, None, ["installation", _]) => self.list_installation_repos(request, caller),
-            (Call::ListRepos, None, ["user", _]) => self.list_own_repos(request, caller),
-            (Call::ListRepos, None, ["users", login, _]) => self.list_public_repos(request, login),
-            (Call::ListRepos, Some(Scope::Owner(org)), [_]) => Ok(self.list_org_repos(request, caller, org)),
-            (Call::GetRepo, Some(Scope::Repo(repo)), _) => Ok(self.get_repo(request, repo)),
-
-            (Call::ListRuns, Some(Scope::Repo(repo)), _) => self.list_runs(request, repo),
-            (Call::GetRun, Some(Scope::Repo(repo)), [.., id]) => self.get_run(request, repo, parse_id(id)?),
-            (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, "attempts", attempt, _]) => {
-                self.list_jobs(request, repo, parse_id(id)?, Some(parse_id(attempt)?))
-            }
-            (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, _]) => {
-                self.list_jobs(request, repo, parse_id(id)?, None)
-            }
-            (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => self.get_job(request, repo, parse_id(id)?),
-
-            (_, Some(scope), ["actions", "runners" | "runner-groups", ..])
-                if !caller.reaches(self.owner_of(scope)) || !self.token_manages_runners(request) =>
-            {
-                Err(not_accessible())
-            }
-            (Call::GetRunnerGroup, Some(Scope::Owner(org)), [.., id]) => {
-                self.get_runner_group(request, org, parse_id(id)?)
-            }
-            (Call::Register, Some(Scope::Repo(repo)), _) if self.repos[&repo].refuses_runners => {
-                let message = "Repository level self-hosted runners are disabled on this repository";
-                Err(Refusal::new(StatusCode::FORBIDDEN, message))
-            }
-            (Call::Register, Some(scope), _) => self.generate_jit_config(request, scope),
-            (Call::ListRunners, Some(scope), _) => Ok(self.list_runners(request, scope)),
-            (Call::GetRunner, Some(scope), [.., id]) => self.get_runner(request, scope, parse_id(id)?),
-            (Call::DeleteRunner, Some(scope), [.., id]) => {
-                self.remove_runner(scope, parse_id(id)?, request.now)
-            }
-            _ => Err(Refusal::not_found()),
+        (Call::AccessToken, None, [_, _, id, _]) => {
+            apps::create_access_token(forge, parse_id(id)?, request.now)
         }
-    }
+        (Call::RateLimit, None, _) => limits::get_rate_limit(forge, caller, request.now),
 
-    fn resolve(
-        &self,
-        request: &Incoming,
-        caller: Caller,
-        subject: Subject,
-        rest: &[&str],
-    ) -> Result<Option<Scope>, Refusal> {
-        let scope = match subject {
-            Subject::None => return Ok(None),
-            Subject::OrgName(login) => self.find_organisation(login).map(|org| Scope::Owner(org.id)),
-            Subject::OrgId(id) => self
-                .owners
-                .get(&parse_id(id)?)
-                .filter(|owner| !owner.personal)
-                .map(|org| Scope::Owner(org.id)),
-            Subject::RepoId(id) => {
-                self.repos.get(&parse_id(id)?).map(|repo| open(repo, caller)).transpose()?
-            }
-            Subject::RepoName(owner, name) => {
-                let (repo, renamed) = self.find_repo(owner, name).ok_or_else(Refusal::not_found)?;
-                let scope = open(repo, caller)?;
-                if renamed {
-                    let is_read = request.method() == "GET";
-                    let status =
-                        if is_read { StatusCode::MOVED_PERMANENTLY } else { StatusCode::TEMPORARY_REDIRECT };
-                    let location = self.url_by_id(scope, rest) + &request.query_suffix();
-                    return Err(Refusal::plain(status).with_header("location", location));
-                }
-                Some(scope)
-            }
-        };
-        scope.map(Some).ok_or_else(Refusal::not_found)
-    }
-
-    fn owner_of(&self, scope: Scope) -> OwnerId {
-        match scope {
-            Scope::Repo(repo) => self.repos[&repo].owner,
-            Scope::Owner(owner) => owner,
-            Scope::Instance => unreachable!("no GitHub route names the instance"),
+        (Call::ListRepos, None, ["installation", _]) => {
+            repos::list_installation_repos(forge, request, caller)
         }
-    }
+        (Call::ListRepos, None, ["user", _]) => repos::list_own_repos(forge, request, caller),
+        (Call::ListRepos, None, ["users", login, _]) => repos::list_public_repos(forge, request, login),
+        (Call::ListRepos, Some(Scope::Owner(org)), [_]) => {
+            Ok(repos::list_org_repos(forge, request, caller, org))
+        }
+        (Call::GetRepo, Some(Scope::Repo(repo)), _) => Ok(repos::get_repo(forge, request, repo)),
 
-    /// Redirects and `Link` headers name repositories and organisations by id.
-    fn url_by_id(&self, scope: Scope, rest: &[&str]) -> String {
-        let base = &self.settings.base_url;
-        let subject = match scope {
-            Scope::Repo(id) => format!("{base}/repositories/{id}"),
-            Scope::Owner(id) => format!("{base}/organizations/{id}"),
-            Scope::Instance => base.clone(),
-        };
-        rest.iter().fold(subject, |url, segment| url + "/" + segment)
-    }
+        (Call::ListRuns, Some(Scope::Repo(repo)), _) => runs::list_runs(forge, request, repo),
+        (Call::GetRun, Some(Scope::Repo(repo)), [.., id]) => {
+            runs::get_run(forge, request, repo, parse_id(id)?)
+        }
+        (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, "attempts", attempt, _]) => {
+            runs::list_jobs(forge, request, repo, parse_id(id)?, Some(parse_id(attempt)?))
+        }
+        (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, _]) => {
+            runs::list_jobs(forge, request, repo, parse_id(id)?, None)
+        }
+        (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => {
+            runs::get_job(forge, request, repo, parse_id(id)?)
+        }
 
-    /// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with, if anything.
-    fn linked(
-        &self,
-        mut response: Response<Bytes>,
-        request: &Incoming,
-        scope: Scope,
-        reachable: usize,
-    ) -> Response<Bytes> {
-        let url = || self.url_by_id(scope, split_subject(&request.segments).1);
-        if response.status() == StatusCode::OK
-            && let Some(link) = page(request).link(reachable, request, url)
+        (_, Some(scope), ["actions", "runners" | "runner-groups", ..])
+            if !caller.reaches(forge.owner_of(scope)) || !apps::token_manages_runners(forge, request) =>
         {
-            set_header(response.headers_mut(), "link", &link);
+            Err(not_accessible())
         }
-        response
+        (Call::GetRunnerGroup, Some(Scope::Owner(org)), [.., id]) => {
+            groups::get_runner_group(forge, request, org, parse_id(id)?)
+        }
+        (Call::Register, Some(Scope::Repo(repo)), _) if forge.repos[&repo].refuses_runners => {
+            let message = "Repository level self-hosted runners are disabled on this repository";
+            Err(Refusal::new(StatusCode::FORBIDDEN, message))
+        }
+        (Call::Register, Some(scope), _) => runners::generate_jit_config(forge, request, scope),
+        (Call::ListRunners, Some(scope), _) => Ok(runners::list_runners(forge, request, scope)),
+        (Call::GetRunner, Some(scope), [.., id]) => runners::get_runner(forge, request, scope, parse_id(id)?),
+        (Call::DeleteRunner, Some(scope), [.., id]) => {
+            runners::delete_runner(forge, scope, parse_id(id)?, request.now)
+        }
+        _ => Err(Refusal::not_found()),
     }
+}
+
+fn resolve(
+    forge: &Forge,
+    request: &Incoming,
+    caller: Caller,
+    subject: Subject,
+    rest: &[&str],
+) -> Result<Option<Scope>, Refusal> {
+    let scope = match subject {
+        Subject::None => return Ok(None),
+        Subject::OrgName(login) => forge.owners.find_organisation(login).map(|org| Scope::Owner(org.id)),
+        Subject::OrgId(id) => {
+            forge.owners.get(parse_id(id)?).filter(|owner| !owner.personal).map(|org| Scope::Owner(org.id))
+        }
+        Subject::RepoId(id) => forge.repos.get(parse_id(id)?).map(|repo| open(repo, caller)).transpose()?,
+        Subject::RepoName(owner, name) => {
+            let (repo, renamed) = forge.repos.find(owner, name).ok_or_else(Refusal::not_found)?;
+            let scope = open(repo, caller)?;
+            if renamed {
+                let is_read = request.method() == "GET";
+                let status =
+                    if is_read { StatusCode::MOVED_PERMANENTLY } else { StatusCode::TEMPORARY_REDIRECT };
+                let location = url_by_id(forge, scope, rest) + &request.query_suffix();
+                return Err(Refusal::plain(status).with_header("location", location));
+            }
+            Some(scope)
+        }
+    };
+    scope.map(Some).ok_or_else(Refusal::not_found)
+}
+
+/// Redirects and `Link` headers name repositories and organisations by id.
+fn url_by_id(forge: &Forge, scope: Scope, rest: &[&str]) -> String {
+    let base = &forge.settings.base_url;
+    let subject = match scope {
+        Scope::Repo(id) => format!("{base}/repositories/{id}"),
+        Scope::Owner(id) => format!("{base}/organizations/{id}"),
+        Scope::Instance => base.clone(),
+    };
+    rest.iter().fold(subject, |url, segment| url + "/" + segment)
+}
+
+/// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with, if anything.
+fn with_link_header(
+    forge: &Forge,
+    mut response: Response<Bytes>,
+    request: &Incoming,
+    scope: Scope,
+    reachable: usize,
+) -> Response<Bytes> {
+    let url = || url_by_id(forge, scope, split_subject(&request.segments).1);
+    if response.status() == StatusCode::OK
+        && let Some(link) = page(request).link(reachable, request, url)
+    {
+        set_header(response.headers_mut(), "link", &link);
+    }
+    response
 }
 
 fn open(repo: &Repo, caller: Caller) -> Result<Scope, Refusal> {

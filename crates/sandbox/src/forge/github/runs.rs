@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 
-use super::{conditional, page};
+use super::{conditional, page, shapes, with_link_header};
 use crate::forge::wire::{Answer, Counted, Incoming, Refusal};
 use crate::forge::{
     Conclusion, FilteredLists, Forge, Job, JobId, JobState, RepoId, Run, RunId, RunStatus, Scope,
@@ -18,107 +18,100 @@ const SEARCH_CAP: usize = 1000;
 
 static NO_RUNS: BTreeSet<(Timestamp, RunId)> = BTreeSet::new();
 
-impl Forge {
-    pub(super) fn list_runs(&self, request: &Incoming, repo: RepoId) -> Answer {
-        let (status, created) = (request.param("status"), request.param("created"));
-        let filtered = status.is_some() || created.is_some();
-        let freshness = if filtered { self.settings.filtered_lists } else { FilteredLists::Fresh };
-        let invalid = || Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, "`created` is not a date or a range");
-        let period =
-            created.map_or(Some(Timestamp::MIN..=Timestamp::MAX), parse_period).ok_or_else(invalid)?;
-        let conclusion = Conclusion::ALL.into_iter().find(|conclusion| Some(conclusion.as_str()) == status);
+pub(super) fn list_runs(forge: &Forge, request: &Incoming, repo: RepoId) -> Answer {
+    let (status, created) = (request.param("status"), request.param("created"));
+    let filtered = status.is_some() || created.is_some();
+    let freshness = if filtered { forge.settings.filtered_lists } else { FilteredLists::Fresh };
+    let invalid = || Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, "`created` is not a date or a range");
+    let period = created.map_or(Some(Timestamp::MIN..=Timestamp::MAX), parse_period).ok_or_else(invalid)?;
+    let conclusion = Conclusion::ALL.into_iter().find(|conclusion| Some(conclusion.as_str()) == status);
 
-        let repo = &self.repos[&repo];
-        let with_status = |status| repo.runs_by_status.get(&status);
-        let candidates = match status {
-            _ if freshness == FilteredLists::Empty => None,
-            None => Some(&repo.runs),
-            Some(_) if conclusion.is_some() => with_status(RunStatus::Completed),
-            Some(name) => {
-                RunStatus::ALL.into_iter().find(|status| status.as_str() == name).and_then(with_status)
-            }
-        };
-        let candidates = candidates.unwrap_or(&NO_RUNS);
-        let is_indexed = |id: &RunId| match freshness {
-            FilteredLists::Stale(lag) => self.runs[id].updated_at + lag <= request.now,
-            _ => true,
-        };
-        let newest_first = || {
-            let until_end = candidates.range(..=(*period.end(), RunId::MAX)).rev();
-            let in_period =
-                until_end.take_while(|(created_at, _)| created_at >= period.start()).map(|&(_, id)| id);
-            in_period
-                .filter(is_indexed)
-                .filter(|id| conclusion.is_none() || self.runs[id].conclusion == conclusion)
-        };
+    let repo = &forge.repos[&repo];
+    let with_status = |status| repo.runs_by_status.get(&status);
+    let candidates = match status {
+        _ if freshness == FilteredLists::Empty => None,
+        None => Some(&repo.runs),
+        Some(_) if conclusion.is_some() => with_status(RunStatus::Completed),
+        Some(name) => RunStatus::ALL.into_iter().find(|status| status.as_str() == name).and_then(with_status),
+    };
+    let candidates = candidates.unwrap_or(&NO_RUNS);
+    let is_indexed = |id: &RunId| match freshness {
+        FilteredLists::Stale(lag) => forge.runs[id].updated_at + lag <= request.now,
+        _ => true,
+    };
+    let newest_first = || {
+        let until_end = candidates.range(..=(*period.end(), RunId::MAX)).rev();
+        let in_period =
+            until_end.take_while(|(created_at, _)| created_at >= period.start()).map(|&(_, id)| id);
+        in_period
+            .filter(is_indexed)
+            .filter(|id| conclusion.is_none() || forge.runs[id].conclusion == conclusion)
+    };
 
-        let whole_set = created.is_none() && conclusion.is_none() && freshness == FilteredLists::Fresh;
-        let total = if whole_set { candidates.len() } else { newest_first().count() };
-        let reachable = if filtered { total.min(SEARCH_CAP) } else { total };
-        let runs: Vec<_> =
-            page(request).of(newest_first().take(reachable)).map(|id| &self.runs[&id]).collect();
-        let content = (total, runs.iter().map(|run| self.run_content(run)).collect::<Vec<_>>());
-        let body = || Counted {
-            key: "workflow_runs",
-            total,
-            rows: runs.iter().map(|run| self.github_run(run)).collect(),
-        };
-        Ok(self.linked(conditional(request, content, body), request, Scope::Repo(repo.id), reachable))
+    let whole_set = created.is_none() && conclusion.is_none() && freshness == FilteredLists::Fresh;
+    let total = if whole_set { candidates.len() } else { newest_first().count() };
+    let reachable = if filtered { total.min(SEARCH_CAP) } else { total };
+    let runs: Vec<_> = page(request).of(newest_first().take(reachable)).map(|id| &forge.runs[&id]).collect();
+    let content = (total, runs.iter().map(|run| run_content(forge, run)).collect::<Vec<_>>());
+    let body = || Counted {
+        key: "workflow_runs",
+        total,
+        rows: runs.iter().map(|run| shapes::run(forge, run)).collect(),
+    };
+    Ok(with_link_header(forge, conditional(request, content, body), request, Scope::Repo(repo.id), reachable))
+}
+
+pub(super) fn get_run(forge: &Forge, request: &Incoming, repo: RepoId, id: RunId) -> Answer {
+    let run = run_in(forge, repo, id)?;
+    Ok(conditional(request, run_content(forge, run), || shapes::run(forge, run)))
+}
+
+pub(super) fn list_jobs(
+    forge: &Forge,
+    request: &Incoming,
+    repo: RepoId,
+    run: RunId,
+    attempt: Option<u64>,
+) -> Answer {
+    let run = run_in(forge, repo, run)?;
+    if attempt.is_some_and(|attempt| !(1..=run.attempt.into()).contains(&attempt)) {
+        return Err(Refusal::not_found());
     }
+    let attempt = attempt.or((request.param("filter") != Some("all")).then_some(run.attempt.into()));
+    let created = run.earlier_jobs.iter().chain(&run.jobs).map(|id| &forge.jobs[id]);
+    let created = created
+        .filter(|job| is_created(job) && attempt.is_none_or(|wanted| wanted == u64::from(job.attempt)));
+    let total = created.clone().count();
+    let jobs: Vec<_> = page(request).of(created).map(|job| (job, shown_state(job, request.now))).collect();
 
-    pub(super) fn get_run(&self, request: &Incoming, repo: RepoId, id: RunId) -> Answer {
-        let run = self.run_in(repo, id)?;
-        Ok(conditional(request, self.run_content(run), || self.github_run(run)))
-    }
+    let states: Vec<_> = jobs.iter().map(|(job, state)| (job.id, state)).collect();
+    let content = (total, states, steps(forge, run.tally.contains_key(&JobState::Running)));
+    let rows = || jobs.iter().map(|&(job, state)| shapes::job(forge, job, state)).collect();
+    let response = conditional(request, content, || Counted { key: "jobs", total, rows: rows() });
+    Ok(with_link_header(forge, response, request, Scope::Repo(repo), total))
+}
 
-    pub(super) fn list_jobs(
-        &self,
-        request: &Incoming,
-        repo: RepoId,
-        run: RunId,
-        attempt: Option<u64>,
-    ) -> Answer {
-        let run = self.run_in(repo, run)?;
-        if attempt.is_some_and(|attempt| !(1..=run.attempt.into()).contains(&attempt)) {
-            return Err(Refusal::not_found());
-        }
-        let attempt = attempt.or((request.param("filter") != Some("all")).then_some(run.attempt.into()));
-        let created = run.earlier_jobs.iter().chain(&run.jobs).map(|id| &self.jobs[id]);
-        let created = created
-            .filter(|job| is_created(job) && attempt.is_none_or(|wanted| wanted == u64::from(job.attempt)));
-        let total = created.clone().count();
-        let jobs: Vec<_> =
-            page(request).of(created).map(|job| (job, shown_state(job, request.now))).collect();
+pub(super) fn get_job(forge: &Forge, request: &Incoming, repo: RepoId, id: JobId) -> Answer {
+    let job =
+        forge.job(id).filter(|job| job.repo == repo && is_created(job)).ok_or_else(Refusal::not_found)?;
+    let state = shown_state(job, request.now);
+    Ok(conditional(request, (id, state, steps(forge, state == JobState::Running)), || {
+        shapes::job(forge, job, state)
+    }))
+}
 
-        let states: Vec<_> = jobs.iter().map(|(job, state)| (job.id, state)).collect();
-        let content = (total, states, self.steps(run.tally.contains_key(&JobState::Running)));
-        let rows = || jobs.iter().map(|&(job, state)| self.github_job(job, state)).collect();
-        let response = conditional(request, content, || Counted { key: "jobs", total, rows: rows() });
-        Ok(self.linked(response, request, Scope::Repo(repo), total))
-    }
+fn run_in(forge: &Forge, repo: RepoId, id: RunId) -> Result<&Run, Refusal> {
+    forge.run(id).filter(|run| run.repo == repo).ok_or_else(Refusal::not_found)
+}
 
-    pub(super) fn get_job(&self, request: &Incoming, repo: RepoId, id: JobId) -> Answer {
-        let job =
-            self.job(id).filter(|job| job.repo == repo && is_created(job)).ok_or_else(Refusal::not_found)?;
-        let state = shown_state(job, request.now);
-        Ok(conditional(request, (id, state, self.steps(state == JobState::Running)), || {
-            self.github_job(job, state)
-        }))
-    }
+fn run_content(forge: &Forge, run: &Run) -> impl Hash {
+    let repo = &forge.repos[&run.repo];
+    (run.id, run.attempt, run.status, run.updated_at.as_second(), &repo.full_name, repo.private)
+}
 
-    fn run_in(&self, repo: RepoId, id: RunId) -> Result<&Run, Refusal> {
-        self.run(id).filter(|run| run.repo == repo).ok_or_else(Refusal::not_found)
-    }
-
-    fn run_content(&self, run: &Run) -> impl Hash {
-        let repo = &self.repos[&run.repo];
-        (run.id, run.attempt, run.status, run.updated_at.as_second(), &repo.full_name, repo.private)
-    }
-
-    /// Stands for the steps of running jobs, which are taken to move between any two requests.
-    fn steps(&self, running: bool) -> Option<u64> {
-        running.then_some(self.ids.request)
-    }
+/// Stands for the steps of running jobs, which are taken to move between any two requests.
+fn steps(forge: &Forge, running: bool) -> Option<u64> {
+    running.then_some(forge.ids.request)
 }
 
 /// GitHub creates a job only once its `needs` have ended.

@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::bulk;
-use crate::forge::model::Owner;
+use super::{bulk, runners};
+use crate::forge::repos::Owner;
 use crate::forge::wire::{to_json, whole_seconds};
 use crate::forge::{Conclusion, Forge, Job, JobState, Repo, Run, Runner};
 
@@ -97,103 +97,96 @@ struct InstallationShape {
     node_id: &'static str,
 }
 
-impl Forge {
-    pub(in crate::forge) fn github_payload(
-        &self,
-        job: &Job,
-        state: JobState,
-        names_installation: bool,
-    ) -> Vec<u8> {
-        let repo = &self.repos[&job.repo];
-        let owner = &self.owners[&repo.owner];
-        let installation = owner.installation.filter(|_| names_installation);
-        to_json(&Payload {
-            action: state.status(),
-            workflow_job: self.github_job(job, state),
-            repository: self.github_repo(repo),
-            installation: installation.map(|id| InstallationShape { id, node_id: "I_sandbox" }),
-            bulk: self.unless_lean(|| {
-                let mut fields = json!({ "sender": self.github_account(&bulk::developer()) });
-                if !owner.personal {
-                    fields["organization"] = self.organisation_bulk(owner);
-                }
-                fields
-            }),
-        })
-    }
+pub fn webhook_payload(forge: &Forge, job: &Job, state: JobState, names_installation: bool) -> Vec<u8> {
+    let repo = &forge.repos[&job.repo];
+    let owner = &forge.owners[&repo.owner];
+    let installation = owner.installation.filter(|_| names_installation);
+    to_json(&Payload {
+        action: state.status(),
+        workflow_job: self::job(forge, job, state),
+        repository: self::repo(forge, repo),
+        installation: installation.map(|id| InstallationShape { id, node_id: "I_sandbox" }),
+        bulk: forge.unless_lean(|| {
+            let mut fields = json!({ "sender": account(forge, &bulk::developer()) });
+            if !owner.personal {
+                fields["organization"] = bulk::organisation(forge, owner);
+            }
+            fields
+        }),
+    })
+}
 
-    pub(super) fn github_account(&self, owner: &Owner) -> AccountShape {
-        AccountShape {
-            id: owner.id,
-            login: owner.login.clone(),
-            kind: if owner.personal { "User" } else { "Organization" },
-            bulk: self.unless_lean(|| self.account_bulk(owner)),
-        }
+pub fn account(forge: &Forge, owner: &Owner) -> AccountShape {
+    AccountShape {
+        id: owner.id,
+        login: owner.login.clone(),
+        kind: if owner.personal { "User" } else { "Organization" },
+        bulk: forge.unless_lean(|| bulk::account(forge, owner)),
     }
+}
 
-    pub(super) fn github_repo<'a>(&self, repo: &'a Repo) -> RepoShape<'a> {
-        RepoShape {
-            id: repo.id,
-            name: repo.name(),
-            full_name: &repo.full_name,
-            private: repo.private,
-            archived: repo.archived,
-            owner: self.github_account(&self.owners[&repo.owner]),
-            bulk: self.unless_lean(|| self.repo_bulk(repo)),
-        }
+pub fn repo<'a>(forge: &Forge, repo: &'a Repo) -> RepoShape<'a> {
+    RepoShape {
+        id: repo.id,
+        name: repo.name(),
+        full_name: &repo.full_name,
+        private: repo.private,
+        archived: repo.archived,
+        owner: account(forge, &forge.owners[&repo.owner]),
+        bulk: forge.unless_lean(|| bulk::repo(forge, repo)),
     }
+}
 
-    pub(super) fn github_run(&self, run: &Run) -> RunShape {
-        RunShape {
-            id: run.id,
-            status: run.status.as_str(),
-            conclusion: run.conclusion.map(Conclusion::as_str),
-            run_attempt: run.attempt,
-            created_at: run.created_at,
-            updated_at: whole_seconds(run.updated_at),
-            bulk: self.unless_lean(|| self.run_bulk(run)),
-        }
+pub fn run(forge: &Forge, run: &Run) -> RunShape {
+    RunShape {
+        id: run.id,
+        status: run.status.as_str(),
+        conclusion: run.conclusion.map(Conclusion::as_str),
+        run_attempt: run.attempt,
+        created_at: run.created_at,
+        updated_at: whole_seconds(run.updated_at),
+        bulk: forge.unless_lean(|| bulk::run(forge, run)),
     }
+}
 
-    pub(super) fn github_job<'a>(&self, job: &'a Job, state: JobState) -> JobShape<'a> {
-        let repo = &self.repos[&job.repo].full_name;
-        JobShape {
-            id: job.id,
-            run_id: job.run,
-            run_attempt: job.attempt,
-            name: &job.spec.name,
-            status: state.status(),
-            conclusion: state.conclusion().map(Conclusion::as_str),
-            labels: &job.spec.labels,
-            runner_id: job.runner.as_ref().map(|&(id, _)| id),
-            runner_name: job.runner.as_ref().map(|(_, name)| name.as_str()),
-            created_at: whole_seconds(job.created_at),
-            // GitHub fills this in long before the job starts.
-            started_at: whole_seconds(job.started_at.unwrap_or(job.created_at)),
-            completed_at: job.completed_at.map(whole_seconds),
-            url: format!("{}/repos/{repo}/actions/jobs/{}", self.settings.base_url, job.id),
-            html_url: format!("{}/{repo}/actions/runs/{}/job/{}", self.web_url(), job.run, job.id),
-            bulk: self.unless_lean(|| self.job_bulk(job)),
-        }
+pub fn job<'a>(forge: &Forge, job: &'a Job, state: JobState) -> JobShape<'a> {
+    let repo = &forge.repos[&job.repo].full_name;
+    JobShape {
+        id: job.id,
+        run_id: job.run,
+        run_attempt: job.attempt,
+        name: &job.spec.name,
+        status: state.status(),
+        conclusion: state.conclusion().map(Conclusion::as_str),
+        labels: &job.spec.labels,
+        runner_id: job.runner_id(),
+        runner_name: job.runner.as_ref().map(|(_, name)| name.as_str()),
+        created_at: whole_seconds(job.created_at),
+        // GitHub fills this in long before the job starts.
+        started_at: whole_seconds(job.started_at.unwrap_or(job.created_at)),
+        completed_at: job.completed_at.map(whole_seconds),
+        url: format!("{}/repos/{repo}/actions/jobs/{}", forge.settings.base_url, job.id),
+        html_url: format!("{}/{repo}/actions/runs/{}/job/{}", web_url(forge), job.run, job.id),
+        bulk: forge.unless_lean(|| bulk::job(forge, job)),
     }
+}
 
-    pub(super) fn github_runner<'a>(&self, runner: &'a Runner, now: Timestamp) -> RunnerShape<'a> {
-        RunnerShape {
-            id: runner.id,
-            name: &runner.name,
-            status: runner.status(now),
-            busy: self.shows_busy(runner),
-            bulk: self.unless_lean(|| {
-                let label = |(id, name)| json!({ "id": id, "name": name, "type": "read-only" });
-                let labels: Vec<_> = (1..).zip(&runner.labels).map(label).collect();
-                json!({ "os": "unknown", "ephemeral": runner.ephemeral, "runner_group_id": 1, "labels": labels })
-            }),
-        }
+pub fn runner<'a>(forge: &Forge, runner: &'a Runner, now: Timestamp) -> RunnerShape<'a> {
+    RunnerShape {
+        id: runner.id,
+        name: &runner.name,
+        status: runner.status(now),
+        busy: runners::shows_busy(forge, runner),
+        bulk: forge.unless_lean(|| {
+            let label = |(id, name)| json!({ "id": id, "name": name, "type": "read-only" });
+            let labels: Vec<_> = (1..).zip(&runner.labels).map(label).collect();
+            json!({ "os": "unknown", "ephemeral": runner.ephemeral, "runner_group_id": 1, "labels": labels })
+        }),
     }
+}
 
-    /// Where the web pages are, given where the API is.
-    pub(super) fn web_url(&self) -> String {
-        let api = &self.settings.base_url;
-        api.strip_suffix("/api/v3").map_or_else(|| api.replacen("://api.", "://", 1), str::to_owned)
-    }
+/// Where the web pages are, given where the API is.
+pub fn web_url(forge: &Forge) -> String {
+    let api = &forge.settings.base_url;
+    api.strip_suffix("/api/v3").map_or_else(|| api.replacen("://api.", "://", 1), str::to_owned)
 }
