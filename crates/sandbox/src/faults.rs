@@ -1,10 +1,12 @@
 //! Faults that a stand-in plays in place of, or after, its normal behaviour.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
+
+use crate::lock;
 
 #[derive(Clone, Debug)]
 pub enum Fault {
@@ -46,22 +48,18 @@ pub struct Faults(Arc<Mutex<Vec<Rule>>>);
 impl Faults {
     /// Play `fault` on the next `times` calls whose description contains `needle`.
     pub fn inject(&self, needle: impl Into<String>, times: usize, fault: Fault) {
-        self.rules().push(Rule { needle: needle.into(), remaining: times, fault });
+        lock(&self.0).push(Rule { needle: needle.into(), remaining: times, fault });
     }
 
     pub fn clear(&self) {
-        self.rules().clear();
+        lock(&self.0).clear();
     }
 
     /// The fault to play on a call, described as `ecs:RunTask` or `GET /path?query`.
     pub fn take(&self, call: &str) -> Option<Fault> {
-        let mut rules = self.rules();
+        let mut rules = lock(&self.0);
         let rule = rules.iter_mut().find(|rule| rule.remaining > 0 && call.contains(&rule.needle))?;
         rule.remaining -= 1;
         Some(rule.fault.clone())
-    }
-
-    fn rules(&self) -> std::sync::MutexGuard<'_, Vec<Rule>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -7,3 +7,7 @@ pub mod faults;
 pub mod forge;
 #[cfg(feature = "servers")]
 pub mod serve;
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -100,7 +100,8 @@ impl Endpoint {
         };
         let Intent { description, access, implied } = intent;
         if let Some(calls) = lock(&self.calls).as_mut() {
-            let (caller, request_id) = (caller.to_owned(), request_id.to_owned());
+            let caller = caller.to_owned();
+            let request_id = request_id.to_owned();
             calls.push(Call { at: Timestamp::now(), caller, request_id, access, implied, body });
         }
 
@@ -177,10 +178,7 @@ fn unknown_caller(json: bool) -> http::Response<Bytes> {
         ApiError::new("UnrecognizedClientException", "The security token included in the request is invalid.")
             .into_response()
     } else {
-        s3::error(
-            StatusCode::FORBIDDEN,
-            "InvalidAccessKeyId",
-            "The access key id does not exist in our records.",
-        )
+        let message = "The access key id does not exist in our records.";
+        s3::error(StatusCode::FORBIDDEN, "InvalidAccessKeyId", message)
     }
 }

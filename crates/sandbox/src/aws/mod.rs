@@ -15,7 +15,7 @@ pub mod secrets;
 mod wire;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::calls::{Access, Call};
@@ -27,6 +27,7 @@ use self::host::TaskHost;
 use self::s3::S3;
 use self::secrets::Secrets;
 use crate::faults::Faults;
+use crate::lock;
 use crate::serve::Server;
 
 pub const REGION: &str = "us-east-1";
@@ -127,10 +128,6 @@ impl Drop for Aws {
     fn drop(&mut self) {
         self.ecs().close();
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn variables<const N: usize>(pairs: [(&str, &str); N]) -> BTreeMap<String, String> {

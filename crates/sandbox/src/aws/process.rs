@@ -85,7 +85,8 @@ fn descendants(root: Pid) -> Vec<Pid> {
             Some((pid, Pid::from_raw(status_number(pid, "PPid:")?.try_into().ok()?)))
         })
         .collect();
-    let (mut found, mut parents) = (Vec::new(), vec![root]);
+    let mut found = Vec::new();
+    let mut parents = vec![root];
     while let Some(next) = parents.pop() {
         let children = parentage.iter().filter(|(_, parent)| *parent == next).map(|(pid, _)| *pid);
         found.extend(children.clone());

@@ -29,7 +29,8 @@ impl Secret {
     }
 
     fn summary(&self) -> Value {
-        json!({ "ARN": self.arn, "Name": self.name, "VersionId": self.version, "VersionStages": ["AWSCURRENT"] })
+        let stages = ["AWSCURRENT"];
+        json!({ "ARN": self.arn, "Name": self.name, "VersionId": self.version, "VersionStages": stages })
     }
 }
 
@@ -92,7 +93,8 @@ impl Secrets {
         if secret.version == request.client_request_token && secret.value != value {
             return Err(ApiError::new("ResourceExistsException", "An existing version cannot be modified."));
         }
-        (secret.value, secret.version) = (value, request.client_request_token);
+        secret.value = value;
+        secret.version = request.client_request_token;
         secret.written_at = Timestamp::now();
         Ok(secret.summary())
     }

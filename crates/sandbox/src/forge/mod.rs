@@ -36,7 +36,7 @@ use sha2::{Digest, Sha256};
 
 use github::GitHubState;
 use model::{Ids, OwnerId, ScopeIndex, next};
-use repos::{Owner, Owners, Repos};
+use repos::{Directory, Owner};
 
 pub use credential::Credential;
 pub use github::App;
@@ -65,8 +65,8 @@ pub struct Forge {
     kind: Kind,
     ids: Ids,
 
-    owners: Owners,
-    repos: Repos,
+    owners: Directory<Owner>,
+    repos: Directory<Repo>,
     runs: BTreeMap<RunId, Run>,
     finished_runs: BTreeSet<(Timestamp, RunId)>,
     jobs: BTreeMap<JobId, Job>,
@@ -84,6 +84,7 @@ pub struct Forge {
     usage: Usage,
     outbox: Vec<Delivery>,
     events: Vec<Event>,
+    changed_repos: BTreeSet<RepoId>,
 }
 
 impl Forge {
@@ -92,8 +93,8 @@ impl Forge {
             settings: Settings::new(kind),
             kind,
             ids: Ids::default(),
-            owners: Owners::default(),
-            repos: Repos::default(),
+            owners: Directory::new(),
+            repos: Directory::new(),
             runs: BTreeMap::new(),
             finished_runs: BTreeSet::new(),
             jobs: BTreeMap::new(),
@@ -106,6 +107,7 @@ impl Forge {
             usage: Usage::default(),
             outbox: Vec::new(),
             events: Vec::new(),
+            changed_repos: BTreeSet::new(),
         }
     }
 
@@ -217,7 +219,8 @@ impl Forge {
         let (login, _) = spec.full_name.split_once('/').expect("a repository is named OWNER/NAME");
         let owner = self.ensure_owner(login, spec.personal);
         let id = next(&mut self.ids.repo);
-        self.repos.add(id, owner, spec);
+        self.repos.add(id, &spec.full_name, Repo::new(id, owner, &spec));
+        self.changed_repos.insert(id);
         for scope in self.repos[&id].scopes() {
             self.index(scope).repos.insert(id);
         }
@@ -228,7 +231,9 @@ impl Forge {
     pub fn rename_repo(&mut self, repo: &str, name: &str) {
         let id = self.repo_id(repo);
         let full_name = format!("{}/{name}", self.owners[&self.repos[&id].owner].login);
-        self.repos.rename(id, full_name);
+        self.repos.add_name(id, &full_name);
+        self.repos[&id].full_name = full_name;
+        self.changed_repos.insert(id);
     }
 
     /// Move a repository to another owner, which becomes an organisation if it is new. The repository keeps
@@ -255,18 +260,21 @@ impl Forge {
     pub fn set_private(&mut self, repo: &str, private: bool) {
         let id = self.repo_id(repo);
         self.repos[&id].private = private;
-        self.repos.changed.insert(id);
+        self.changed_repos.insert(id);
         self.offer_again(id);
     }
 
     pub fn archive_repo(&mut self, repo: &str) {
-        self.repo_named(repo).archived = true;
+        let id = self.repo_id(repo);
+        self.repos[&id].archived = true;
     }
 
     /// Delete a repository with its runners. Its live jobs end as cancelled, and no delivery says so.
     pub fn remove_repo(&mut self, repo: &str, now: Timestamp) {
         let id = self.repo_id(repo);
-        self.repos.remove(id);
+        self.repos[&id].removed = true;
+        self.repos.remove_names(id);
+        self.changed_repos.insert(id);
         for (_, run) in self.repos[&id].runs.clone() {
             self.cancel(run, now);
             for job in self.runs[&run].jobs.clone() {
@@ -283,17 +291,19 @@ impl Forge {
 
     /// Answer every call about a repository with `status`, or with `None` behave again. It stays in lists.
     pub fn break_repo(&mut self, repo: &str, status: Option<StatusCode>) {
-        self.repo_named(repo).broken = status;
+        let id = self.repo_id(repo);
+        self.repos[&id].broken = status;
     }
 
     /// Refuse, or allow again, new runners at the repository's own scope, as an organisation's policy can.
     pub fn refuse_runners(&mut self, repo: &str, refuse: bool) {
-        self.repo_named(repo).refuses_runners = refuse;
+        let id = self.repo_id(repo);
+        self.repos[&id].refuses_runners = refuse;
     }
 
     /// The repositories that were added, renamed, moved, removed or changed in visibility since the last call.
     pub fn take_changed_repos(&mut self) -> BTreeSet<RepoId> {
-        std::mem::take(&mut self.repos.changed)
+        std::mem::take(&mut self.changed_repos)
     }
 
     pub fn repos(&self) -> impl Iterator<Item = &Repo> {
@@ -317,13 +327,8 @@ impl Forge {
 
     /// The id of the repository that has or had this name.
     pub fn repo_id(&self, full_name: &str) -> RepoId {
-        let id = self.repos.id_of(full_name);
+        let id = self.repos.find(full_name).map(|repo| repo.id);
         id.unwrap_or_else(|| panic!("no repository is named {full_name}; call add_repo first"))
-    }
-
-    fn repo_named(&mut self, full_name: &str) -> &mut Repo {
-        let id = self.repo_id(full_name);
-        &mut self.repos[&id]
     }
 
     fn repos_in(&self, scope: Scope) -> impl Iterator<Item = &Repo> {
@@ -343,7 +348,7 @@ impl Forge {
             return owner.id;
         }
         let id = next(&mut self.ids.owner);
-        self.owners.add(Owner::new(id, login, personal));
+        self.owners.add(id, login, Owner::new(id, login, personal));
         self.index(Scope::Owner(id));
         id
     }

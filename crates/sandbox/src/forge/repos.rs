@@ -24,46 +24,6 @@ impl Owner {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Owners {
-    by_id: BTreeMap<OwnerId, Owner>,
-    /// The keys are logins in lower case.
-    by_name: BTreeMap<String, OwnerId>,
-}
-
-impl Owners {
-    pub fn add(&mut self, owner: Owner) {
-        self.by_name.insert(owner.login.to_ascii_lowercase(), owner.id);
-        self.by_id.insert(owner.id, owner);
-    }
-
-    pub fn get(&self, id: OwnerId) -> Option<&Owner> {
-        self.by_id.get(&id)
-    }
-
-    pub fn find(&self, login: &str) -> Option<&Owner> {
-        self.by_name.get(&login.to_ascii_lowercase()).map(|id| &self.by_id[id])
-    }
-
-    pub fn find_organisation(&self, login: &str) -> Option<&Owner> {
-        self.find(login).filter(|owner| !owner.personal)
-    }
-}
-
-impl Index<&OwnerId> for Owners {
-    type Output = Owner;
-
-    fn index(&self, id: &OwnerId) -> &Owner {
-        &self.by_id[id]
-    }
-}
-
-impl IndexMut<&OwnerId> for Owners {
-    fn index_mut(&mut self, id: &OwnerId) -> &mut Owner {
-        self.by_id.get_mut(id).expect("owners are never forgotten")
-    }
-}
-
 #[derive(Debug)]
 pub struct Repo {
     pub id: RepoId,
@@ -83,6 +43,23 @@ pub struct Repo {
 }
 
 impl Repo {
+    pub(super) fn new(id: RepoId, owner: OwnerId, spec: &RepoSpec) -> Self {
+        Self {
+            id,
+            full_name: spec.full_name.clone(),
+            private: spec.private,
+            archived: false,
+            removed: false,
+            refuses_runners: false,
+            owner,
+            broken: None,
+            last_run_number: 0,
+            runs: BTreeSet::new(),
+            runs_by_status: BTreeMap::new(),
+            concurrency_groups: BTreeMap::new(),
+        }
+    }
+
     /// Whether every call about it fails.
     pub fn is_broken(&self) -> bool {
         self.broken.is_some()
@@ -98,76 +75,49 @@ impl Repo {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Repos {
-    by_id: BTreeMap<RepoId, Repo>,
-    /// The keys are full names in lower case, former ones included.
-    by_name: BTreeMap<String, RepoId>,
-    /// `Forge::take_changed_repos` returns these next.
-    pub changed: BTreeSet<RepoId>,
+/// A directory finds owners or repositories by id, or by a present or former name in any case.
+pub(super) struct Directory<T> {
+    by_id: BTreeMap<u64, T>,
+    by_name: BTreeMap<String, u64>,
 }
 
-impl Repos {
-    pub fn add(&mut self, id: RepoId, owner: OwnerId, spec: RepoSpec) {
-        self.by_name.insert(spec.full_name.to_ascii_lowercase(), id);
-        let repo = Repo {
-            id,
-            full_name: spec.full_name,
-            private: spec.private,
-            archived: false,
-            removed: false,
-            refuses_runners: false,
-            owner,
-            broken: None,
-            last_run_number: 0,
-            runs: BTreeSet::new(),
-            runs_by_status: BTreeMap::new(),
-            concurrency_groups: BTreeMap::new(),
-        };
-        self.by_id.insert(id, repo);
-        self.changed.insert(id);
+impl<T> Directory<T> {
+    pub fn new() -> Self {
+        Self { by_id: BTreeMap::new(), by_name: BTreeMap::new() }
     }
 
-    pub fn rename(&mut self, id: RepoId, full_name: String) {
-        self.by_name.insert(full_name.to_ascii_lowercase(), id);
-        self[&id].full_name = full_name;
-        self.changed.insert(id);
+    pub fn add(&mut self, id: u64, name: &str, record: T) {
+        self.by_id.insert(id, record);
+        self.add_name(id, name);
     }
 
-    /// Free the repository's names. Its record stays, because its runs and jobs refer to it.
-    pub fn remove(&mut self, id: RepoId) {
+    pub fn add_name(&mut self, id: u64, name: &str) {
+        self.by_name.insert(name.to_ascii_lowercase(), id);
+    }
+
+    pub fn remove_names(&mut self, id: u64) {
         self.by_name.retain(|_, named| *named != id);
-        self[&id].removed = true;
-        self.changed.insert(id);
     }
 
-    pub fn get(&self, id: RepoId) -> Option<&Repo> {
+    pub fn get(&self, id: u64) -> Option<&T> {
         self.by_id.get(&id)
     }
 
-    pub fn id_of(&self, full_name: &str) -> Option<RepoId> {
-        self.by_name.get(&full_name.to_ascii_lowercase()).copied()
-    }
-
-    /// Return the repository that has or had this name, and whether it has been renamed since.
-    pub fn find(&self, owner: &str, name: &str) -> Option<(&Repo, bool)> {
-        let mut key = [owner, name].join("/");
-        key.make_ascii_lowercase();
-        let repo = &self.by_id[self.by_name.get(&key)?];
-        Some((repo, !repo.full_name.eq_ignore_ascii_case(&key)))
+    pub fn find(&self, name: &str) -> Option<&T> {
+        self.by_name.get(&name.to_ascii_lowercase()).map(|id| &self.by_id[id])
     }
 }
 
-impl Index<&RepoId> for Repos {
-    type Output = Repo;
+impl<T> Index<&u64> for Directory<T> {
+    type Output = T;
 
-    fn index(&self, id: &RepoId) -> &Repo {
+    fn index(&self, id: &u64) -> &T {
         &self.by_id[id]
     }
 }
 
-impl IndexMut<&RepoId> for Repos {
-    fn index_mut(&mut self, id: &RepoId) -> &mut Repo {
-        self.by_id.get_mut(id).expect("repositories are never forgotten")
+impl<T> IndexMut<&u64> for Directory<T> {
+    fn index_mut(&mut self, id: &u64) -> &mut T {
+        self.by_id.get_mut(id).expect("owners and repositories are never forgotten")
     }
 }

@@ -32,7 +32,8 @@ impl Forge {
         let created_at = whole_seconds(at);
         let status = spec.listed_as.unwrap_or(RunStatus::Queued);
         let obeys_limits = self.kind == Kind::GitHub;
-        let repo = self.repo_named(repo);
+        let repo = self.repo_id(repo);
+        let repo = &mut self.repos[&repo];
         repo.runs.insert((created_at, id));
         repo.runs_by_status.entry(status).or_default().insert((created_at, id));
         let run = Run {

@@ -1,6 +1,6 @@
 //! A [`Forge`] on a loopback port, in real time.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -19,7 +19,6 @@ const LONGEST_POLL: Duration = Duration::from_secs(50);
 pub struct ForgeServer {
     url: String,
     shared: Shared,
-    faults: Faults,
     _server: Server,
 }
 
@@ -45,7 +44,10 @@ struct State {
 }
 
 #[derive(Clone)]
-struct Shared(Arc<Mutex<State>>);
+struct Shared {
+    state: Arc<Mutex<State>>,
+    faults: Faults,
+}
 
 impl ForgeServer {
     pub fn start(forge: Forge) -> Self {
@@ -58,15 +60,13 @@ impl ForgeServer {
         let root_path = forge.settings.base_path().trim_end_matches("/api/v3").to_owned();
         let api_path = if forge.kind() == Kind::GitHub { "/api/v3" } else { "" };
         let state = State { forge, registration_latency: Duration::ZERO, log: None, hooks: Vec::new() };
-        let (shared, faults) = (Shared(Arc::new(Mutex::new(state))), Faults::default());
+        let shared = Shared { state: Arc::new(Mutex::new(state)), faults: Faults::default() };
         let server = Server::start_with(|address| {
             shared.lock().forge.settings.base_url = format!("http://{address}{root_path}{api_path}");
-            let (shared, faults) = (shared.clone(), faults.clone());
-            routes.fallback(move |parts: Parts, body: Bytes| {
-                shared.serve(faults, Request::from_parts(parts, body))
-            })
+            let shared = shared.clone();
+            routes.fallback(move |parts: Parts, body: Bytes| shared.serve(Request::from_parts(parts, body)))
         });
-        Self { url: server.url() + &root_path, shared, faults, _server: server }
+        Self { url: server.url() + &root_path, shared, _server: server }
     }
 
     /// The forge's URL as its users know it, without `/api/v3` or `/api/v1`.
@@ -76,7 +76,7 @@ impl ForgeServer {
 
     /// Calls are described as `GET /path?query`.
     pub fn faults(&self) -> &Faults {
-        &self.faults
+        &self.shared.faults
     }
 
     /// Act on the forge, or read it, at the present time.
@@ -112,10 +112,10 @@ impl ForgeServer {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.state)
     }
 
-    async fn serve(self, faults: Faults, request: Request<Bytes>) -> axum::response::Response {
+    async fn serve(self, request: Request<Bytes>) -> axum::response::Response {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let description = format!("{} {path}", request.method());
         let entry = self.lock().log.as_mut().map(|log| {
@@ -129,7 +129,7 @@ impl Shared {
             });
             log.len() - 1
         });
-        let fault = faults.take(&description);
+        let fault = self.faults.take(&description);
         let lost = matches!(fault, Some(Fault::LoseReply));
         let registers = description.ends_with("/generate-jitconfig") || description.ends_with("/Register");
         let latency = if registers { self.lock().registration_latency } else { Duration::ZERO };

@@ -9,6 +9,9 @@ use super::model::next;
 use super::wire::set_header;
 use super::{Forge, JobId, JobState, Kind, gitea, github, uuid};
 
+const GITEA_EVENT_HEADERS: [&str; 5] =
+    ["x-gitea-event", "x-gitea-event-type", "x-gogs-event", "x-gogs-event-type", "x-github-event-type"];
+
 #[derive(Clone, Debug)]
 pub struct Delivery {
     pub job: JobId,
@@ -81,13 +84,7 @@ pub(super) fn announce_as(forge: &mut Forge, id: JobId, state: JobState) {
             set("x-gitea-delivery", &guid);
             set("x-gogs-delivery", &guid);
             set("x-gitea-hook-installation-target-type", "repository");
-            for name in [
-                "x-gitea-event",
-                "x-gitea-event-type",
-                "x-gogs-event",
-                "x-gogs-event-type",
-                "x-github-event-type",
-            ] {
+            for name in GITEA_EVENT_HEADERS {
                 set(name, "workflow_job");
             }
         }

@@ -75,7 +75,8 @@ impl Page {
     /// A `Link` header that repeats the request's query on `url`, unless there is only one page.
     pub fn link(self, total: usize, request: &Incoming, url: impl FnOnce() -> String) -> Option<String> {
         let last = total.div_ceil(self.size);
-        let (has_earlier, has_later) = (self.number > 1, self.number < last);
+        let has_earlier = self.number > 1;
+        let has_later = self.number < last;
         if !has_earlier && !has_later {
             return None;
         }
@@ -104,7 +105,8 @@ pub struct Refusal {
     pub header: Option<(&'static str, String)>,
 }
 
-pub type Answer = Result<Response<Bytes>, Refusal>;
+pub type Reply = Response<Bytes>;
+pub type Answer = Result<Reply, Refusal>;
 
 impl Refusal {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
@@ -124,7 +126,7 @@ impl Refusal {
         Self { header: Some((name, value)), ..self }
     }
 
-    pub fn reply(&self, body: &impl Serialize) -> Response<Bytes> {
+    pub fn reply(&self, body: &impl Serialize) -> Reply {
         let mut response = json(self.status, body);
         if let Some((name, value)) = &self.header {
             set_header(response.headers_mut(), name, value);
@@ -141,19 +143,18 @@ pub fn to_json(body: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(body).expect("replies have string keys only")
 }
 
-pub fn json(status: StatusCode, body: &impl Serialize) -> Response<Bytes> {
+pub fn json(status: StatusCode, body: &impl Serialize) -> Reply {
     let mut response = empty(status).map(|_| to_json(body).into());
-    response
-        .headers_mut()
-        .insert("content-type", HeaderValue::from_static("application/json; charset=utf-8"));
+    let content_type = HeaderValue::from_static("application/json; charset=utf-8");
+    response.headers_mut().insert("content-type", content_type);
     response
 }
 
-pub fn ok(body: &impl Serialize) -> Response<Bytes> {
+pub fn ok(body: &impl Serialize) -> Reply {
     json(StatusCode::OK, body)
 }
 
-pub fn empty(status: StatusCode) -> Response<Bytes> {
+pub fn empty(status: StatusCode) -> Reply {
     let mut response = Response::new(Bytes::new());
     *response.status_mut() = status;
     response

@@ -101,7 +101,8 @@ impl State {
         require(request.tasks.len() <= PAGE, "Tasks cannot be longer than 100.")?;
         let with_tags = request.include.iter().any(|field| field == "TAGS");
         let cluster = cluster_arn(&self.settings.cluster);
-        let (mut tasks, mut failures) = (Vec::new(), Vec::new());
+        let mut tasks = Vec::new();
+        let mut failures = Vec::new();
         for name in &request.tasks {
             match self.visible_task(name) {
                 Some(task) => tasks.push(task.describe(with_tags)),
@@ -119,11 +120,8 @@ impl State {
         )?;
         let limit = request.max_results.unwrap_or(PAGE);
         require((1..=PAGE).contains(&limit), "maxResults must be between 1 and 100.")?;
-        let first = request
-            .next_token
-            .as_deref()
-            .map_or(Ok(0), str::parse)
-            .map_err(|_| invalid("Invalid nextToken."))?;
+        let first = request.next_token.as_deref().map_or(Ok(0), str::parse);
+        let first = first.map_err(|_| invalid("Invalid nextToken."))?;
         let mut matches = self.tasks.range(first..).map(|(_, task)| task).filter(|task| {
             task.is_visible()
                 && task.desired_status() == desired_status.as_deref().unwrap_or("RUNNING")

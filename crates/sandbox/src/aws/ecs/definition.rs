@@ -129,7 +129,8 @@ impl ContainerDefinition {
 
 impl TaskSettings {
     pub fn or(&self, base: &Self) -> Self {
-        let (own, base) = (self.clone(), base.clone());
+        let own = self.clone();
+        let base = base.clone();
         Self {
             cpu: own.cpu.or(base.cpu),
             memory: own.memory.or(base.memory),

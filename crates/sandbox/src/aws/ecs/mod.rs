@@ -163,11 +163,11 @@ impl Ecs {
     /// The task ARN and the reason of each StopTask call that found its task.
     pub fn stop_task_calls(&self) -> Vec<(String, String)> {
         let state = lock(&self.state);
-        let calls = state
-            .tasks
-            .values()
-            .flat_map(|task| task.stop_task_reasons.iter().map(|reason| (task.arn.clone(), reason.clone())));
-        calls.collect()
+        let mut calls = Vec::new();
+        for task in state.tasks.values() {
+            calls.extend(task.stop_task_reasons.iter().map(|reason| (task.arn.clone(), reason.clone())));
+        }
+        calls
     }
 
     pub(super) fn keep_stopped_tasks(&self) {
@@ -194,10 +194,7 @@ impl State {
     /// Find a definition by ARN, `family:revision`, or family (the newest revision).
     fn definition(&self, name: &str) -> Option<&Arc<Definition>> {
         let arn = definition::arn_of(name);
-        self.definitions
-            .iter()
-            .rev()
-            .find(|known| known.arn == arn || definition::arn_of(&known.family) == arn)
+        self.definitions.iter().rfind(|known| known.arn == arn || definition::arn_of(&known.family) == arn)
     }
 
     /// Change a task, and publish the change.

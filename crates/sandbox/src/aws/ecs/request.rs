@@ -113,7 +113,8 @@ impl RunTask {
         }
 
         let container = definition.essential();
-        let (base, none) = (&container.settings, ContainerSettings::default());
+        let base = &container.settings;
+        let none = ContainerSettings::default();
         let own = self.overrides.of_essential(definition)?.unwrap_or(&none);
         let command = own.command.as_ref().or(base.command.as_ref()).into_iter().flatten();
         let variables = base.environment.iter().chain(&own.environment);
@@ -122,8 +123,10 @@ impl RunTask {
         require(files.len() <= 10, "A container can have at most 10 environment files.")?;
         require(
             files.is_empty() || task.execution_role_arn.is_some(),
-            "When you are specifying environment files, you must also specify a value for 'executionRoleArn'.",
+            "When you are specifying environment files, you must also specify a value for \
+                'executionRoleArn'.",
         )?;
+        let locations = files.iter().map(|file| locate(&file.kind, &file.value));
         Ok(Launch {
             definition: definition.clone(),
             count: self.count.unwrap_or(1),
@@ -133,10 +136,7 @@ impl RunTask {
             started_by: self.started_by.clone(),
             command: container.entry_point.iter().chain(command).cloned().collect(),
             environment: variables.map(|variable| (variable.name.clone(), variable.value.clone())).collect(),
-            environment_files: files
-                .iter()
-                .map(|file| locate(&file.kind, &file.value))
-                .collect::<Result<_, _>>()?,
+            environment_files: locations.collect::<Result<_, _>>()?,
             stop_timeout: Duration::from_secs(container.stop_timeout.unwrap_or(30)),
         })
     }
@@ -186,7 +186,8 @@ impl RunTask {
             (None, Some(chosen)) => {
                 require(
                     strategy.iter().all(|item| settings.capacity_providers.contains(&item.capacity_provider)),
-                    "The capacity provider strategy contains a provider that is not associated with the cluster.",
+                    "The capacity provider strategy contains a provider that is not associated \
+                        with the cluster.",
                 )?;
                 require(
                     strategy.iter().any(|item| item.weight > 0),

@@ -159,6 +159,7 @@ impl Task {
         let on_fargate = [ON_DEMAND, SPOT].contains(&self.capacity_provider.as_str());
         let no_overrides =
             || containers.iter().map(|container| json!({ "name": container.name })).collect::<Value>();
+        let strategy = self.request.get("capacityProviderStrategy");
         let stop = self.stop.as_ref();
         without_nulls(json!({
             "taskArn": self.arn,
@@ -166,7 +167,7 @@ impl Task {
             "taskDefinitionArn": self.definition_arn,
             "availabilityZone": format!("{REGION}a"),
             "launchType": if on_fargate { ON_DEMAND } else { "MANAGED_INSTANCES" },
-            "capacityProviderName": self.request.get("capacityProviderStrategy").map(|_| &self.capacity_provider),
+            "capacityProviderName": strategy.map(|_| &self.capacity_provider),
             "platformVersion": on_fargate.then_some("1.4.0"),
             "cpu": self.cpu.to_string(),
             "memory": self.memory_mib.to_string(),

@@ -108,7 +108,8 @@ impl Instance {
                     biased;
                     Some(message) = self.messages.recv() => message,
                     code = self.process.wait() => {
-                        return Err(code.map_or_else(|error| Failure::Refused(error.to_string()), Failure::Exited));
+                        let code = code.map_err(|error| Failure::Refused(error.to_string()))?;
+                        return Err(Failure::Exited(code));
                     }
                 };
                 match message {

@@ -6,22 +6,20 @@ mod repos;
 mod runners;
 mod shapes;
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use serde_json::json;
 
 pub(super) use shapes::webhook_payload;
 
-use super::repos::Owner;
-use super::wire::{self, Answer, Incoming, Page, Refusal, parse_id};
-use super::{Call, Forge, Scope};
+use super::wire::{self, Answer, Incoming, Page, Refusal, Reply, parse_id};
+use super::{Call, Forge, Owner, Scope};
 
 const DEFAULT_PAGE_SIZE: usize = 30;
 
 /// Gitea's message for a missing repository, job or route. A missing runner has its own.
 const NOT_FOUND: &str = "not found";
 
-pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Response<Bytes> {
+pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Reply {
     match request.segments[..] {
         ["api", "actions", "runner.v1.RunnerService", method] => protocol::serve(forge, request, method),
         ["api", "v1", ref path @ ..] => {
@@ -44,7 +42,9 @@ pub(super) fn classify(forge: &Forge, request: &Incoming) -> (Call, Option<Scope
         _ => return (Call::Other, None),
     };
     let scope = match path {
-        ["repos", owner, name, ..] => forge.repos.find(owner, name).map(|(repo, _)| Scope::Repo(repo.id)),
+        ["repos", owner, name, ..] => {
+            forge.repos.find(&format!("{owner}/{name}")).map(|repo| Scope::Repo(repo.id))
+        }
         ["repositories", id] => id.parse().ok().filter(|&id| forge.repos.get(id).is_some()).map(Scope::Repo),
         ["orgs" | "users", login, ..] => forge.owners.find(login).map(|owner| Scope::Owner(owner.id)),
         _ => None,
@@ -65,7 +65,7 @@ fn route(forge: &mut Forge, request: &Incoming, call: Call, path: &[&str]) -> An
         }
         ["repositories", id] => ("repository", open_repo_by_id(forge, id), &[][..]),
         ["orgs", login, rest @ ..] => {
-            ("organization", owner_scope(forge.owners.find_organisation(login)), rest)
+            ("organization", owner_scope(forge.owners.find(login).filter(|owner| !owner.personal)), rest)
         }
         ["users", login, rest @ ..] => ("user", owner_scope(forge.owners.find(login)), rest),
         ["admin", rest @ ..] => ("admin", Ok(Scope::Instance), rest),
@@ -120,8 +120,9 @@ fn open_repo(
     name: &str,
     rest: &[&str],
 ) -> Result<Scope, Refusal> {
-    let (repo, renamed) = forge.repos.find(owner, name).ok_or_else(Refusal::not_found)?;
-    if renamed {
+    let full_name = format!("{owner}/{name}");
+    let repo = forge.repos.find(&full_name).ok_or_else(Refusal::not_found)?;
+    if !repo.full_name.eq_ignore_ascii_case(&full_name) {
         let url = rest.iter().fold(shapes::repo_url(forge, repo), |url, segment| url + "/" + segment);
         let moved = Refusal::plain(StatusCode::MOVED_PERMANENTLY);
         return Err(moved.with_header("location", url + &request.query_suffix()));
@@ -134,7 +135,7 @@ fn open_repo_by_id(forge: &Forge, id: &str) -> Result<Scope, Refusal> {
     repo.broken.map_or(Ok(Scope::Repo(repo.id)), |status| Err(Refusal::plain(status)))
 }
 
-fn api_settings(forge: &Forge) -> Response<Bytes> {
+fn api_settings(forge: &Forge) -> Reply {
     wire::ok(&json!({
         "max_response_items": forge.settings.max_page_size, "default_paging_num": DEFAULT_PAGE_SIZE,
         "default_git_trees_per_page": 1000, "default_max_blob_size": 10_485_760,
@@ -152,13 +153,14 @@ fn page_or_all(forge: &Forge, request: &Incoming) -> Page {
     request.positive("page").map_or(Page { number: 1, size: usize::MAX }, |_| numbered_page(forge, request))
 }
 
-fn refuse(forge: &Forge, refusal: &Refusal) -> Response<Bytes> {
+fn refuse(forge: &Forge, refusal: &Refusal) -> Reply {
     let mut body =
         json!({ "message": refusal.message, "url": format!("{}/api/swagger", forge.settings.base_url) });
     if refusal.status == StatusCode::NOT_FOUND {
         body["errors"] = json!(null);
         if refusal.message.eq_ignore_ascii_case(NOT_FOUND) {
-            (body["message"], body["errors"]) = (json!(NOT_FOUND), json!(["resource does not exist"]));
+            body["message"] = json!(NOT_FOUND);
+            body["errors"] = json!(["resource does not exist"]);
         }
     }
     refusal.reply(&body)

@@ -1,12 +1,11 @@
 //! The runner protocol: Connect with JSON, in which 64-bit integers are strings and every failure is a 500.
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::forge::runners::runner_token;
-use crate::forge::wire::{self, Incoming};
+use crate::forge::wire::{self, Incoming, Reply};
 use crate::forge::{Call, Conclusion, Forge, Gone, RunnerId, Scope, uuid};
 
 /// The fields of all five requests.
@@ -38,7 +37,7 @@ impl From<Gone> for Failure {
     }
 }
 
-pub(super) fn serve(forge: &mut Forge, request: &Incoming, method: &str) -> Response<Bytes> {
+pub(super) fn serve(forge: &mut Forge, request: &Incoming, method: &str) -> Reply {
     let error =
         |status, code, message: &str| wire::json(status, &json!({ "code": code, "message": message }));
     if request.method() != "POST" {
@@ -52,7 +51,7 @@ pub(super) fn serve(forge: &mut Forge, request: &Incoming, method: &str) -> Resp
         Err(cause) => return error(StatusCode::BAD_REQUEST, "invalid_argument", &cause.to_string()),
     };
     let reply = match method {
-        "Register" => register_runner(forge, request, message),
+        "Register" => register_runner(forge, message),
         "Declare" => declare(forge, request, message),
         "FetchTask" => fetch_task(forge, request, &message),
         "UpdateLog" => update_log(forge, request, &message),
@@ -65,7 +64,7 @@ pub(super) fn serve(forge: &mut Forge, request: &Incoming, method: &str) -> Resp
     }
 }
 
-fn register_runner(forge: &mut Forge, request: &Incoming, message: Message) -> Result<Value, Failure> {
+fn register_runner(forge: &mut Forge, message: Message) -> Result<Value, Failure> {
     forge.usage.count(Call::Register).paid += 1;
     if message.token.is_empty() || message.name.is_empty() {
         return Err(Failure("missing runner token, name"));
@@ -86,7 +85,8 @@ fn register_runner(forge: &mut Forge, request: &Incoming, message: Message) -> R
 fn declare(forge: &mut Forge, request: &Incoming, message: Message) -> Result<Value, Failure> {
     let id = forge.hear_from(request)?;
     let runner = forge.runner_mut(id)?;
-    (runner.labels, runner.stalled_at) = (message.labels, None);
+    runner.labels = message.labels;
+    runner.stalled_at = None;
     let mut runner = describe_runner(forge, id);
     runner["version"] = message.version.into();
     Ok(json!({ "runner": runner }))

@@ -1,12 +1,10 @@
 //! Lists of repositories. Unlike jobs and runners, these carry `Link` and `X-Total-Count`.
 
-use bytes::Bytes;
-use http::Response;
 use serde::Serialize;
 
 use super::shapes::RepoShape;
 use super::{numbered_page, shapes};
-use crate::forge::wire::{self, Incoming, set_header};
+use crate::forge::wire::{self, Incoming, Reply, set_header};
 use crate::forge::{Forge, Repo, Scope};
 
 #[derive(Serialize)]
@@ -15,11 +13,11 @@ struct SearchResults<'a> {
     data: Vec<RepoShape<'a>>,
 }
 
-pub(super) fn list_owner_repos(forge: &Forge, request: &Incoming, owner: Scope) -> Response<Bytes> {
+pub(super) fn list_owner_repos(forge: &Forge, request: &Incoming, owner: Scope) -> Reply {
     repo_page(forge, request, forge.repos_in(owner).collect(), |rows| rows)
 }
 
-pub(super) fn search_repos(forge: &Forge, request: &Incoming) -> Response<Bytes> {
+pub(super) fn search_repos(forge: &Forge, request: &Incoming) -> Reply {
     let keyword = request.param("q").unwrap_or_default().to_ascii_lowercase();
     let archived = request.param("archived").map(|value| value == "true");
     let private = request.param("is_private").map(|value| value == "true");
@@ -36,7 +34,7 @@ fn repo_page<'a, T: Serialize>(
     request: &Incoming,
     all: Vec<&'a Repo>,
     envelope: impl FnOnce(Vec<RepoShape<'a>>) -> T,
-) -> Response<Bytes> {
+) -> Reply {
     let page = numbered_page(forge, request);
     let mut response =
         wire::ok(&envelope(page.of(all.iter()).map(|repo| shapes::repo(forge, repo)).collect()));

@@ -2,24 +2,23 @@
 
 use std::cmp::Reverse;
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::{page_or_all, shapes};
-use crate::forge::wire::{self, Answer, Counted, Incoming, Refusal};
+use crate::forge::wire::{self, Answer, Counted, Incoming, Refusal, Reply};
 use crate::forge::{Forge, Runner, RunnerId, Scope, digest};
 
 /// One per scope, the same on every call.
-pub(super) fn registration_token(forge: &mut Forge, scope: Scope) -> Response<Bytes> {
+pub(super) fn registration_token(forge: &mut Forge, scope: Scope) -> Reply {
     let token = digest(&format!("{scope:?}"), 0);
     let response = wire::ok(&json!({ "token": token }));
     forge.registration_tokens.insert(token, scope);
     response
 }
 
-pub(super) fn list_runners(forge: &Forge, request: &Incoming, scope: Scope) -> Response<Bytes> {
+pub(super) fn list_runners(forge: &Forge, request: &Incoming, scope: Scope) -> Reply {
     let mut all: Vec<_> = match scope {
         Scope::Instance => forge.runners().collect(),
         _ => forge.scopes[&scope].runners.iter().map(|id| &forge.runners[id]).collect(),

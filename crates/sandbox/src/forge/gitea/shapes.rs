@@ -93,7 +93,8 @@ pub fn webhook_payload(forge: &Forge, job: &Job) -> Vec<u8> {
 
 pub fn job<'a>(forge: &Forge, job: &'a Job) -> JobShape<'a> {
     let repo = &forge.repos[&job.repo];
-    let (root, api) = (&forge.settings.base_url, repo_url(forge, repo));
+    let root = &forge.settings.base_url;
+    let api = repo_url(forge, repo);
     let epoch_if_unset = |time: Option<Timestamp>| time.map_or(Timestamp::UNIX_EPOCH, whole_seconds);
     // Web pages go by the run's number in its repository and the job's position in the run.
     let number = forge.runs[&job.run].number;

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
 use serde::Deserialize;
@@ -11,9 +10,8 @@ use serde_json::{Value, json};
 
 use super::{Caller, bulk, page, shapes, with_link_header};
 use crate::forge::model::{OwnerId, next};
-use crate::forge::repos::Owner;
-use crate::forge::wire::{self, Answer, Incoming, Refusal, whole_seconds};
-use crate::forge::{Forge, Scope, digest};
+use crate::forge::wire::{self, Answer, Incoming, Refusal, Reply, whole_seconds};
+use crate::forge::{Forge, Owner, Scope, digest};
 
 #[derive(Clone, Debug)]
 pub struct App {
@@ -136,7 +134,7 @@ pub(super) fn get_app(forge: &Forge) -> Answer {
     })))
 }
 
-pub(super) fn list_installations(forge: &Forge, request: &Incoming) -> Response<Bytes> {
+pub(super) fn list_installations(forge: &Forge, request: &Incoming) -> Reply {
     let all = &forge.github.installations.owners;
     let rows: Vec<_> = page(request)
         .of(all.iter())

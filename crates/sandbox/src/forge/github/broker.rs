@@ -4,8 +4,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use jiff::SignedDuration;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -13,7 +12,7 @@ use serde_json::{Map, Value, json};
 use crate::forge::credential::broker_url;
 use crate::forge::model::Presence;
 use crate::forge::runners::runner_token;
-use crate::forge::wire::{self, Answer, Incoming, Refusal};
+use crate::forge::wire::{self, Answer, Incoming, Refusal, Reply};
 use crate::forge::{Conclusion, Forge, Job, JobId, JobState, RunnerId, uuid};
 
 const JOB_LOCK: SignedDuration = SignedDuration::from_mins(10);
@@ -59,7 +58,7 @@ pub(super) fn serve(forge: &mut Forge, request: &Incoming, runner: RunnerId, cal
     }
 }
 
-fn open_session(forge: &mut Forge, runner: RunnerId) -> Response<Bytes> {
+fn open_session(forge: &mut Forge, runner: RunnerId) -> Reply {
     if forge.runner(runner).is_none() {
         return runner_not_found();
     }
@@ -68,12 +67,7 @@ fn open_session(forge: &mut Forge, runner: RunnerId) -> Response<Bytes> {
 }
 
 /// 202 if there is none.
-fn next_message(
-    forge: &mut Forge,
-    request: &Incoming,
-    runner: RunnerId,
-    session: Session,
-) -> Response<Bytes> {
+fn next_message(forge: &mut Forge, request: &Incoming, runner: RunnerId, session: Session) -> Reply {
     let (next, number, kind, body) = match session {
         Session::Listening => match forge.fetch(runner, request.now) {
             Err(_) => return runner_not_found(),
@@ -94,7 +88,7 @@ fn next_message(
     wire::ok(&json!({ "messageId": number, "messageType": kind, "body": body.to_string() }))
 }
 
-fn acquire_job(forge: &mut Forge, runner: RunnerId, job: JobId) -> Response<Bytes> {
+fn acquire_job(forge: &mut Forge, runner: RunnerId, job: JobId) -> Reply {
     let Some(request) = running_job(forge, job).map(|job| job_request(forge, job, runner)) else {
         forge.github.sessions.insert(runner, Session::Listening);
         let error =
@@ -155,7 +149,7 @@ fn job_request(forge: &Forge, job: &Job, runner: RunnerId) -> Value {
     })
 }
 
-fn runner_not_found() -> Response<Bytes> {
+fn runner_not_found() -> Reply {
     let error = json!({
         "source": "actions-broker-listener",
         "errorKind": "RunnerNotFound",

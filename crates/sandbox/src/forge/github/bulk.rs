@@ -3,8 +3,7 @@
 use serde_json::{Value, json};
 
 use super::shapes;
-use crate::forge::repos::Owner;
-use crate::forge::{Forge, Job, Repo, Run, digest};
+use crate::forge::{Forge, Job, Owner, Repo, Run, digest};
 
 pub const LONG_AGO: &str = "2024-01-01T00:00:00Z";
 
@@ -69,7 +68,8 @@ pub fn repo(forge: &Forge, repo: &Repo) -> Value {
 
 pub fn run(forge: &Forge, run: &Run) -> Value {
     let repo = &forge.repos[&run.repo];
-    let (repository, sha) = (json!(shapes::repo(forge, repo)), digest("commit", run.id));
+    let repository = json!(shapes::repo(forge, repo));
+    let sha = digest("commit", run.id);
     let author = json!({ "name": "developer", "email": "developer@example.com" });
     let fields = json!({
         "node_id": format!("WFR_{}", run.id), "name": "CI", "display_title": "Change something",

@@ -2,13 +2,12 @@
 
 use std::collections::VecDeque;
 
-use bytes::Bytes;
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderValue, StatusCode};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::{Caller, GitHubState, refuse};
-use crate::forge::wire::{self, Answer, Incoming, Refusal};
+use crate::forge::wire::{self, Answer, Incoming, Refusal, Reply};
 use crate::forge::{Call, Forge, Limits};
 
 const MINUTE: SignedDuration = SignedDuration::from_mins(1);
@@ -71,8 +70,8 @@ pub(super) fn metered(
     request: &Incoming,
     caller: Caller,
     call: Call,
-    serve: impl FnOnce(&mut Forge) -> Response<Bytes>,
-) -> Response<Bytes> {
+    serve: impl FnOnce(&mut Forge) -> Reply,
+) -> Reply {
     let now = request.now;
     let limits = forge.settings.limits.filter(|_| caller != Caller::App);
     let refusal = limits.and_then(|limits| check_limits(forge, request, caller, call, limits));

@@ -3,7 +3,6 @@
 mod apps;
 mod broker;
 mod bulk;
-mod groups;
 mod limits;
 mod repos;
 mod runners;
@@ -13,17 +12,21 @@ mod shapes;
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use serde::Serialize;
 use serde_json::json;
 
 pub use apps::App;
+use apps::{create_access_token, get_app, get_installation, list_installations, token_manages_runners};
+use limits::get_rate_limit;
+use repos::{get_repo, list_installation_repos, list_org_repos, list_own_repos, list_public_repos};
+use runners::{delete_runner, generate_jit_config, get_runner, get_runner_group, list_runners};
+use runs::{get_job, get_run, list_jobs, list_runs};
 pub(super) use shapes::webhook_payload;
 
 use super::model::{OwnerId, next};
-use super::wire::{self, Answer, Incoming, Page, Refusal, parse_id, set_header};
-use super::{Call, Forge, Repo, Scope};
+use super::wire::{self, Answer, Incoming, Page, Refusal, Reply, parse_id, set_header};
+use super::{Call, Forge, Owner, Repo, Scope};
 
 const API_VERSIONS: [&str; 2] = ["2022-11-28", "2026-03-10"];
 
@@ -94,7 +97,7 @@ fn call_of(method: &str, path: &[&str]) -> Call {
     }
 }
 
-pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Response<Bytes> {
+pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Reply {
     let answer = match request.segments[..] {
         ["_runner", action] => runners::serve_stand_in_runner(forge, request, action),
         ["_runner", id, call] => parse_id(id).and_then(|id| broker::serve(forge, request, id, call)),
@@ -108,7 +111,9 @@ pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Response<Bytes> {
 
 pub(super) fn classify(forge: &Forge, request: &Incoming) -> (Call, Option<Scope>) {
     let scope = match split_subject(&request.segments).0 {
-        Subject::RepoName(owner, name) => forge.repos.find(owner, name).map(|(repo, _)| Scope::Repo(repo.id)),
+        Subject::RepoName(owner, name) => {
+            forge.repos.find(&format!("{owner}/{name}")).map(|repo| Scope::Repo(repo.id))
+        }
         Subject::RepoId(id) => id.parse().ok().filter(|&id| forge.repos.get(id).is_some()).map(Scope::Repo),
         Subject::OrgName(login) => forge.owners.find(login).map(|owner| Scope::Owner(owner.id)),
         Subject::OrgId(id) => id.parse().ok().filter(|&id| forge.owners.get(id).is_some()).map(Scope::Owner),
@@ -122,10 +127,8 @@ fn admit(forge: &mut Forge, request: &Incoming) -> Answer {
         return Err(Refusal::new(StatusCode::FORBIDDEN, "Request forbidden: it has no User-Agent header."));
     }
     if let Some(version) = request.header("x-github-api-version").filter(|v| !API_VERSIONS.contains(v)) {
-        return Err(Refusal::new(
-            StatusCode::BAD_REQUEST,
-            format!("API version {version} is not supported."),
-        ));
+        let message = format!("API version {version} is not supported.");
+        return Err(Refusal::new(StatusCode::BAD_REQUEST, message));
     }
     let call = call_of(request.method(), &request.segments);
     let caller = apps::authenticate(forge, request, matches!(call, Call::App | Call::AccessToken))?;
@@ -137,63 +140,50 @@ fn admit(forge: &mut Forge, request: &Incoming) -> Answer {
 fn route(forge: &mut Forge, request: &Incoming, caller: Caller, call: Call) -> Answer {
     let (subject, rest) = split_subject(&request.segments);
     let scope = resolve(forge, request, caller, subject, rest)?;
+    let now = request.now;
     match (call, scope, rest) {
-        (Call::App, None, ["app"]) => apps::get_app(forge),
-        (Call::App, None, ["app", _]) => Ok(apps::list_installations(forge, request)),
+        (Call::App, None, ["app"]) => get_app(forge),
+        (Call::App, None, ["app", _]) => Ok(list_installations(forge, request)),
         (Call::App, None, ["users", login, _]) => {
-            apps::get_installation(forge, forge.owners.find(login).map(|o| o.id))
+            get_installation(forge, forge.owners.find(login).map(|owner| owner.id))
         }
-        (Call::App, Some(Scope::Owner(owner)), [_]) => apps::get_installation(forge, Some(owner)),
-        (Call::App, Some(Scope::Repo(repo)), [_]) => {
-            apps::get_installation(forge, Some(forge.repos[&repo].owner))
-        }
-        (Call::AccessToken, None, [_, _, id, _]) => {
-            apps::create_access_token(forge, parse_id(id)?, request.now)
-        }
-        (Call::RateLimit, None, _) => limits::get_rate_limit(forge, caller, request.now),
+        (Call::App, Some(Scope::Owner(owner)), [_]) => get_installation(forge, Some(owner)),
+        (Call::App, Some(Scope::Repo(repo)), [_]) => get_installation(forge, Some(forge.repos[&repo].owner)),
+        (Call::AccessToken, None, [_, _, id, _]) => create_access_token(forge, parse_id(id)?, now),
+        (Call::RateLimit, None, _) => get_rate_limit(forge, caller, now),
 
-        (Call::ListRepos, None, ["installation", _]) => {
-            repos::list_installation_repos(forge, request, caller)
-        }
-        (Call::ListRepos, None, ["user", _]) => repos::list_own_repos(forge, request, caller),
-        (Call::ListRepos, None, ["users", login, _]) => repos::list_public_repos(forge, request, login),
-        (Call::ListRepos, Some(Scope::Owner(org)), [_]) => {
-            Ok(repos::list_org_repos(forge, request, caller, org))
-        }
-        (Call::GetRepo, Some(Scope::Repo(repo)), _) => Ok(repos::get_repo(forge, request, repo)),
+        (Call::ListRepos, None, ["installation", _]) => list_installation_repos(forge, request, caller),
+        (Call::ListRepos, None, ["user", _]) => list_own_repos(forge, request, caller),
+        (Call::ListRepos, None, ["users", login, _]) => list_public_repos(forge, request, login),
+        (Call::ListRepos, Some(Scope::Owner(org)), [_]) => Ok(list_org_repos(forge, request, caller, org)),
+        (Call::GetRepo, Some(Scope::Repo(repo)), _) => Ok(get_repo(forge, request, repo)),
 
-        (Call::ListRuns, Some(Scope::Repo(repo)), _) => runs::list_runs(forge, request, repo),
-        (Call::GetRun, Some(Scope::Repo(repo)), [.., id]) => {
-            runs::get_run(forge, request, repo, parse_id(id)?)
-        }
+        (Call::ListRuns, Some(Scope::Repo(repo)), _) => list_runs(forge, request, repo),
+        (Call::GetRun, Some(Scope::Repo(repo)), [.., id]) => get_run(forge, request, repo, parse_id(id)?),
         (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, "attempts", attempt, _]) => {
-            runs::list_jobs(forge, request, repo, parse_id(id)?, Some(parse_id(attempt)?))
+            list_jobs(forge, request, repo, parse_id(id)?, Some(parse_id(attempt)?))
         }
         (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, _]) => {
-            runs::list_jobs(forge, request, repo, parse_id(id)?, None)
+            list_jobs(forge, request, repo, parse_id(id)?, None)
         }
-        (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => {
-            runs::get_job(forge, request, repo, parse_id(id)?)
-        }
+        (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => get_job(forge, request, repo, parse_id(id)?),
 
         (_, Some(scope), ["actions", "runners" | "runner-groups", ..])
-            if !caller.reaches(forge.owner_of(scope)) || !apps::token_manages_runners(forge, request) =>
+            if !caller.reaches(forge.owner_of(scope)) || !token_manages_runners(forge, request) =>
         {
             Err(not_accessible())
         }
         (Call::GetRunnerGroup, Some(Scope::Owner(org)), [.., id]) => {
-            groups::get_runner_group(forge, request, org, parse_id(id)?)
+            get_runner_group(forge, request, org, parse_id(id)?)
         }
         (Call::Register, Some(Scope::Repo(repo)), _) if forge.repos[&repo].refuses_runners => {
             let message = "Repository level self-hosted runners are disabled on this repository";
             Err(Refusal::new(StatusCode::FORBIDDEN, message))
         }
-        (Call::Register, Some(scope), _) => runners::generate_jit_config(forge, request, scope),
-        (Call::ListRunners, Some(scope), _) => Ok(runners::list_runners(forge, request, scope)),
-        (Call::GetRunner, Some(scope), [.., id]) => runners::get_runner(forge, request, scope, parse_id(id)?),
-        (Call::DeleteRunner, Some(scope), [.., id]) => {
-            runners::delete_runner(forge, scope, parse_id(id)?, request.now)
-        }
+        (Call::Register, Some(scope), _) => generate_jit_config(forge, request, scope),
+        (Call::ListRunners, Some(scope), _) => Ok(list_runners(forge, request, scope)),
+        (Call::GetRunner, Some(scope), [.., id]) => get_runner(forge, request, scope, parse_id(id)?),
+        (Call::DeleteRunner, Some(scope), [.., id]) => delete_runner(forge, scope, parse_id(id)?, now),
         _ => Err(Refusal::not_found()),
     }
 }
@@ -205,17 +195,17 @@ fn resolve(
     subject: Subject,
     rest: &[&str],
 ) -> Result<Option<Scope>, Refusal> {
+    let organisation = |owner: &Owner| (!owner.personal).then_some(Scope::Owner(owner.id));
     let scope = match subject {
         Subject::None => return Ok(None),
-        Subject::OrgName(login) => forge.owners.find_organisation(login).map(|org| Scope::Owner(org.id)),
-        Subject::OrgId(id) => {
-            forge.owners.get(parse_id(id)?).filter(|owner| !owner.personal).map(|org| Scope::Owner(org.id))
-        }
+        Subject::OrgName(login) => forge.owners.find(login).and_then(organisation),
+        Subject::OrgId(id) => forge.owners.get(parse_id(id)?).and_then(organisation),
         Subject::RepoId(id) => forge.repos.get(parse_id(id)?).map(|repo| open(repo, caller)).transpose()?,
         Subject::RepoName(owner, name) => {
-            let (repo, renamed) = forge.repos.find(owner, name).ok_or_else(Refusal::not_found)?;
+            let full_name = format!("{owner}/{name}");
+            let repo = forge.repos.find(&full_name).ok_or_else(Refusal::not_found)?;
             let scope = open(repo, caller)?;
-            if renamed {
+            if !repo.full_name.eq_ignore_ascii_case(&full_name) {
                 let is_read = request.method() == "GET";
                 let status =
                     if is_read { StatusCode::MOVED_PERMANENTLY } else { StatusCode::TEMPORARY_REDIRECT };
@@ -242,11 +232,11 @@ fn url_by_id(forge: &Forge, scope: Scope, rest: &[&str]) -> String {
 /// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with, if anything.
 fn with_link_header(
     forge: &Forge,
-    mut response: Response<Bytes>,
+    mut response: Reply,
     request: &Incoming,
     scope: Scope,
     reachable: usize,
-) -> Response<Bytes> {
+) -> Reply {
     let url = || url_by_id(forge, scope, split_subject(&request.segments).1);
     if response.status() == StatusCode::OK
         && let Some(link) = page(request).link(reachable, request, url)
@@ -270,7 +260,7 @@ fn not_accessible() -> Refusal {
     Refusal::new(StatusCode::FORBIDDEN, "Resource not accessible by integration")
 }
 
-fn refuse(refusal: Refusal) -> Response<Bytes> {
+fn refuse(refusal: Refusal) -> Reply {
     refusal.reply(&json!({
         "message": refusal.message,
         "documentation_url": "https://docs.github.com/rest",
@@ -287,11 +277,7 @@ fn page(request: &Incoming) -> Page {
 
 /// Answer 304 if the client has seen `content`, which stands for everything in the body that can change.
 /// The token is part of the ETag, so a new one voids them all.
-fn conditional<T: Serialize>(
-    request: &Incoming,
-    content: impl Hash,
-    body: impl FnOnce() -> T,
-) -> Response<Bytes> {
+fn conditional<T: Serialize>(request: &Incoming, content: impl Hash, body: impl FnOnce() -> T) -> Reply {
     let mut hasher = DefaultHasher::new();
     (request.token(), content).hash(&mut hasher);
     let etag = format!("W/\"{:016x}\"", hasher.finish());

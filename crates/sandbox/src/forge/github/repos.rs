@@ -1,34 +1,28 @@
 //! Repositories and their lists.
 
-use bytes::Bytes;
-use http::Response;
 use serde::Serialize;
 
 use super::shapes::RepoShape;
 use super::{Caller, conditional, not_accessible, page, shapes, with_link_header};
-use crate::forge::model::OwnerId;
-use crate::forge::wire::{Answer, Incoming, Refusal};
-use crate::forge::{Forge, Repo, RepoId, Scope};
+use crate::forge::wire::{Answer, Incoming, Refusal, Reply};
+use crate::forge::{Forge, OwnerId, Repo, RepoId, Scope};
 
 #[derive(Serialize)]
-struct InstallationRepos<'a> {
+struct RepoList<'a> {
     total_count: usize,
     repository_selection: &'static str,
     repositories: Vec<RepoShape<'a>>,
 }
 
-pub(super) fn get_repo(forge: &Forge, request: &Incoming, id: RepoId) -> Response<Bytes> {
+pub(super) fn get_repo(forge: &Forge, request: &Incoming, id: RepoId) -> Reply {
     let repo = &forge.repos[&id];
     conditional(request, content(repo), || shapes::repo(forge, repo))
 }
 
 pub(super) fn list_installation_repos(forge: &Forge, request: &Incoming, caller: Caller) -> Answer {
     let Caller::Installation(owner) = caller else { return Err(not_accessible()) };
-    let envelope = |total_count, repositories| InstallationRepos {
-        total_count,
-        repository_selection: "all",
-        repositories,
-    };
+    let envelope =
+        |total_count, repositories| RepoList { total_count, repository_selection: "all", repositories };
     Ok(repo_page(forge, request, Scope::Instance, forge.repos_in(Scope::Owner(owner)), envelope))
 }
 
@@ -45,12 +39,7 @@ pub(super) fn list_public_repos(forge: &Forge, request: &Incoming, login: &str) 
     Ok(repo_page(forge, request, Scope::Instance, public, |_, rows| rows))
 }
 
-pub(super) fn list_org_repos(
-    forge: &Forge,
-    request: &Incoming,
-    caller: Caller,
-    org: OwnerId,
-) -> Response<Bytes> {
+pub(super) fn list_org_repos(forge: &Forge, request: &Incoming, caller: Caller, org: OwnerId) -> Reply {
     let visible = forge.repos_in(Scope::Owner(org)).filter(|repo| !repo.private || caller.reaches(org));
     let wanted = visible.filter(|repo| match request.param("type") {
         Some("public") => !repo.private,
@@ -66,7 +55,7 @@ fn repo_page<'a, T: Serialize>(
     path_scope: Scope,
     repos: impl Iterator<Item = &'a Repo>,
     envelope: impl FnOnce(usize, Vec<RepoShape<'a>>) -> T,
-) -> Response<Bytes> {
+) -> Reply {
     let all: Vec<_> = repos.collect();
     let rows = || page(request).of(all.iter().copied());
     let body = || envelope(all.len(), rows().map(|repo| shapes::repo(forge, repo)).collect());

@@ -1,15 +1,16 @@
 //! The runners API, and the small protocol of the stand-in runner.
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::shapes::RunnerShape;
 use super::{conditional, page, shapes, with_link_header};
-use crate::forge::wire::{self, Answer, Counted, Incoming, Refusal};
-use crate::forge::{Conclusion, Forge, Gone, Runner, RunnerId, Scope};
+use crate::forge::wire::{self, Answer, Counted, Incoming, Refusal, Reply};
+use crate::forge::{Conclusion, Forge, Gone, OwnerId, Runner, RunnerId, Scope};
+
+const DEFAULT_GROUP: u64 = 1;
 
 #[derive(Deserialize)]
 struct JitRequest {
@@ -44,13 +45,11 @@ pub(super) fn generate_jit_config(forge: &mut Forge, request: &Incoming, scope: 
     }
     let id = forge.register(scope, name, labels, true);
     let runner = shapes::runner(forge, &forge.runners[&id], request.now);
-    Ok(wire::json(
-        StatusCode::CREATED,
-        &JitReply { runner, encoded_jit_config: forge.credential_of(id).encoded() },
-    ))
+    let encoded_jit_config = forge.credential_of(id).encoded();
+    Ok(wire::json(StatusCode::CREATED, &JitReply { runner, encoded_jit_config }))
 }
 
-pub(super) fn list_runners(forge: &Forge, request: &Incoming, scope: Scope) -> Response<Bytes> {
+pub(super) fn list_runners(forge: &Forge, request: &Incoming, scope: Scope) -> Reply {
     let index = &forge.scopes[&scope];
     let (total, ids): (_, Vec<_>) = match request.param("name").map(|name| index.runner_names.get(name)) {
         Some(named) => (named.iter().len(), page(request).of(named.into_iter()).collect()),
@@ -77,6 +76,24 @@ pub(super) fn delete_runner(forge: &mut Forge, scope: Scope, id: RunnerId, now: 
     Ok(wire::empty(StatusCode::NO_CONTENT))
 }
 
+/// Every id from 1 names a runner group of the organisation, and all groups have the same settings.
+pub(super) fn get_runner_group(forge: &Forge, request: &Incoming, org: OwnerId, id: u64) -> Answer {
+    let name = match id {
+        0 => return Err(Refusal::not_found()),
+        DEFAULT_GROUP => "Default".to_owned(),
+        _ => format!("Group {id}"),
+    };
+    let login = &forge.owners[&org].login;
+    let url = format!("{}/orgs/{login}/actions/runner-groups/{id}", forge.settings.base_url);
+    let admits_public = forge.settings.group_admits_public;
+    Ok(conditional(request, (id, admits_public), || {
+        json!({
+            "id": id, "name": name, "visibility": "all", "default": id == DEFAULT_GROUP, "inherited": false,
+            "runners_url": format!("{url}/runners"), "allows_public_repositories": admits_public,
+        })
+    }))
+}
+
 pub(super) fn shows_busy(forge: &Forge, runner: &Runner) -> bool {
     runner.job.is_some() && !forge.settings.hide_busy
 }
@@ -98,8 +115,9 @@ pub(super) fn serve_stand_in_runner(forge: &mut Forge, request: &Incoming, actio
             forge.finish(id, conclusion.ok_or_else(Refusal::not_found)?, request.now).map_err(gone)?;
         }
     }
-    let job = taken.map(|id| &forge.jobs[&id]).map(
-        |job| json!({ "id": job.id, "name": job.spec.name, "repository": forge.repos[&job.repo].full_name }),
-    );
+    let job = taken.map(|id| &forge.jobs[&id]).map(|job| {
+        let repository = &forge.repos[&job.repo].full_name;
+        json!({ "id": job.id, "name": job.spec.name, "repository": repository })
+    });
     Ok(wire::ok(&json!({ "job": job })))
 }

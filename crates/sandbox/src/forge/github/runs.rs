@@ -19,7 +19,8 @@ const SEARCH_CAP: usize = 1000;
 static NO_RUNS: BTreeSet<(Timestamp, RunId)> = BTreeSet::new();
 
 pub(super) fn list_runs(forge: &Forge, request: &Incoming, repo: RepoId) -> Answer {
-    let (status, created) = (request.param("status"), request.param("created"));
+    let status = request.param("status");
+    let created = request.param("created");
     let filtered = status.is_some() || created.is_some();
     let freshness = if filtered { forge.settings.filtered_lists } else { FilteredLists::Fresh };
     let invalid = || Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, "`created` is not a date or a range");
@@ -53,12 +54,9 @@ pub(super) fn list_runs(forge: &Forge, request: &Incoming, repo: RepoId) -> Answ
     let reachable = if filtered { total.min(SEARCH_CAP) } else { total };
     let runs: Vec<_> = page(request).of(newest_first().take(reachable)).map(|id| &forge.runs[&id]).collect();
     let content = (total, runs.iter().map(|run| run_content(forge, run)).collect::<Vec<_>>());
-    let body = || Counted {
-        key: "workflow_runs",
-        total,
-        rows: runs.iter().map(|run| shapes::run(forge, run)).collect(),
-    };
-    Ok(with_link_header(forge, conditional(request, content, body), request, Scope::Repo(repo.id), reachable))
+    let rows = || runs.iter().map(|run| shapes::run(forge, run)).collect();
+    let response = conditional(request, content, || Counted { key: "workflow_runs", total, rows: rows() });
+    Ok(with_link_header(forge, response, request, Scope::Repo(repo.id), reachable))
 }
 
 pub(super) fn get_run(forge: &Forge, request: &Incoming, repo: RepoId, id: RunId) -> Answer {
@@ -95,9 +93,8 @@ pub(super) fn get_job(forge: &Forge, request: &Incoming, repo: RepoId, id: JobId
     let job =
         forge.job(id).filter(|job| job.repo == repo && is_created(job)).ok_or_else(Refusal::not_found)?;
     let state = shown_state(job, request.now);
-    Ok(conditional(request, (id, state, steps(forge, state == JobState::Running)), || {
-        shapes::job(forge, job, state)
-    }))
+    let content = (id, state, steps(forge, state == JobState::Running));
+    Ok(conditional(request, content, || shapes::job(forge, job, state)))
 }
 
 fn run_in(forge: &Forge, repo: RepoId, id: RunId) -> Result<&Run, Refusal> {

@@ -6,9 +6,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{bulk, runners};
-use crate::forge::repos::Owner;
 use crate::forge::wire::{to_json, whole_seconds};
-use crate::forge::{Conclusion, Forge, Job, JobState, Repo, Run, Runner};
+use crate::forge::{Conclusion, Forge, Job, JobState, Owner, Repo, Run, Runner};
 
 #[derive(Serialize)]
 pub struct AccountShape {

@@ -87,9 +87,8 @@ impl Session {
         // refused, which must not hold up the result.
         let now = Timestamp::now();
         let rows = [json!({ "time": now, "content": "The stand-in runner runs no steps." })];
-        let _ = self
-            .call("UpdateLog", json!({ "taskId": task.id, "index": "0", "rows": rows, "noMore": true }))
-            .await;
+        let log = json!({ "taskId": task.id, "index": "0", "rows": rows, "noMore": true });
+        let _ = self.call("UpdateLog", log).await;
         let result = format!("RESULT_{}", conclusion.as_str().to_ascii_uppercase());
         let state = json!({ "id": task.id, "result": result, "stoppedAt": now });
         self.call("UpdateTask", json!({ "state": state })).await.map(drop)
@@ -104,7 +103,8 @@ impl Session {
         let url = format!("{}/{service}/{method}", address.trim_end_matches('/'));
         let request = self.client.post(&url).header("x-runner-uuid", uuid).header("x-runner-token", token);
         let response = request.json(&body).send().await?;
-        let (status, text) = (response.status(), response.text().await?);
+        let status = response.status();
+        let text = response.text().await?;
         if status.is_success() {
             Ok(serde_json::from_str(&text)?)
         } else if status == StatusCode::GONE || text.contains("unregistered runner") {
