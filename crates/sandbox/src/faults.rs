@@ -1,4 +1,4 @@
-//! Faults that a stand-in plays in place of, or after, its normal behaviour.
+//! A stand-in can be told to play a fault in place of, or after, its normal behaviour.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,13 +10,13 @@ use crate::lock;
 
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// Answer with this, and do nothing.
+    /// The stand-in answers with this, and does nothing.
     Reply(Response<Bytes>),
-    /// Do the work, then close the connection without answering.
+    /// The stand-in does the work, then closes the connection without answering.
     LoseReply,
-    /// Do nothing and never answer.
+    /// The stand-in does nothing and never answers.
     Hang,
-    /// Wait, then behave normally.
+    /// The stand-in waits, then behaves normally.
     Delay(Duration),
 }
 
@@ -41,7 +41,7 @@ struct Rule {
     fault: Fault,
 }
 
-/// The faults that are armed. Clones share them.
+/// This list holds the faults that are still to be played. Its clones share them.
 #[derive(Clone, Default)]
 pub struct Faults(Arc<Mutex<Vec<Rule>>>);
 
@@ -55,7 +55,7 @@ impl Faults {
         lock(&self.0).clear();
     }
 
-    /// The fault to play on a call, described as `ecs:RunTask` or `GET /path?query`.
+    /// Return the fault to play on a call, which is described as `ecs:RunTask` or `GET /path?query`.
     pub fn take(&self, call: &str) -> Option<Fault> {
         let mut rules = lock(&self.0);
         let rule = rules.iter_mut().find(|rule| rule.remaining > 0 && call.contains(&rule.needle))?;

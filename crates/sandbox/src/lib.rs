@@ -1,5 +1,5 @@
-//! Stand-ins for the services that Muster talks to. They follow those services' documented behaviour and
-//! share no code with Muster, so that they refuse what the real ones refuse.
+//! This crate has stand-ins for the services that Muster talks to. They follow those services' documented
+//! behaviour and share no code with Muster, so that they refuse what the real ones refuse.
 
 #[cfg(feature = "servers")]
 pub mod aws;

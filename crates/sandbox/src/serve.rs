@@ -1,4 +1,4 @@
-//! Serving a stand-in on loopback, and playing a [`Fault`] on a real connection.
+//! This module serves a stand-in on loopback, and plays a [`Fault`] on a real connection.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use crate::faults::Fault;
 
-/// An HTTP server on a free loopback port. Dropping it closes the port and every connection.
+/// This HTTP server listens on a free loopback port. Dropping it closes the port and every connection.
 pub struct Server {
     addr: SocketAddr,
     _alive: oneshot::Sender<()>,
@@ -25,12 +25,12 @@ pub struct Server {
 
 impl Server {
     /// # Panics
-    /// Outside a Tokio runtime, or if no loopback port is free.
+    /// This panics outside a Tokio runtime, or if no loopback port is free.
     pub fn start(router: Router) -> Self {
         Self::start_with(|_| router)
     }
 
-    /// Like [`start`](Self::start), for a router that must know its own address.
+    /// Do as [`start`](Self::start) does, for a router that must know its own address.
     pub fn start_with(router: impl FnOnce(SocketAddr) -> Router) -> Self {
         let (listener, addr) = listen().expect("could not listen on a loopback port");
         let (alive, dropped) = oneshot::channel::<()>();
@@ -47,7 +47,7 @@ impl Server {
             }
         }));
         let listener = listener.tap_io(|stream| {
-            // Fails only if the peer has already gone.
+            // This fails only if the peer has already gone.
             let _ = stream.set_nodelay(true);
         });
         tokio::spawn(axum::serve(listener, router).with_graceful_shutdown(shutdown).into_future());
@@ -58,7 +58,7 @@ impl Server {
         self.addr
     }
 
-    /// `http://127.0.0.1:PORT`, with no trailing slash.
+    /// Return `http://127.0.0.1:PORT`, with no trailing slash.
     pub fn url(&self) -> String {
         format!("http://{}", self.addr)
     }
@@ -71,7 +71,7 @@ fn listen() -> io::Result<(TcpListener, SocketAddr)> {
     Ok((socket.listen(1024)?, addr))
 }
 
-/// Does `work` halfway through `latency`, so that the stand-in's own time is part of that.
+/// Do `work` halfway through `latency`, so that the stand-in's own time is part of that.
 pub async fn taking<T>(latency: Duration, work: impl Future<Output = T>) -> T {
     if latency.is_zero() {
         return work.await;

@@ -1,4 +1,4 @@
-//! What a call asked for, in IAM's terms.
+//! This module records what a call asked for, in IAM's terms.
 
 use std::collections::BTreeMap;
 
@@ -8,17 +8,17 @@ use jiff::Timestamp;
 #[derive(Clone, Debug)]
 pub struct Call {
     pub at: Timestamp,
-    /// The access key id that signed it.
+    /// This access key id signed the call.
     pub caller: String,
     pub request_id: String,
     pub access: Access,
-    /// What AWS also checks, such as `iam:PassRole` for `ecs:RunTask`.
+    /// AWS also checks these accesses, such as `iam:PassRole` for `ecs:RunTask`.
     pub implied: Vec<Access>,
     pub body: Bytes,
 }
 
 impl Call {
-    /// Everything that the caller's policy must allow.
+    /// Return everything that the caller's policy must allow.
     pub fn accesses(&self) -> impl Iterator<Item = &Access> {
         std::iter::once(&self.access).chain(&self.implied)
     }
@@ -27,9 +27,9 @@ impl Call {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Access {
     pub action: String,
-    /// An ARN, or `*` for an action that names no resource.
+    /// The resource is an ARN, or `*` for an action that names no resource.
     pub resource: String,
-    /// The condition keys that AWS would set.
+    /// AWS would set these condition keys.
     pub conditions: BTreeMap<&'static str, String>,
 }
 

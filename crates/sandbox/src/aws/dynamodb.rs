@@ -1,4 +1,4 @@
-//! DynamoDB: dynoxide's engine, with a meter. Reads are never stale, and TTL never deletes.
+//! DynamoDB here is dynoxide's engine with a meter. Reads are never stale, and TTL never deletes.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -17,12 +17,12 @@ use super::{Access, arn, lock};
 
 pub struct DynamoDb {
     database: Database,
-    /// Each table's key attributes.
+    /// Each table's name maps to its key attributes.
     keys: Mutex<HashMap<String, Vec<String>>>,
     usage: Mutex<Usage>,
 }
 
-/// What DynamoDB would bill, index writes and failed conditions included.
+/// This counts what DynamoDB would bill, index writes and failed conditions included.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub reads: u64,
@@ -49,7 +49,7 @@ impl DynamoDb {
         Ok(table_arn(name))
     }
 
-    /// Every item of a table, as DynamoDB JSON (`{"id": {"S": "a"}}`). Not metered.
+    /// Return every item of a table, as DynamoDB JSON (`{"id": {"S": "a"}}`). This is not metered.
     pub fn items(&self, table: &str) -> anyhow::Result<Vec<Value>> {
         let mut request = json!({ "TableName": table });
         let mut items = Vec::new();

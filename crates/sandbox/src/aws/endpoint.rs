@@ -1,4 +1,4 @@
-//! The front door: tells the services apart, and applies what they share (signing, latency, faults, the log).
+//! The endpoint tells the services apart, and applies what they share: signing, latency, faults and the log.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -32,15 +32,15 @@ pub enum Service {
     SecretsManager,
 }
 
-/// A service that speaks one of AWS's JSON protocols.
+/// A service with this trait speaks one of AWS's JSON protocols.
 pub(super) trait JsonApi: Send + Sync {
     fn intent(&self, operation: &str, input: &Value) -> Intent;
     fn call(&self, operation: &str, input: Value) -> ApiResult;
 }
 
-/// What a call is about, known before it is carried out.
+/// An intent says what a call is about, and is known before it is carried out.
 pub(super) struct Intent {
-    /// What faults are matched against.
+    /// Faults are matched against this text.
     pub description: String,
     pub access: Access,
     pub implied: Vec<Access>,
@@ -60,7 +60,7 @@ pub(super) struct Endpoint {
     pub faults: Faults,
     pub latency: Mutex<HashMap<Service, Duration>>,
     pub calls: Mutex<Option<Vec<Call>>>,
-    /// If set, every other caller is refused.
+    /// If this is set, every other caller is refused.
     pub private_key_id: Option<String>,
 }
 
@@ -158,7 +158,7 @@ pub(super) fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
     head.headers.get(name)?.to_str().ok()
 }
 
-/// The access key id of a request that carries a Signature Version 4.
+/// Return the access key id of a request that carries a Signature Version 4.
 fn caller(head: &Parts) -> Option<&str> {
     let credential = header(head, "authorization")?.strip_prefix("AWS4-HMAC-SHA256 Credential=")?;
     let (access_key_id, rest) = credential.split_once('/')?;

@@ -1,4 +1,4 @@
-//! What an ECS task runs in place of its container.
+//! A host is what an ECS task runs in place of its container.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -11,19 +11,19 @@ use tokio::sync::watch;
 
 use super::process::Process;
 
-/// A task's essential container, about to start.
+/// This describes a task's essential container, which is about to start.
 #[derive(Clone, Debug)]
 pub struct Container {
     pub task_id: String,
     pub image: String,
-    /// The entry point followed by the command.
+    /// This is the entry point followed by the command.
     pub command: Vec<String>,
-    /// The environment files, then the definition's variables, then the override's.
+    /// The definition's variables win over the environment files, and the override's win over both.
     pub environment: BTreeMap<String, String>,
     pub stop: StopSignal,
 }
 
-/// A container's SIGTERM.
+/// This signal stands for a container's SIGTERM.
 #[derive(Clone, Debug)]
 pub struct StopSignal(pub(super) watch::Receiver<bool>);
 
@@ -41,7 +41,7 @@ pub trait TaskHost: Send + Sync + 'static {
     async fn run(&self, container: Container) -> i32;
 }
 
-/// Runs every task as a call of `run`.
+/// Return a host that runs every task as a call of `run`.
 pub fn from_fn<F>(run: impl Fn(Container) -> F + Send + Sync + 'static) -> impl TaskHost
 where
     F: Future<Output = i32> + Send,
@@ -49,7 +49,7 @@ where
     FnHost(run)
 }
 
-/// Tasks do nothing until they are stopped.
+/// Return a host whose tasks do nothing until they are stopped.
 pub fn idle() -> impl TaskHost {
     from_fn(|container| async move {
         container.stop.received().await;
@@ -70,7 +70,7 @@ where
     }
 }
 
-/// Runs each task's command as a local process, in a temporary home. It does not isolate the task.
+/// This host runs each task's command as a local process, in a temporary home. It does not isolate the task.
 #[derive(Clone, Debug)]
 pub struct ProcessHost {
     logs: PathBuf,

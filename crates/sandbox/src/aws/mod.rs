@@ -1,7 +1,7 @@
-//! DynamoDB, ECS, S3 and Secrets Manager behind one loopback endpoint, and a host for Lambda functions.
+//! This module serves DynamoDB, ECS, S3 and Secrets Manager on one loopback port, and hosts Lambda functions.
 //!
-//! Only the operations that Muster needs exist; the rest are refused. Requests must be signed, but
-//! signatures are not verified and IAM is not enforced: [`Aws::calls`] says what a policy would have to allow.
+//! Only the operations that Muster needs exist; the rest are refused. Requests must be signed, but signatures
+//! are not verified and IAM is not enforced: [`Aws::calls`] says what a policy must allow.
 
 mod calls;
 pub mod dynamodb;
@@ -33,20 +33,20 @@ use crate::serve::Server;
 pub const REGION: &str = "us-east-1";
 pub const ACCOUNT: &str = "123456789012";
 
-/// One account in one Region. Dropping it closes the endpoint and kills every task.
+/// This stands for one account in one Region. Dropping it closes the endpoint and kills every task.
 pub struct Aws {
     endpoint: Arc<Endpoint>,
     server: Server,
 }
 
 impl Aws {
-    /// Start on a free loopback port, with `host` running the ECS tasks. Needs a Tokio runtime.
+    /// Start on a free loopback port, with `host` running the ECS tasks. This needs a Tokio runtime.
     pub fn start(host: impl TaskHost) -> Self {
         Self::serve(Endpoint::new(Arc::new(host), None))
     }
 
-    /// Like [`start`](Self::start), for an account that holds real credentials. Any process on the machine can
-    /// reach a loopback port, so this one answers only requests that are signed with `access_key_id`.
+    /// Start an account that holds real credentials. Any process on the machine can reach a loopback port, so
+    /// this one answers only requests that are signed with `access_key_id`.
     pub fn start_private(host: impl TaskHost, access_key_id: &str) -> Self {
         Self::serve(Endpoint::new(Arc::new(host), Some(access_key_id.to_owned())))
     }
@@ -56,7 +56,7 @@ impl Aws {
         Self { server: Server::start(endpoint.clone().router()), endpoint }
     }
 
-    /// The one access key id that a private account answers to.
+    /// Return the one access key id that a private account answers to.
     pub fn private_key_id(&self) -> Option<&str> {
         self.endpoint.private_key_id.as_deref()
     }
@@ -65,7 +65,7 @@ impl Aws {
         self.server.url()
     }
 
-    /// The variables that point an AWS SDK here. `caller` is the access key id, which [`Call`] reports.
+    /// Return the variables that point an AWS SDK here. [`Call`] reports `caller`, the access key id.
     pub fn environment(&self, caller: &str) -> BTreeMap<String, String> {
         variables([
             ("AWS_ENDPOINT_URL", &self.url()),
@@ -108,15 +108,15 @@ impl Aws {
         self.ecs().keep_stopped_tasks();
     }
 
-    /// The calls that have arrived, including those that were refused or met a fault.
+    /// Return the calls that have arrived, including those that were refused or met a fault.
     ///
     /// # Panics
-    /// Unless [`record_calls`](Self::record_calls) came first, so that no check passes on an empty log.
+    /// This panics unless [`record_calls`](Self::record_calls) came first, so no test trusts an empty log.
     pub fn calls(&self) -> Vec<Call> {
         lock(&self.endpoint.calls).clone().expect("calls are not being recorded: call record_calls first")
     }
 
-    /// Like dropping, but returns only once every task has been killed.
+    /// Kill every task, as dropping does, but return only once they are gone.
     pub async fn shutdown(&self) {
         if let Some(mut lives) = self.ecs().close() {
             lives.shutdown().await;
@@ -138,13 +138,13 @@ fn arn(service: &str, resource: &str) -> String {
     format!("arn:aws:{service}:{REGION}:{ACCOUNT}:{resource}")
 }
 
-/// Random, in the shape of a UUID.
+/// Return a random id in the shape of a UUID.
 fn unique_id() -> String {
     let hex = format!("{:032x}", fastrand::u128(..));
     [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }
 
-/// A time as the JSON APIs write it.
+/// Write a time as the JSON APIs do.
 fn epoch_seconds(time: jiff::Timestamp) -> serde_json::Value {
     (time.as_millisecond() as f64 / 1000.0).into()
 }

@@ -1,4 +1,4 @@
-//! A child process that takes what it started with it when it ends.
+//! When a child process ends, this module also kills the processes that it started.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -12,7 +12,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 
-/// Leads a process group of its own, which is killed on drop.
+/// The process leads a process group of its own, which is killed on drop.
 pub struct Process {
     child: Child,
     pid: Pid,
@@ -43,7 +43,7 @@ impl Process {
         Ok(Self { child, pid })
     }
 
-    /// The exit code, or 128 plus the signal that ended it.
+    /// Return the exit code, or 128 plus the signal that ended it.
     pub async fn wait(&mut self) -> io::Result<i32> {
         let status = self.child.wait().await?;
         Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()))
@@ -60,7 +60,7 @@ impl Process {
         }
     }
 
-    /// The most memory that it has held, in bytes. Known on Linux, while it runs.
+    /// Return the most memory that the process has held, in bytes. This is known on Linux, while it runs.
     pub fn peak_rss(&self) -> Option<u64> {
         Some(status_number(self.pid, "VmHWM:")? * 1024)
     }

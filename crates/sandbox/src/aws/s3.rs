@@ -1,4 +1,4 @@
-//! S3, addressed path style, as the SDK does when the endpoint is an IP address.
+//! This stand-in for S3 takes path-style requests, which the SDK sends when the endpoint is an IP address.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
@@ -49,7 +49,7 @@ impl S3 {
         lock(&self.0).get(bucket)?.get(key).cloned()
     }
 
-    /// Every object in a bucket, by key.
+    /// Return every object in a bucket, by key.
     pub fn objects(&self, bucket: &str) -> anyhow::Result<BTreeMap<String, Object>> {
         self.in_bucket(bucket, |objects| objects.clone())
     }
@@ -141,7 +141,7 @@ fn put(bucket: &mut Bucket, request: &Request) -> Response<Bytes> {
     if request.key.len() > 1024 {
         return error(StatusCode::BAD_REQUEST, "KeyTooLongError", "Your key is too long");
     }
-    // A copy, because a slice would keep the connection's whole read buffer alive.
+    // The body is copied, because a slice would keep the connection's whole read buffer alive.
     let body = if request.chunked { join_chunks(&request.body) } else { Some(request.body.to_vec()) };
     let Some(body) = body else {
         return error(StatusCode::BAD_REQUEST, "IncompleteBody", "The request body terminated unexpectedly");

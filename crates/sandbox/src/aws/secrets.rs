@@ -1,4 +1,4 @@
-//! Secrets Manager, with string values and the current version only.
+//! This stand-in for Secrets Manager has string values only, and keeps only the current version.
 
 use std::sync::Mutex;
 
@@ -56,17 +56,13 @@ impl Secrets {
         let value = value.into().map(str::to_owned);
         let mut secrets = lock(&self.0);
         secrets.retain(|secret| secret.name != name);
-        secrets.push(Secret {
-            name: name.to_owned(),
-            arn: arn.clone(),
-            value,
-            version: unique_id(),
-            written_at: Timestamp::now(),
-        });
+        let written_at = Timestamp::now();
+        let name = name.to_owned();
+        secrets.push(Secret { name, arn: arn.clone(), value, version: unique_id(), written_at });
         arn
     }
 
-    /// The value of the secret with this name or ARN.
+    /// Return the value of the secret with this name or ARN.
     pub fn value(&self, id: &str) -> Option<String> {
         find(&mut lock(&self.0), id).ok()?.value.clone()
     }
@@ -106,11 +102,8 @@ impl JsonApi for Secrets {
         let id = input["SecretId"].as_str().unwrap_or_default();
         let resource =
             find(&mut lock(&self.0), id).map_or_else(|_| id.to_owned(), |secret| secret.arn.clone());
-        Intent {
-            description: format!("{action} {id}"),
-            access: Access::new(action, resource),
-            implied: Vec::new(),
-        }
+        let description = format!("{action} {id}");
+        Intent { description, access: Access::new(action, resource), implied: Vec::new() }
     }
 
     fn call(&self, operation: &str, input: Value) -> ApiResult {

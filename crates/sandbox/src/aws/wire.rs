@@ -1,4 +1,4 @@
-//! Replies in AWS's JSON protocols.
+//! This module builds replies in AWS's JSON protocols.
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};

@@ -1,4 +1,4 @@
-//! The one-job credential that a task is given, in each forge's format.
+//! A task is given a credential for one job. This module reads and writes it in each forge's format.
 
 use anyhow::Context;
 use base64::Engine;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Kind, RunnerId, uuid};
 
-/// The fields of Gitea's `.runner` file. A JIT config holds the same, except for the labels.
+/// A credential has the fields of Gitea's `.runner` file. A JIT config holds the same, except for the labels.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Credential {
     #[serde(skip, default = "gitea")]
@@ -20,7 +20,7 @@ pub struct Credential {
     pub address: String,
     pub uuid: String,
     pub token: String,
-    /// As `name` or `name:host`.
+    /// Each label is written as `name` or `name:host`.
     #[serde(default)]
     pub labels: Vec<String>,
     #[serde(default)]
@@ -31,7 +31,7 @@ fn gitea() -> Kind {
     Kind::Gitea
 }
 
-/// A JIT config: the runner's files by name, each as JSON in base64.
+/// A JIT config holds the runner's files by name, each as JSON in base64.
 #[derive(Serialize, Deserialize)]
 struct JitFiles {
     #[serde(rename = ".runner")]
@@ -56,7 +56,7 @@ struct JitSettings {
     work_folder: String,
 }
 
-/// GitHub's has the runner sign a request for a token with its key. The runner also accepts a ready token.
+/// A real JIT config has the runner request a token with its key. The runner also accepts a ready token.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct JitLogin {
@@ -92,12 +92,12 @@ impl Credential {
         read().context("the JIT config is not one that the GitHub stand-in made")
     }
 
-    /// The labels as a runner declares them, without their `:host` or `:docker` part.
+    /// Return the labels as a runner declares them, without their `:host` or `:docker` part.
     pub fn label_names(&self) -> Vec<&str> {
         self.labels.iter().filter_map(|label| label.split(':').next()).collect()
     }
 
-    /// As a task is given it.
+    /// Encode the credential in the form that a task is given.
     pub fn encoded(&self) -> String {
         match self.kind {
             Kind::GitHub => self.to_jit_config(),
@@ -120,12 +120,12 @@ impl Credential {
         };
         let login =
             JitLogin { scheme: "OAuthAccessToken".into(), data: JitToken { token: self.token.clone() } };
-        // Filler in place of the RSA key, which takes real configs past 4,096 bytes.
+        // Filler stands in for the RSA key, which takes real configs past 4,096 bytes.
         encode(&JitFiles { settings: encode(&settings), login: encode(&login), key: "A".repeat(3072) })
     }
 }
 
-/// What GitHub's real runner puts before the name of each of its calls.
+/// Return the URL that GitHub's real runner puts before the name of each of its calls.
 pub(super) fn broker_url(base_url: &str, runner: RunnerId) -> String {
     format!("{base_url}/_runner/{runner}/")
 }

@@ -1,12 +1,12 @@
-//! GitHub and Gitea as one deterministic state machine: a model of repositories, runs, jobs and runners,
-//! with an HTTP dialect for each forge. It has no clock and does no I/O, so a loopback server and a
+//! [`Forge`] models GitHub and Gitea as one deterministic state machine of repositories, runs, jobs and
+//! runners, with an HTTP dialect for each forge. It has no clock and does no I/O, so a loopback server and a
 //! simulation in virtual time can both drive it.
 //!
-//! What people and runners do are methods. Naming a repository, run or job that was never made is a
-//! mistake in the caller, and panics.
+//! Each thing that a person or a runner does is a method. Naming a repository, run or job that was never made
+//! is a mistake in the caller, and panics.
 //!
-//! This file has the methods for access and repositories, `runs` has those for runs and jobs, and `runners` has
-//! those for runners. The modules `github` and `gitea` answer HTTP requests with functions that take the forge.
+//! This file has the methods for access and repositories, `runs` has those for runs and jobs, and `runners`
+//! has those for runners. In `github` and `gitea`, functions that take the forge answer requests.
 
 mod credential;
 mod gitea;
@@ -54,13 +54,13 @@ pub use spec::{JobSpec, RepoSpec, RunSpec};
 pub use usage::{Call, Count, Usage};
 pub use webhooks::Delivery;
 
-/// An API token that every new forge accepts, with every permission.
+/// Every new forge accepts this API token, with every permission.
 pub const TOKEN: &str = "sandbox-api-token";
-/// The secret that signs deliveries, unless [`Settings::webhook`] is changed.
+/// This secret signs deliveries, unless [`Settings::webhook`] is changed.
 pub const WEBHOOK_SECRET: &str = "sandbox-webhook-secret";
 
 pub struct Forge {
-    /// May be changed at any time.
+    /// The settings may be changed at any time.
     pub settings: Settings,
     kind: Kind,
     ids: Ids,
@@ -72,13 +72,13 @@ pub struct Forge {
     jobs: BTreeMap<JobId, Job>,
     runners: BTreeMap<RunnerId, Runner>,
     scopes: BTreeMap<Scope, ScopeIndex>,
-    /// Running jobs whose runner will never report, by the time at which the forge gives up on them.
+    /// These jobs' runners will never report. They are sorted by the time at which the forge fails them.
     orphaned_jobs: BTreeSet<(Timestamp, JobId, RunnerId)>,
 
-    /// Personal tokens and their scopes.
+    /// Each personal token maps to its scopes.
     tokens: BTreeMap<String, Vec<String>>,
     github: GitHubState,
-    /// Gitea's registration tokens that have been handed out.
+    /// Gitea has handed out these registration tokens.
     registration_tokens: BTreeMap<String, Scope>,
 
     usage: Usage,
@@ -133,7 +133,7 @@ impl Forge {
         }
     }
 
-    /// What kind of call a request is, and the repository or organisation that it is about, without answering it.
+    /// Return a request's kind of call, and the repository or owner that it names, without answering it.
     pub fn classify(&self, request: &Request<Bytes>) -> (Call, Option<Scope>) {
         let request = wire::Incoming::new(request, self.settings.base_path(), Timestamp::UNIX_EPOCH);
         match self.kind {
@@ -142,12 +142,12 @@ impl Forge {
         }
     }
 
-    /// The deliveries since the last call, for the caller to deliver, drop, double or reorder.
+    /// Return the deliveries since the last call, for the caller to deliver, drop, double or reorder.
     pub fn take_deliveries(&mut self) -> Vec<Delivery> {
         std::mem::take(&mut self.outbox)
     }
 
-    /// What really happened to jobs since the last call, whatever the webhooks and the API said.
+    /// Return what really happened to jobs since the last call, whatever the webhooks and the API said.
     pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.events)
     }
@@ -190,14 +190,14 @@ impl Forge {
         self.github.installations.remove(&mut self.owners[&owner]);
     }
 
-    /// Take the permissions for runners from the App's installation on `owner`, or give them back. Tokens that
-    /// exist keep what they have.
+    /// Revoke or grant the permissions for runners of the App's installation on `owner`. Tokens that exist
+    /// keep what they have.
     pub fn set_app_manages_runners(&mut self, owner: &str, granted: bool) {
         let owner = self.owner_of(self.scope(owner));
         self.owners[&owner].app_manages_runners = granted;
     }
 
-    /// Whether a new token of the App could manage the repository's runners.
+    /// Tell whether a new token of the App could manage the repository's runners.
     pub fn app_manages_runners(&self, repo: RepoId) -> bool {
         let owner = &self.owners[&self.repos[&repo].owner];
         owner.installation.is_some() && owner.app_manages_runners
@@ -289,7 +289,7 @@ impl Forge {
         }
     }
 
-    /// Answer every call about a repository with `status`, or with `None` behave again. It stays in lists.
+    /// Answer every call about a repository with `status`, or normally for `None`. Lists still show it.
     pub fn break_repo(&mut self, repo: &str, status: Option<StatusCode>) {
         let id = self.repo_id(repo);
         self.repos[&id].broken = status;
@@ -301,7 +301,7 @@ impl Forge {
         self.repos[&id].refuses_runners = refuse;
     }
 
-    /// The repositories that were added, renamed, moved, removed or changed in visibility since the last call.
+    /// Return the repositories added, renamed, moved, removed or changed in visibility since the last call.
     pub fn take_changed_repos(&mut self) -> BTreeSet<RepoId> {
         std::mem::take(&mut self.changed_repos)
     }
@@ -314,7 +314,7 @@ impl Forge {
         &self.repos[&id]
     }
 
-    /// The scope named `OWNER/NAME` or `OWNER`, or the whole instance for an empty name.
+    /// Return the scope named `OWNER/NAME` or `OWNER`, or the whole instance for an empty name.
     pub fn scope(&self, name: &str) -> Scope {
         match name {
             "" => Scope::Instance,
@@ -325,7 +325,7 @@ impl Forge {
         }
     }
 
-    /// The id of the repository that has or had this name.
+    /// Return the id of the repository that has or had this name.
     pub fn repo_id(&self, full_name: &str) -> RepoId {
         let id = self.repos.find(full_name).map(|repo| repo.id);
         id.unwrap_or_else(|| panic!("no repository is named {full_name}; call add_repo first"))
@@ -353,7 +353,7 @@ impl Forge {
         id
     }
 
-    /// Other runners than before may now take the repository's jobs.
+    /// Record that other runners than before may now take the repository's jobs.
     fn offer_again(&mut self, repo: RepoId) {
         for (queued_at, job) in self.scopes[&Scope::Repo(repo)].queue.clone() {
             self.note_offer(job, queued_at);
@@ -361,7 +361,7 @@ impl Forge {
     }
 }
 
-/// Forty hex digits that look random and are the same on every run.
+/// Return forty hex digits that look random and are the same on every run.
 fn digest(purpose: &str, number: u64) -> String {
     hex::encode(&Sha256::new().chain_update(purpose).chain_update(number.to_be_bytes()).finalize()[..20])
 }

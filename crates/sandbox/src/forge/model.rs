@@ -1,4 +1,4 @@
-//! The records that both dialects describe.
+//! This module holds the records of runs, jobs and runners, which GitHub's and Gitea's APIs both describe.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,7 @@ pub type RunId = u64;
 pub type JobId = u64;
 pub type RunnerId = u64;
 
-/// The last id of each kind. The ranges differ, so that a client which mixes up two kinds is refused;
+/// These are the last ids given out. The ranges differ, so that a client which mixes up two kinds is refused;
 /// job and run ids exceed 32 bits, as GitHub's do.
 pub(super) struct Ids {
     pub owner: OwnerId,
@@ -43,7 +43,7 @@ pub(super) fn next(last: &mut u64) -> u64 {
     *last
 }
 
-/// Where a runner is registered, and so whose jobs it may take.
+/// A scope is where a runner is registered. It decides whose jobs it may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {
     Repo(RepoId),
@@ -51,19 +51,19 @@ pub enum Scope {
     Instance,
 }
 
-/// What a scope holds, kept so that no call scans the whole forge.
+/// This index lists what a scope holds, so that no call scans the whole forge.
 #[derive(Default)]
 pub(super) struct ScopeIndex {
     pub repos: BTreeSet<RepoId>,
-    /// The jobs on offer, longest-waiting first.
+    /// The queue has the jobs that runners may take, longest-waiting first.
     pub queue: BTreeSet<(Timestamp, JobId)>,
-    /// How many jobs were ever queued.
+    /// The version counts the jobs that were ever queued.
     pub queue_version: u64,
     pub last_claim: Option<Timestamp>,
-    /// Gitea only.
+    /// Only Gitea lists a scope's jobs, so this is empty on GitHub.
     pub jobs: BTreeMap<JobState, BTreeSet<JobId>>,
     pub runners: BTreeSet<RunnerId>,
-    /// GitHub only: on Gitea, names need not be unique.
+    /// This is empty on Gitea, where names need not be unique.
     pub runner_names: BTreeMap<String, RunnerId>,
 }
 
@@ -102,12 +102,12 @@ pub struct Run {
     pub conclusion: Option<Conclusion>,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
-    /// The jobs of the latest attempt, in the order of the spec.
+    /// These are the jobs of the latest attempt, in the order of the spec.
     pub jobs: Vec<JobId>,
     pub(super) earlier_jobs: Vec<JobId>,
     pub(super) number: u64,
     pub(super) listed_as: Option<RunStatus>,
-    /// How many of `jobs` are in each state. States with none are absent.
+    /// The tally counts the `jobs` in each state. States with none are absent.
     pub(super) tally: BTreeMap<JobState, usize>,
     pub(super) max_parallel: Option<usize>,
     pub(super) concurrency: Option<String>,
@@ -176,9 +176,9 @@ impl Conclusion {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum JobState {
-    /// Held by `needs`. Gitea shows it as waiting; GitHub does not show it yet.
+    /// The job waits for its `needs`. Gitea shows it as waiting; GitHub does not show it yet.
     Blocked,
-    /// Held for approval.
+    /// The job waits for approval.
     Waiting,
     Queued,
     Running,
@@ -186,7 +186,7 @@ pub enum JobState {
 }
 
 impl JobState {
-    /// The `status` that both forges report.
+    /// Return the `status` that both forges report.
     pub fn status(self) -> &'static str {
         match self {
             Self::Blocked | Self::Waiting => "waiting",
@@ -211,22 +211,22 @@ pub struct Job {
     pub repo: RepoId,
     pub spec: JobSpec,
     pub state: JobState,
-    /// GitHub: the run's attempt. Gitea: how many times a runner has picked the job up.
+    /// On GitHub this is the run's attempt. On Gitea it counts the times that a runner has taken the job.
     pub attempt: u32,
     pub created_at: Timestamp,
     pub queued_at: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
     pub completed_at: Option<Timestamp>,
-    /// The id and name of the runner that took it, kept after that runner is deleted.
+    /// The job keeps the id and name of the runner that took it, even after that runner is deleted.
     pub runner: Option<(RunnerId, String)>,
     pub(super) position: usize,
     pub(super) shown_waiting_until: Option<Timestamp>,
-    /// Queued, but kept from runners by its run.
+    /// The job is queued, but its run keeps it from runners.
     pub(super) held: bool,
 }
 
 impl Job {
-    /// Whether a matching runner would be given it now. The API shows a job as queued either way.
+    /// Tell whether a matching runner would be given the job now. The API shows it as queued either way.
     pub fn is_on_offer(&self) -> bool {
         self.state == JobState::Queued && !self.held && !self.spec.withheld
     }
@@ -277,16 +277,16 @@ pub struct Runner {
     pub ephemeral: bool,
     pub job: Option<JobId>,
     pub(super) presence: Presence,
-    /// Deleted in the middle of a job that it may still finish.
+    /// The runner was deleted in the middle of a job that it may still finish.
     pub(super) deleted: bool,
-    /// The queue version at which it lost a wake-up.
+    /// The runner lost a wake-up at this queue version, and takes no job until the version changes.
     pub(super) stalled_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Presence {
     NeverSeen,
-    /// Taken to be polling, so that a simulation need not.
+    /// The runner is taken to be polling, so that a simulation need not send the polls.
     Connected,
     LastSeen(Timestamp),
 }
@@ -318,7 +318,7 @@ pub struct Event {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// Held for approval.
+    /// The job waits for approval.
     Waiting,
     Queued,
     /// A queued job was released, or has come within reach of other runners. No webhook tells of it.

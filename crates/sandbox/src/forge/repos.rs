@@ -1,4 +1,4 @@
-//! Owners and repositories, which can be found by id or by name.
+//! Owners and repositories can be found by id or by name.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Index, IndexMut};
@@ -14,7 +14,7 @@ pub(super) struct Owner {
     pub login: String,
     pub personal: bool,
     pub installation: Option<u64>,
-    /// Whether the App's installation here has the permissions for runners.
+    /// This is true if the App's installation on this owner has the permissions for runners.
     pub app_manages_runners: bool,
 }
 
@@ -38,7 +38,7 @@ pub struct Repo {
     pub(super) last_run_number: u64,
     pub(super) runs: BTreeSet<(Timestamp, RunId)>,
     pub(super) runs_by_status: BTreeMap<RunStatus, BTreeSet<(Timestamp, RunId)>>,
-    /// The live runs of each `concurrency` group. The first holds the group.
+    /// Each `concurrency` group lists its live runs. The first of them holds the group.
     pub(super) concurrency_groups: BTreeMap<String, Vec<RunId>>,
 }
 
@@ -60,7 +60,7 @@ impl Repo {
         }
     }
 
-    /// Whether every call about it fails.
+    /// Tell whether every call about the repository fails.
     pub fn is_broken(&self) -> bool {
         self.broken.is_some()
     }
@@ -69,7 +69,7 @@ impl Repo {
         self.full_name.split_once('/').map_or("", |(_, name)| name)
     }
 
-    /// The scopes whose runners may take this repository's jobs.
+    /// Return the scopes whose runners may take this repository's jobs.
     pub fn scopes(&self) -> [Scope; 3] {
         [Scope::Repo(self.id), Scope::Owner(self.owner), Scope::Instance]
     }

@@ -1,11 +1,11 @@
-//! Registrations, and what runners do with them.
+//! These methods of the forge register runners, and do what runners do.
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::model::{Presence, next};
 use super::{Conclusion, Credential, Forge, Job, JobId, Kind, Runner, RunnerId, Scope, digest, uuid};
 
-/// How long a forge waits for a silent runner before it fails the job.
+/// A forge waits this long for a silent runner before it fails the job.
 const RUNNER_TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
 
 /// The registration was deleted, or never existed.
@@ -20,7 +20,7 @@ impl Forge {
         self.register(self.scope(scope), name.to_owned(), labels, true)
     }
 
-    /// What a runner needs to connect as this registration.
+    /// Return what a runner needs to connect as this registration.
     pub fn credential_of(&self, id: RunnerId) -> Credential {
         let runner = &self.runners[&id];
         Credential {
@@ -35,7 +35,7 @@ impl Forge {
         }
     }
 
-    /// A runner starts with the credential that the API gave out. It stays online until it vanishes.
+    /// Connect a runner with the credential that the API gave out. It stays online until it vanishes.
     pub fn connect(&mut self, credential: &Credential) -> Result<RunnerId, Gone> {
         let id = self.identify(&credential.uuid, &credential.token)?;
         self.bring_online(id).map(|()| id)
@@ -81,8 +81,8 @@ impl Forge {
         Ok(())
     }
 
-    /// The runner's process ends without a word. It shows as offline a minute later, and its job, if any,
-    /// fails after ten.
+    /// End the runner's process without telling the forge. It shows as offline a minute later, and its job,
+    /// if any, fails after ten.
     pub fn vanish(&mut self, id: RunnerId, now: Timestamp) {
         let Ok(runner) = self.runner_mut(id) else { return };
         if let Presence::Connected = runner.presence {
@@ -126,7 +126,7 @@ impl Forge {
         self.runners.get(&id).filter(|runner| !runner.deleted)
     }
 
-    /// Every registration, in every scope.
+    /// Return every registration, in every scope.
     pub fn runners(&self) -> impl Iterator<Item = &Runner> {
         self.runners.values().filter(|runner| !runner.deleted)
     }

@@ -1,4 +1,4 @@
-//! The forge's runs and jobs: what people do to them, and how their states follow.
+//! These methods of the forge create runs and jobs, and move them from state to state.
 
 use std::collections::BTreeMap;
 
@@ -108,7 +108,7 @@ impl Forge {
         true
     }
 
-    /// The run fails before it starts. It shows as completed, while its queued jobs stay queued for good and
+    /// Fail the run before it starts. It shows as completed, while its queued jobs stay queued for good and
     /// are given to nobody.
     pub fn fail_run_at_startup(&mut self, run: RunId, now: Timestamp) {
         self.run_mut(run).failed_at_startup = true;
@@ -211,7 +211,7 @@ impl Forge {
         }
     }
 
-    /// `None` until all of them have ended.
+    /// Tell whether all of the job's `needs` succeeded, or return `None` while one has not ended.
     fn needs_succeeded(&self, job: &Job) -> Option<bool> {
         let siblings = &self.runs[&job.run].jobs;
         job.spec.needs.iter().try_fold(true, |so_far, &position| {
@@ -338,7 +338,7 @@ impl Forge {
 }
 
 /// GitHub announces and lists some jobs as queued, but holds them back: those beyond a matrix's
-/// `max-parallel`, and those of a run that waits for its `concurrency` group. No webhook tells of their release.
+/// `max-parallel`, and those of a run that waits for its `concurrency` group. No webhook tells of a release.
 impl Forge {
     /// Offer as many of the run's held jobs as its limits allow.
     fn offer_held_jobs(&mut self, id: RunId, now: Timestamp) {

@@ -1,4 +1,4 @@
-//! A [`Forge`] on a loopback port, in real time.
+//! This module serves a [`Forge`] on a loopback port, in real time.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -13,9 +13,9 @@ use super::{Forge, Kind};
 use crate::faults::{Fault, Faults};
 use crate::serve::{Server, play, taking};
 
-const LONGEST_POLL: Duration = Duration::from_secs(50);
+const MAX_POLL_TIME: Duration = Duration::from_secs(50);
 
-/// Dropping it closes the port.
+/// Dropping the server closes its port.
 pub struct ForgeServer {
     url: String,
     shared: Shared,
@@ -24,13 +24,13 @@ pub struct ForgeServer {
 
 #[derive(Clone, Debug)]
 pub struct LoggedRequest {
-    /// When it arrived.
+    /// The request arrived at this time.
     pub at: Timestamp,
     pub method: Method,
-    /// With its query.
+    /// The path includes the query.
     pub path: String,
     pub authorization: Option<String>,
-    /// `None` if no answer has been given: the request hangs, or its reply was lost.
+    /// The status is `None` if no answer has been given: the request hangs, or its reply was lost.
     pub status: Option<StatusCode>,
 }
 
@@ -69,7 +69,7 @@ impl ForgeServer {
         Self { url: server.url() + &root_path, shared, _server: server }
     }
 
-    /// The forge's URL as its users know it, without `/api/v3` or `/api/v1`.
+    /// Return the forge's URL as its users know it, without `/api/v3` or `/api/v1`.
     pub fn url(&self) -> &str {
         &self.url
     }
@@ -104,7 +104,7 @@ impl ForgeServer {
     }
 
     /// # Panics
-    /// If [`log_requests`](Self::log_requests) was never called, so that no test reads an empty log as proof.
+    /// This panics unless [`log_requests`](Self::log_requests) came first, so no test trusts an empty log.
     pub fn requests(&self) -> Vec<LoggedRequest> {
         self.shared.lock().log.clone().expect("call log_requests before reading the log")
     }
@@ -140,10 +140,10 @@ impl Shared {
         response
     }
 
-    /// Holds a poll that has no message yet, as GitHub's broker does. The runner would ask again at once.
+    /// Hold a poll that has no message yet, as GitHub's broker does. The runner would ask again at once.
     async fn answer_in_time(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {
         let is_poll = request.uri().path().ends_with("/message");
-        let deadline = Instant::now() + LONGEST_POLL;
+        let deadline = Instant::now() + MAX_POLL_TIME;
         loop {
             let response = self.answer(description, request);
             if !is_poll || response.status() != StatusCode::ACCEPTED || Instant::now() >= deadline {

@@ -1,4 +1,4 @@
-//! What differs between installations of a forge, and the switches for behaviour that is disputed or rare.
+//! Settings hold what differs between installations of a forge, and switch on disputed or rare behaviour.
 
 use jiff::SignedDuration;
 
@@ -10,31 +10,31 @@ pub enum Kind {
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Without a trailing slash. GitHub: the API's base (`https://api.github.com`, `https://HOST/api/v3`).
-    /// Gitea: the root URL.
+    /// This is Gitea's root URL, or the base of GitHub's API (`https://api.github.com`,
+    /// `https://HOST/api/v3`). It has no trailing slash.
     pub base_url: String,
-    /// Leave out the bulky fields that a dispatcher never reads.
+    /// Lean replies leave out the bulky fields that a dispatcher never reads.
     pub lean: bool,
     /// `None` sends no deliveries.
     pub webhook: Option<Webhook>,
-    /// GitHub: the App whose JWTs are accepted.
+    /// GitHub accepts the JWTs of this App.
     pub app: Option<super::App>,
-    /// GitHub: `None` is no rate limit, as on a new Enterprise Server.
+    /// GitHub applies these rate limits. With `None` it has none, as on a new Enterprise Server.
     pub limits: Option<Limits>,
-    /// GitHub: how run lists with a `status` or `created` filter behave.
+    /// This sets how GitHub's run lists behave when they have a `status` or `created` filter.
     pub filtered_lists: FilteredLists,
-    /// GitHub: for how long the API still shows an approved job as waiting.
+    /// GitHub's API still shows an approved job as waiting for this long.
     pub approval_lag: SignedDuration,
-    /// GitHub: move a run's `updated_at` with every change to a job. Nothing promises that, so by default
-    /// it moves only with the run's own status.
+    /// GitHub moves a run's `updated_at` with every change to a job. Nothing promises that, so by default it
+    /// moves only with the run's own status.
     pub jobs_touch_run: bool,
-    /// GitHub: report busy runners as not busy, and let them be deleted. Their jobs go on.
+    /// GitHub reports busy runners as not busy, and lets them be deleted. Their jobs go on.
     pub hide_busy: bool,
-    /// GitHub: whether an organisation's runner group gives its runners the jobs of public repositories.
+    /// A GitHub organisation's runner group gives its runners the jobs of public repositories.
     pub group_admits_public: bool,
-    /// Gitea: the largest page.
+    /// Gitea returns at most this many rows on a page.
     pub max_page_size: usize,
-    /// Gitea before 1.27: a runner that fetches within a second of another's claim loses the race, and
+    /// On Gitea before 1.27, a runner that fetches within a second of another's claim loses the race, and
     /// then idles until another job is queued in its scope.
     pub lost_wake_up: bool,
 }
@@ -43,17 +43,17 @@ pub struct Settings {
 pub struct Webhook {
     /// `None` sends deliveries unsigned.
     pub secret: Option<String>,
-    /// Send `payload=...` in place of JSON.
+    /// The webhook sends `payload=...` in place of JSON.
     pub form: bool,
-    /// GitHub: name the owner's installation, if it has one, as an App's own hook does.
+    /// GitHub's deliveries name the owner's installation, if it has one, as an App's own hook does.
     pub names_installation: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// The primary limit, for each installation and for all personal tokens together.
+    /// This primary limit applies to each installation, and to all personal tokens together.
     pub calls_per_hour: u32,
-    /// The secondary limit: a read is 1 point, a write 5.
+    /// Under this secondary limit a read costs 1 point, a write 5.
     pub points_per_minute: u32,
 }
 

@@ -1,4 +1,4 @@
-//! Descriptions of the repositories and runs to create.
+//! A spec describes a repository, run or job for the forge to create.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 
 use super::RunStatus;
 
-/// A private repository of an organisation, unless said otherwise. A full name converts into one.
+/// By default a repository is private and belongs to an organisation. A full name converts into a spec.
 #[derive(Clone, Debug)]
 pub struct RepoSpec {
     pub(super) full_name: String,
@@ -24,7 +24,7 @@ impl RepoSpec {
         Self { private: false, ..self }
     }
 
-    /// The owner, if new, is a user.
+    /// Make the owner a user, if the owner is new.
     pub fn personal(self) -> Self {
         Self { personal: true, ..self }
     }
@@ -62,12 +62,12 @@ impl JobSpec {
         }
     }
 
-    /// Shell scripts, which only GitHub's real runner runs.
+    /// Set the job's shell scripts, which only GitHub's real runner runs.
     pub fn steps(self, scripts: &[&str]) -> Self {
         Self { steps: scripts.iter().map(|&script| script.to_owned()).collect(), ..self }
     }
 
-    /// An entry of the `vars` context.
+    /// Add an entry to the `vars` context.
     pub fn var(mut self, name: &str, value: &str) -> Self {
         self.vars.insert(name.to_owned(), value.to_owned());
         self
@@ -83,12 +83,12 @@ impl JobSpec {
         Self { gated: true, ..self }
     }
 
-    /// Already succeeded when the run appears, with no delivery and no event.
+    /// The job has already succeeded when the run appears, with no delivery and no event.
     pub fn finished(self) -> Self {
         Self { finished: true, ..self }
     }
 
-    /// Listed as queued, but never handed to a runner.
+    /// The job is listed as queued, but never handed to a runner.
     pub fn withheld(self) -> Self {
         Self { withheld: true, ..self }
     }
@@ -113,7 +113,7 @@ impl RunSpec {
         Self::new((1..=size).map(|number| JobSpec { name: format!("shard ({number})"), ..shard.clone() }))
     }
 
-    /// A run with no jobs, which stays queued for ever and cannot be cancelled.
+    /// Describe a run with no jobs, which stays queued for ever and cannot be cancelled.
     pub fn ghost() -> Self {
         Self::default()
     }

@@ -1,10 +1,10 @@
-//! Counts of the API calls that a forge has received.
+//! A forge counts the API calls that it receives.
 
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Call {
-    /// The App and its installations.
+    /// The call reads the App or its installations.
     App,
     AccessToken,
     RateLimit,
@@ -25,9 +25,9 @@ pub enum Call {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Count {
-    /// Calls that count against GitHub's primary limit, whether or not it is switched on; all of Gitea's.
+    /// These calls count against GitHub's primary limit, even if it is off. All calls to Gitea count here.
     pub paid: u64,
-    /// 304s, `/rate_limit`, and calls made as the App.
+    /// A call is free if it gets a 304, asks for `/rate_limit`, or is made as the App.
     pub free: u64,
     pub refused_primary: u64,
     pub refused_secondary: u64,

@@ -1,4 +1,4 @@
-//! `workflow_job` deliveries, encoded and signed as each forge does it.
+//! This module encodes and signs `workflow_job` deliveries as each forge does it.
 
 use bytes::Bytes;
 use hmac::{Hmac, KeyInit, Mac};
@@ -15,14 +15,14 @@ const GITEA_EVENT_HEADERS: [&str; 5] =
 #[derive(Clone, Debug)]
 pub struct Delivery {
     pub job: JobId,
-    /// `queued`, `waiting`, `in_progress` or `completed`.
+    /// The action is `queued`, `waiting`, `in_progress` or `completed`.
     pub action: &'static str,
     pub headers: HeaderMap,
     pub body: Bytes,
 }
 
 impl Delivery {
-    /// The same event under another delivery id, as a second hook or Gitea's replay sends it.
+    /// Return the same event under another delivery id, as a second hook or Gitea's replay sends it.
     pub fn with_id(&self, id: &str) -> Self {
         let mut copy = self.clone();
         for name in ["x-github-delivery", "x-gitea-delivery", "x-gogs-delivery"] {

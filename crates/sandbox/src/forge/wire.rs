@@ -1,4 +1,4 @@
-//! The HTTP plumbing that both dialects share.
+//! The GitHub and Gitea handlers share these helpers for requests, pages and replies.
 
 use std::borrow::Cow;
 use std::str::FromStr;
@@ -10,7 +10,7 @@ use serde::Serialize;
 
 pub struct Incoming<'a> {
     pub http: &'a Request<Bytes>,
-    /// The path below the base URL. Empty if the request is for somewhere else.
+    /// The segments are the path below the base URL. There are none if the request is for somewhere else.
     pub segments: Vec<&'a str>,
     pub query: Vec<(Cow<'a, str>, Cow<'a, str>)>,
     pub now: Timestamp,
@@ -35,7 +35,7 @@ impl<'a> Incoming<'a> {
         self.http.headers().get(name)?.to_str().ok()
     }
 
-    /// The credential behind `Bearer` or `token`.
+    /// Return the credential behind `Bearer` or `token`.
     pub fn token(&self) -> Option<&'a str> {
         let (scheme, token) = self.header("authorization")?.split_once(' ')?;
         (scheme.eq_ignore_ascii_case("bearer") || scheme.eq_ignore_ascii_case("token")).then_some(token)
@@ -54,7 +54,7 @@ impl<'a> Incoming<'a> {
         self.param(name)?.parse().ok().filter(|&number| number > 0)
     }
 
-    /// `?query`, or nothing.
+    /// Return `?query`, or an empty string if there is no query.
     pub fn query_suffix(&self) -> String {
         self.http.uri().query().map(|query| format!("?{query}")).unwrap_or_default()
     }
@@ -62,7 +62,7 @@ impl<'a> Incoming<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Page {
-    /// From 1.
+    /// The first page has the number 1.
     pub number: usize,
     pub size: usize,
 }
@@ -72,7 +72,7 @@ impl Page {
         rows.skip((self.number - 1).saturating_mul(self.size)).take(self.size)
     }
 
-    /// A `Link` header that repeats the request's query on `url`, unless there is only one page.
+    /// Return a `Link` header that repeats the request's query on `url`, unless there is only one page.
     pub fn link(self, total: usize, request: &Incoming, url: impl FnOnce() -> String) -> Option<String> {
         let last = total.div_ceil(self.size);
         let has_earlier = self.number > 1;
@@ -98,7 +98,7 @@ impl Page {
     }
 }
 
-/// An answer other than success. Each dialect gives it its own body.
+/// A refusal is any answer other than success. Each forge gives it its own body.
 pub struct Refusal {
     pub status: StatusCode,
     pub message: String,
@@ -113,7 +113,7 @@ impl Refusal {
         Self { status, message: message.into(), header: None }
     }
 
-    /// With the status's own phrase as the message.
+    /// Refuse with the status's own phrase as the message.
     pub fn plain(status: StatusCode) -> Self {
         Self::new(status, status.canonical_reason().unwrap_or_default())
     }
@@ -164,7 +164,7 @@ pub fn set_header(headers: &mut HeaderMap, name: &'static str, value: &str) {
     headers.insert(name, value.parse().expect("header values hold no control characters"));
 }
 
-/// `{"total_count": total, key: rows}`, the envelope of most lists.
+/// This serialises as `{"total_count": total, key: rows}`, the envelope of most lists.
 pub struct Counted<T> {
     pub key: &'static str,
     pub total: usize,

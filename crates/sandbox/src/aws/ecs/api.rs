@@ -1,4 +1,4 @@
-//! ECS's operations, and what IAM checks for each.
+//! This module serves ECS's operations, and says what IAM checks for each.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use crate::aws::endpoint::{Intent, JsonApi};
 use crate::aws::wire::{ApiError, ApiResult, parse};
 use crate::aws::{Access, lock};
 
-const PAGE: usize = 100;
+const MAX_PAGE_SIZE: usize = 100;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -75,7 +75,7 @@ fn cluster_of(input: &Value) -> String {
 }
 
 impl State {
-    /// The task definition's ARN, and the other permissions that running it takes.
+    /// Return the task definition's ARN, and the other permissions that running it takes.
     fn run_task_needs(&self, input: &Value, cluster: &str) -> (String, Vec<Access>) {
         let request: RunTask = parse(input).unwrap_or_default();
         let Some(definition) = self.definition(&request.task_definition) else {
@@ -98,7 +98,7 @@ impl State {
 
     fn describe_tasks(&self, request: DescribeTasks) -> ApiResult {
         require(!request.tasks.is_empty(), "Tasks cannot be empty.")?;
-        require(request.tasks.len() <= PAGE, "Tasks cannot be longer than 100.")?;
+        require(request.tasks.len() <= MAX_PAGE_SIZE, "Tasks cannot be longer than 100.")?;
         let with_tags = request.include.iter().any(|field| field == "TAGS");
         let cluster = cluster_arn(&self.settings.cluster);
         let mut tasks = Vec::new();
@@ -118,8 +118,8 @@ impl State {
             started_by.is_none() || (family.is_none() && desired_status.is_none()),
             "When startedBy is specified, it must be the only filter.",
         )?;
-        let limit = request.max_results.unwrap_or(PAGE);
-        require((1..=PAGE).contains(&limit), "maxResults must be between 1 and 100.")?;
+        let limit = request.max_results.unwrap_or(MAX_PAGE_SIZE);
+        require((1..=MAX_PAGE_SIZE).contains(&limit), "maxResults must be between 1 and 100.")?;
         let first = request.next_token.as_deref().map_or(Ok(0), str::parse);
         let first = first.map_err(|_| invalid("Invalid nextToken."))?;
         let mut matches = self.tasks.range(first..).map(|(_, task)| task).filter(|task| {

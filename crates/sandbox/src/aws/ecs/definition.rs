@@ -1,4 +1,4 @@
-//! Task definitions, and the sizes that Fargate offers.
+//! This module checks task definitions, and knows the sizes that Fargate offers.
 
 use anyhow::ensure;
 use serde::Deserialize;
@@ -21,7 +21,7 @@ pub struct Definition {
     pub task: TaskSettings,
 }
 
-/// What both a definition and an override can set for the task.
+/// Both a definition and an override can set these for the task.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TaskSettings {
@@ -53,7 +53,7 @@ pub struct ContainerDefinition {
     pub settings: ContainerSettings,
 }
 
-/// What both a definition and an override can set for a container.
+/// Both a definition and an override can set these for a container.
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ContainerSettings {
@@ -102,7 +102,7 @@ impl Definition {
         Ok(definition)
     }
 
-    /// The container that the sandbox runs.
+    /// Return the container that the sandbox runs.
     pub fn essential(&self) -> &ContainerDefinition {
         self.container_definitions.iter().find(|container| container.is_essential()).expect("checked in new")
     }
@@ -186,7 +186,7 @@ fn amount(text: Option<&str>, large_unit: &str) -> Option<u32> {
     }
 }
 
-/// One to `longest` ASCII letters, digits and `punctuation`.
+/// Tell whether `text` is one to `longest` ASCII letters, digits and `punctuation`.
 pub fn is_name(text: &str, longest: usize, punctuation: &str) -> bool {
     (1..=longest).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))

@@ -1,4 +1,4 @@
-//! The ways in which RunTask fails, ready to inject.
+//! These faults are the ways in which RunTask fails, ready to inject.
 //!
 //! An injected reply is not remembered against its `clientToken`. For failures that are, use the quota and
 //! the shortages in [`Settings`](super::Settings).
@@ -19,7 +19,7 @@ pub fn throttle() -> Fault {
     Fault::Reply(throttled().into_response())
 }
 
-/// EC2's throttle, which ECS passes on as if the request were wrong.
+/// Fail with EC2's throttle, which ECS passes on as if the request were wrong.
 pub fn disguised_throttle() -> Fault {
     let message = "Error retrieving security group information: Request limit exceeded. \
         (Service: AmazonEC2; Status Code: 503; Error Code: RequestLimitExceeded)";
@@ -32,12 +32,12 @@ pub fn server_error() -> Fault {
     Fault::Reply(error.into_response())
 }
 
-/// 200, with no task.
+/// Answer 200, with a failure and no task.
 pub fn capacity_failure() -> Fault {
     no_task(NO_CAPACITY)
 }
 
-/// 200, with no task.
+/// Answer 200, with a failure and no task.
 pub fn quota_failure() -> Fault {
     no_task(OVER_QUOTA)
 }

@@ -1,4 +1,4 @@
-//! RunTask: the rate limit, idempotency, quota and capacity.
+//! This module serves RunTask, with its rate limit, idempotency, quota and capacity.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,10 +11,10 @@ use super::request::{Launch, RunTask};
 use super::{Ecs, ON_DEMAND, SPOT, Settings, State, Status, Task};
 use crate::aws::wire::{ApiError, ApiResult, parse};
 
-/// How long a stopped task, and the token that started it, are remembered.
-const MEMORY: Duration = Duration::from_secs(3600);
+/// ECS remembers a stopped task, and the token that started it, for this long.
+const RETENTION: Duration = Duration::from_secs(3600);
 
-/// What came of a request, kept to answer its repeats.
+/// A receipt keeps what came of a request, to answer its repeats.
 pub struct Receipt {
     request: Arc<Value>,
     tasks: Vec<u64>,
@@ -22,7 +22,7 @@ pub struct Receipt {
     at: Instant,
 }
 
-/// A token bucket that counts what has been spent, so that its size can change at any time.
+/// This token bucket counts what has been spent, so that its size can change at any time.
 #[derive(Default)]
 pub struct RateLimit {
     spent: f64,
@@ -47,7 +47,7 @@ impl Ecs {
         if !state.rate_limit.admit(&state.settings, now) {
             return Err(faults::throttled());
         }
-        state.forget_the_past(now);
+        state.remove_expired(now);
         let request: RunTask = parse(&input)?;
         if let Some(receipt) = request.client_token.as_ref().and_then(|token| state.receipts.get(token)) {
             return if *receipt.request == input {
@@ -126,13 +126,13 @@ impl State {
         error
     }
 
-    fn forget_the_past(&mut self, now: Instant) {
+    fn remove_expired(&mut self, now: Instant) {
         if self.keep_stopped_tasks {
             return;
         }
-        self.tasks.retain(|_, task| task.ended.is_none_or(|ended| now - ended < MEMORY));
+        self.tasks.retain(|_, task| task.ended.is_none_or(|ended| now - ended < RETENTION));
         self.receipts.retain(|_, receipt| {
-            now - receipt.at < MEMORY || receipt.tasks.iter().any(|number| self.tasks.contains_key(number))
+            now - receipt.at < RETENTION || receipt.tasks.iter().any(|number| self.tasks.contains_key(number))
         });
     }
 }

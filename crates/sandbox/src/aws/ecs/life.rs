@@ -1,4 +1,4 @@
-//! A task's life, from `PROVISIONING` to `STOPPED`.
+//! This module drives a task from `PROVISIONING` to `STOPPED`.
 
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
@@ -54,7 +54,7 @@ impl Ecs {
         });
     }
 
-    /// The container's environment, or why the task cannot start.
+    /// Return the container's environment, or why the task cannot start.
     fn boot(&self, launch: &Launch) -> Result<Environment, String> {
         if let Some((remaining @ 1.., reason)) = &mut lock(&self.state).failing_boots {
             *remaining -= 1;
@@ -92,7 +92,7 @@ impl Ecs {
     }
 }
 
-/// `NAME=value` lines. Quotes are part of the value; comments, other lines and empty values are dropped.
+/// Parse `NAME=value` lines. Values keep their quotes. Comments, other lines and empty values are dropped.
 fn parse_environment_file(file: &[u8]) -> Result<Environment, &'static str> {
     let text = str::from_utf8(file).map_err(|_| "the file is not UTF-8")?;
     if text.len() > 124 * 1024 || text.lines().any(|line| line.len() > 64 * 1024) {

@@ -1,4 +1,4 @@
-//! ECS: one cluster, whose tasks a [`TaskHost`] runs.
+//! This stand-in for ECS has one cluster, whose tasks a [`TaskHost`] runs.
 
 mod api;
 mod definition;
@@ -38,11 +38,11 @@ pub struct Settings {
     pub subnets: Vec<String>,
     pub security_groups: Vec<String>,
     pub capacity_providers: Vec<String>,
-    /// From RunTask until the environment files are fetched and the container starts.
+    /// A boot lasts from RunTask until the environment files are fetched and the container starts.
     pub boot_time: Duration,
-    /// How long a new task is unknown to DescribeTasks, ListTasks and StopTask.
+    /// A new task is unknown to DescribeTasks, ListTasks and StopTask for this long.
     pub visibility_delay: Duration,
-    /// Concurrent vCPUs, counted apart for on-demand and Spot.
+    /// The quota limits concurrent vCPUs, counted apart for on-demand and Spot.
     pub vcpu_quota: Option<u32>,
     /// AWS has been seen to report the quota both in `failures` and as an exception.
     pub quota_is_exception: bool,
@@ -83,17 +83,17 @@ pub struct Ecs {
 struct State {
     settings: Settings,
     definitions: Vec<Arc<Definition>>,
-    /// By order of launch.
+    /// The tasks are numbered in order of launch.
     tasks: BTreeMap<u64, Task>,
     launched: u64,
     peak_tasks: usize,
     keep_stopped_tasks: bool,
-    /// By `clientToken`.
+    /// A receipt is kept under its request's `clientToken`.
     receipts: HashMap<String, Receipt>,
     rate_limit: RateLimit,
     failing_boots: Option<(usize, String)>,
     subscribers: Vec<mpsc::UnboundedSender<Value>>,
-    /// `None` once the sandbox has ended.
+    /// Each task has a future here that drives it. This is `None` once the sandbox has ended.
     lives: Option<JoinSet<()>>,
 }
 
@@ -143,24 +143,24 @@ impl Ecs {
         Ok(())
     }
 
-    /// Every later change to a task, as EventBridge delivers an "ECS Task State Change".
+    /// Receive every later change to a task, as EventBridge delivers an "ECS Task State Change".
     pub fn subscribe(&self) -> mpsc::UnboundedReceiver<Value> {
         let (sender, receiver) = mpsc::unbounded_channel();
         lock(&self.state).subscribers.push(sender);
         receiver
     }
 
-    /// The tasks, oldest first. Stopped ones are forgotten after an hour, unless calls are being recorded.
+    /// Return the tasks, oldest first. Stopped ones are forgotten after an hour, unless calls are recorded.
     pub fn tasks(&self) -> Vec<Task> {
         lock(&self.state).tasks.values().cloned().collect()
     }
 
-    /// The most tasks that have been short of `STOPPED` at one time.
+    /// Return the most tasks that have been short of `STOPPED` at one time.
     pub fn peak_tasks(&self) -> usize {
         lock(&self.state).peak_tasks
     }
 
-    /// The task ARN and the reason of each StopTask call that found its task.
+    /// Return the task ARN and the reason of each StopTask call that found its task.
     pub fn stop_task_calls(&self) -> Vec<(String, String)> {
         let state = lock(&self.state);
         let mut calls = Vec::new();

@@ -1,4 +1,4 @@
-//! A RunTask request, and everything for which ECS refuses one.
+//! This module reads a RunTask request, and refuses it where ECS would.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -75,7 +75,7 @@ struct Vpc {
     assign_public_ip: Option<String>,
 }
 
-/// An accepted request, with its overrides applied.
+/// A launch is an accepted request, with its overrides applied.
 #[derive(Debug)]
 pub struct Launch {
     pub definition: Arc<Definition>,
@@ -86,7 +86,7 @@ pub struct Launch {
     pub started_by: Option<String>,
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
-    /// Bucket and key.
+    /// Each file is a bucket and a key.
     pub environment_files: Vec<(String, String)>,
     pub stop_timeout: Duration,
 }
@@ -172,7 +172,7 @@ impl RunTask {
         self.tags.iter().try_for_each(Tag::check)
     }
 
-    /// Where the task goes. Of several providers, that is the one with the base, or else the heaviest.
+    /// Choose the task's provider. Of several, that is the one with the base, or else the heaviest.
     fn capacity_provider(&self, settings: &Settings) -> ApiResult<&str> {
         let strategy = &self.capacity_provider_strategy;
         let chosen = strategy.iter().rev().max_by_key(|item| (item.base, item.weight));
@@ -250,7 +250,7 @@ impl Vpc {
     }
 }
 
-/// The bucket and key of an environment file.
+/// Return the bucket and key of an environment file.
 fn locate(kind: &str, arn: &str) -> ApiResult<(String, String)> {
     require(kind == "s3", "The type of an environment file must be s3.")?;
     require(arn.ends_with(".env"), "An environment file must have a .env file extension.")?;

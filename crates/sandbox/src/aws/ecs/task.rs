@@ -1,4 +1,4 @@
-//! A task, and how ECS and EventBridge write it.
+//! This module holds a task's record, and writes it as ECS and EventBridge do.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub enum Status {
     Stopped,
 }
 
-/// Why a task is stopping, or has stopped.
+/// This says why a task is stopping, or has stopped.
 #[derive(Clone, Debug)]
 pub struct Stop {
     pub code: &'static str,
@@ -44,20 +44,20 @@ pub struct Task {
     pub id: String,
     pub arn: String,
     pub definition_arn: String,
-    /// The body of the RunTask request.
+    /// This is the body of the RunTask request.
     pub request: Arc<Value>,
     pub started_by: Option<String>,
     pub group: String,
     pub capacity_provider: String,
-    /// 1,024 to a vCPU.
+    /// One vCPU is 1,024 of these units.
     pub cpu: u32,
     pub memory_mib: u32,
     pub status: Status,
-    /// What the container was given. Empty until it starts.
+    /// The container was given these variables. There are none until it starts.
     pub environment: BTreeMap<String, String>,
     pub exit_code: Option<i32>,
     pub stop: Option<Stop>,
-    /// One for each StopTask call.
+    /// Each StopTask call adds its reason.
     pub stop_task_reasons: Vec<String>,
     pub created_at: Timestamp,
     pub started_at: Option<Timestamp>,
@@ -128,7 +128,7 @@ impl Task {
         self.sigterm.send_replace(true);
     }
 
-    /// As the API returns it. Stopping a task deletes its tags.
+    /// Describe the task as the API does. Stopping a task deletes its tags.
     pub(super) fn describe(&self, with_tags: bool) -> Value {
         let mut task = self.fields(epoch_seconds);
         let tags = self.request.get("tags").filter(|_| with_tags && self.stop.is_none());

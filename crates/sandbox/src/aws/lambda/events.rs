@@ -1,4 +1,4 @@
-//! An HTTP request, as each gateway hands it to a function.
+//! This module wraps an HTTP request in the event that each gateway hands to a function.
 
 use std::collections::BTreeMap;
 
@@ -14,9 +14,9 @@ const SOURCE_IP: &str = "192.0.2.1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gateway {
-    /// Payload format 2.0.
+    /// An HTTP API sends payload format 2.0.
     HttpApi,
-    /// Payload format 1.0, on the stage `prod`.
+    /// A REST API sends payload format 1.0, here on the stage `prod`.
     RestApi,
     FunctionUrl,
 }
@@ -33,7 +33,7 @@ type Headers<'a> = BTreeMap<String, Vec<&'a str>>;
 impl Gateway {
     pub const ALL: [Self; 3] = [Self::HttpApi, Self::RestApi, Self::FunctionUrl];
 
-    /// The event for a POST to `path`.
+    /// Return the event for a POST to `path`.
     pub fn post(
         self,
         path: &str,

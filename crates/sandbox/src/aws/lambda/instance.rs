@@ -1,4 +1,4 @@
-//! One process of a function, and the Runtime API that it talks to.
+//! An instance is one process of a function, with the Runtime API that it talks to.
 
 use std::fs::File;
 use std::io;
@@ -24,10 +24,10 @@ use crate::serve::Server;
 
 const INIT_LIMIT: Duration = Duration::from_secs(10);
 
-/// With when it came, since the function goes on working and may delay whoever waits for it.
+/// An answer carries its time, because the function goes on working and may delay whoever waits for it.
 pub type Answer = oneshot::Sender<(Result<Value, Failure>, Instant)>;
 
-/// What the process has sent to the Runtime API.
+/// The process sends these messages to the Runtime API.
 enum Message {
     Next(oneshot::Sender<Response>),
     Result { request_id: String, result: Result<Value, Failure>, at: Instant },
@@ -37,7 +37,7 @@ enum Message {
 pub struct Instance {
     process: Process,
     messages: mpsc::UnboundedReceiver<Message>,
-    /// Its open request for the next event.
+    /// This answers the process's open request for the next event.
     waiting: Option<oneshot::Sender<Response>>,
     _api: Server,
 }

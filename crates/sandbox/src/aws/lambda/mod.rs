@@ -1,4 +1,4 @@
-//! Lambda: runs a built function as real processes, through the Runtime API.
+//! This stand-in for Lambda runs a built function as real processes, through the Runtime API.
 
 mod events;
 mod instance;
@@ -28,12 +28,12 @@ pub struct Config {
     pub name: String,
     pub program: PathBuf,
     pub arguments: Vec<String>,
-    /// Beside `PATH`, `HOME` and the variables that Lambda sets.
+    /// The function gets these variables beside `PATH`, `HOME` and the variables that Lambda sets.
     pub environment: BTreeMap<String, String>,
     pub timeout: Duration,
-    /// Give the functions of one account clones of the same.
+    /// The functions of one account share their slots, so give each a clone.
     pub slots: Slots,
-    /// Told to the function, and not enforced.
+    /// The function is told this size, which is not enforced.
     pub memory_mb: u32,
 }
 
@@ -51,7 +51,7 @@ impl Config {
     }
 }
 
-/// An account's limit on concurrent executions. An instance holds a slot until it asks for its next event.
+/// Slots limit an account's concurrent executions. An instance holds one until it asks for its next event.
 #[derive(Clone, Debug)]
 pub struct Slots(Arc<Semaphore>);
 
@@ -61,7 +61,7 @@ impl Slots {
     }
 }
 
-/// What a new account has.
+/// The default is the limit of a new AWS account.
 impl Default for Slots {
     fn default() -> Self {
         Self::new(10)
@@ -71,7 +71,7 @@ impl Default for Slots {
 #[derive(Debug)]
 pub struct Invocation {
     pub result: Result<Value, Failure>,
-    /// Until the answer, including any cold start but not a wait for a free instance.
+    /// This is the time until the answer. It includes a cold start, but not a wait for a free instance.
     pub elapsed: Duration,
     pub cold_start: bool,
 }
@@ -104,7 +104,7 @@ impl std::fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// A deployed function. Dropping it kills its instances.
+/// This is a deployed function. Dropping it kills its instances.
 pub struct Function(Arc<Fleet>);
 
 struct Fleet {
@@ -135,8 +135,8 @@ impl Function {
         })))
     }
 
-    /// A synchronous invocation, as API Gateway makes: with no slot free it is refused.
-    /// Returns once the function has answered. Its instance stays busy until it asks for the next event.
+    /// Invoke synchronously, as API Gateway does, and return once the function has answered. With no slot
+    /// free the call is refused. The instance stays busy until it asks for the next event.
     pub async fn invoke(&self, payload: &Value) -> Invocation {
         match Turn::take(&self.0) {
             Some(turn) => self.run(turn, payload).await,
@@ -144,7 +144,7 @@ impl Function {
         }
     }
 
-    /// An asynchronous invocation, as EventBridge makes: Lambda keeps the event until a slot is free.
+    /// Invoke asynchronously, as EventBridge does. Lambda keeps the event until a slot is free.
     pub async fn invoke_when_free(&self, payload: &Value) -> Invocation {
         self.run(Turn::wait(&self.0).await, payload).await
     }
@@ -172,7 +172,7 @@ impl Function {
         let _ = self.0.busy.subscribe().wait_for(|&busy| busy == 0).await;
     }
 
-    /// How many invocations are waiting or at work.
+    /// Count the invocations that are waiting or at work.
     pub fn live_invocations(&self) -> usize {
         *self.0.busy.borrow()
     }
@@ -184,7 +184,7 @@ impl Function {
         frozen.clear();
     }
 
-    /// What all instances have written to stdout and stderr.
+    /// Return what all instances have written to stdout and stderr.
     pub fn output(&self) -> String {
         let output = std::fs::read(self.0.directory.path().join(LOG)).expect("the function's log has gone");
         String::from_utf8_lossy(&output).into_owned()
@@ -194,7 +194,7 @@ impl Function {
         self.0.cold_starts.load(Ordering::Relaxed)
     }
 
-    /// The most bytes that an instance had held by the end of an invocation. Known on Linux only.
+    /// Return the most bytes that an instance had held by the end of an invocation. Only Linux tells this.
     pub fn peak_rss(&self) -> Option<u64> {
         Some(self.0.peak_rss.load(Ordering::Relaxed)).filter(|&bytes| bytes > 0)
     }
@@ -215,7 +215,7 @@ fn failed(failure: Failure) -> Invocation {
 }
 
 impl Fleet {
-    /// The instance that worked last, or else a new one, and whether it is new.
+    /// Return the instance that worked last, or else a new one, and whether it is new.
     fn instance(&self) -> std::io::Result<(Instance, bool)> {
         if let Some(instance) = lock(&self.frozen).pop() {
             return Ok((instance, false));
@@ -226,7 +226,7 @@ impl Fleet {
     }
 }
 
-/// One invocation's hold on the function, from its arrival until its instance is free.
+/// A turn is one invocation's hold on the function, from its arrival until its instance is free.
 struct Turn {
     fleet: Arc<Fleet>,
     killed: watch::Receiver<()>,

@@ -1,4 +1,4 @@
-//! Jobs and their lists, which come in id order and without a `Link` header.
+//! These handlers serve Gitea's jobs. Lists come in id order and without a `Link` header.
 
 use std::collections::BTreeSet;
 
@@ -37,7 +37,7 @@ fn job_page(forge: &Forge, request: &Incoming, total: usize, ids: Vec<JobId>) ->
     Ok(wire::ok(&Counted { key: "jobs", total, rows }))
 }
 
-/// The states that the repeated `status` parameter selects: all of them if it is absent.
+/// Return the states that the repeated `status` parameter selects, or all of them if it is absent.
 fn wanted_states(request: &Incoming) -> Result<BTreeSet<JobState>, Refusal> {
     let live = [JobState::Blocked, JobState::Waiting, JobState::Queued, JobState::Running];
     let all = || live.into_iter().chain(Conclusion::ALL.map(JobState::Done));

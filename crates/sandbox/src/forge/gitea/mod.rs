@@ -1,4 +1,4 @@
-//! Gitea 1.25's REST API: tokens and their scopes, and its routes.
+//! This module checks the token of a request to Gitea 1.25's REST API, and routes it to its handler.
 
 mod jobs;
 mod protocol;
@@ -16,7 +16,7 @@ use super::{Call, Forge, Owner, Scope};
 
 const DEFAULT_PAGE_SIZE: usize = 30;
 
-/// Gitea's message for a missing repository, job or route. A missing runner has its own.
+/// Gitea gives this message for a missing repository, job or route. A missing runner has its own.
 const NOT_FOUND: &str = "not found";
 
 pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Reply {
@@ -61,7 +61,7 @@ fn route(forge: &mut Forge, request: &Incoming, call: Call, path: &[&str]) -> An
         ["settings", "api"] => return Ok(api_settings(forge)),
         ["repos", "search"] => ("repository", Ok(Scope::Instance), &path[1..]),
         ["repos", owner, name, rest @ ..] => {
-            ("repository", open_repo(forge, request, owner, name, rest), rest)
+            ("repository", open_repo(forge, request, &format!("{owner}/{name}"), rest), rest)
         }
         ["repositories", id] => ("repository", open_repo_by_id(forge, id), &[][..]),
         ["orgs", login, rest @ ..] => {
@@ -107,22 +107,16 @@ fn require_scope(forge: &Forge, request: &Incoming, category: &str) -> Result<()
         return Ok(());
     }
     let message = format!(
-        "token does not have at least one of required scope(s), required=[{needed}:{category}], token scope={}",
+        "token does not have at least one of required scope(s), required=[{needed}:{category}], \
+        token scope={}",
         scopes.join(",")
     );
     Err(Refusal::new(StatusCode::FORBIDDEN, message))
 }
 
-fn open_repo(
-    forge: &Forge,
-    request: &Incoming,
-    owner: &str,
-    name: &str,
-    rest: &[&str],
-) -> Result<Scope, Refusal> {
-    let full_name = format!("{owner}/{name}");
-    let repo = forge.repos.find(&full_name).ok_or_else(Refusal::not_found)?;
-    if !repo.full_name.eq_ignore_ascii_case(&full_name) {
+fn open_repo(forge: &Forge, request: &Incoming, full_name: &str, rest: &[&str]) -> Result<Scope, Refusal> {
+    let repo = forge.repos.find(full_name).ok_or_else(Refusal::not_found)?;
+    if !repo.full_name.eq_ignore_ascii_case(full_name) {
         let url = rest.iter().fold(shapes::repo_url(forge, repo), |url, segment| url + "/" + segment);
         let moved = Refusal::plain(StatusCode::MOVED_PERMANENTLY);
         return Err(moved.with_header("location", url + &request.query_suffix()));

@@ -1,4 +1,4 @@
-//! The runner protocol: Connect with JSON, in which 64-bit integers are strings and every failure is a 500.
+//! Gitea's runners speak Connect with JSON, in which 64-bit integers are strings and every failure is a 500.
 
 use http::StatusCode;
 use serde::Deserialize;
@@ -8,7 +8,7 @@ use crate::forge::runners::runner_token;
 use crate::forge::wire::{self, Incoming, Reply};
 use crate::forge::{Call, Conclusion, Forge, Gone, RunnerId, Scope, uuid};
 
-/// The fields of all five requests.
+/// A message has the fields of all five requests.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Message {

@@ -1,4 +1,4 @@
-//! Lists of repositories. Unlike jobs and runners, these carry `Link` and `X-Total-Count`.
+//! These handlers list Gitea's repositories. Only these lists carry `Link` and `X-Total-Count`.
 
 use serde::Serialize;
 

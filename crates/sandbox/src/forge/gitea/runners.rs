@@ -1,4 +1,4 @@
-//! The runners API.
+//! These handlers serve Gitea's API for runners.
 
 use std::cmp::Reverse;
 
@@ -10,7 +10,7 @@ use super::{page_or_all, shapes};
 use crate::forge::wire::{self, Answer, Counted, Incoming, Refusal, Reply};
 use crate::forge::{Forge, Runner, RunnerId, Scope, digest};
 
-/// One per scope, the same on every call.
+/// Each scope has one token, which is the same on every call.
 pub(super) fn registration_token(forge: &mut Forge, scope: Scope) -> Reply {
     let token = digest(&format!("{scope:?}"), 0);
     let response = wire::ok(&json!({ "token": token }));
@@ -34,7 +34,7 @@ pub(super) fn get_runner(forge: &Forge, scope: Scope, id: RunnerId, now: Timesta
     Ok(wire::ok(&shapes::runner(forge, runner_in(forge, scope, id)?, now)))
 }
 
-/// Busy runners go too.
+/// Gitea deletes a runner even while it is busy.
 pub(super) fn delete_runner(forge: &mut Forge, scope: Scope, id: RunnerId, now: Timestamp) -> Answer {
     runner_in(forge, scope, id)?;
     forge.delete_runner(id, now);

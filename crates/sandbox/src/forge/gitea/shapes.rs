@@ -1,5 +1,5 @@
-//! The JSON of Gitea's objects. Jobs and runners have all of Gitea's fields; repositories and accounts have
-//! those that identify them. `bulk` is left out in lean mode.
+//! This module writes Gitea's objects as JSON. Jobs and runners have all of Gitea's fields; repositories and
+//! accounts have those that identify them. `bulk` is left out in lean mode.
 
 use jiff::Timestamp;
 use serde::Serialize;

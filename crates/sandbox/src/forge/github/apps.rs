@@ -1,4 +1,4 @@
-//! Who is calling: personal tokens, the App's JWTs, and its installations' tokens.
+//! A caller shows a personal token, the App's JWT, or the token of one of the App's installations.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ pub struct App {
 }
 
 impl App {
-    /// From a public key in PKCS#1 DER.
+    /// Make an App from a public key in PKCS#1 DER.
     pub fn from_der(id: u64, public_key: &[u8]) -> Self {
         Self { id, key: DecodingKey::from_rsa_der(public_key) }
     }
@@ -52,14 +52,14 @@ impl App {
     }
 }
 
-/// What an installation token stands for. It keeps the permissions that it was made with.
+/// A grant is what an installation token stands for. It keeps the permissions that it was made with.
 struct Grant {
     installation: u64,
     expires_at: Timestamp,
     manages_runners: bool,
 }
 
-/// The App's installations, and the tokens that they have been given.
+/// This holds the App's installations, and the tokens that they have been given.
 #[derive(Default)]
 pub(in crate::forge) struct Installations {
     last_id: u64,
@@ -85,7 +85,7 @@ impl Installations {
 
 const UNDECODABLE: &str = "A JSON web token could not be decoded";
 
-/// Personal tokens always may.
+/// Tell whether the request's token may manage runners. A personal token always may.
 pub(super) fn token_manages_runners(forge: &Forge, request: &Incoming) -> bool {
     let grant = request.token().and_then(|token| forge.github.installations.tokens.get(token));
     grant.is_none_or(|grant| grant.manages_runners)
@@ -136,10 +136,8 @@ pub(super) fn get_app(forge: &Forge) -> Answer {
 
 pub(super) fn list_installations(forge: &Forge, request: &Incoming) -> Reply {
     let all = &forge.github.installations.owners;
-    let rows: Vec<_> = page(request)
-        .of(all.iter())
-        .map(|(&id, owner)| installation(forge, id, &forge.owners[owner]))
-        .collect();
+    let on_page = page(request).of(all.iter());
+    let rows: Vec<_> = on_page.map(|(&id, owner)| installation(forge, id, &forge.owners[owner])).collect();
     with_link_header(forge, wire::ok(&rows), request, Scope::Instance, all.len())
 }
 
@@ -159,7 +157,8 @@ fn installation(forge: &Forge, id: u64, owner: &Owner) -> Value {
         "repositories_url": format!("{api}/installation/repositories"),
         "html_url": format!("{}/settings/installations/{id}", shapes::web_url(forge)),
         "permissions": permissions(owner.app_manages_runners), "events": ["workflow_job"],
-        "created_at": bulk::LONG_AGO, "updated_at": bulk::LONG_AGO, "suspended_by": null, "suspended_at": null,
+        "created_at": bulk::LONG_AGO, "updated_at": bulk::LONG_AGO,
+        "suspended_by": null, "suspended_at": null,
     })
 }
 

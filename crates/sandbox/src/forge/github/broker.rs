@@ -1,6 +1,6 @@
-//! The six calls with which GitHub's real runner takes a job and reports its result.
+//! These handlers serve the six calls with which GitHub's real runner takes a job and reports its result.
 //!
-//! GitHub does not publish them, so they are what the runner's source reads. There are no logs, artifacts or actions.
+//! GitHub does not publish them, so they follow the runner's source. There are no logs, artifacts or actions.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -17,7 +17,7 @@ use crate::forge::{Conclusion, Forge, Job, JobId, JobState, RunnerId, uuid};
 
 const JOB_LOCK: SignedDuration = SignedDuration::from_mins(10);
 
-/// How far a connected runner has come. It outlives the registration, which a cancellation removes at once.
+/// A session tracks a connected runner. It outlives the registration, which a cancellation removes at once.
 #[derive(Clone, Copy)]
 pub(super) enum Session {
     Listening,
@@ -66,7 +66,7 @@ fn open_session(forge: &mut Forge, runner: RunnerId) -> Reply {
     wire::ok(&json!({ "sessionId": uuid(runner) }))
 }
 
-/// 202 if there is none.
+/// Answer with the runner's next message, or with 202 if there is none.
 fn next_message(forge: &mut Forge, request: &Incoming, runner: RunnerId, session: Session) -> Reply {
     let (next, number, kind, body) = match session {
         Session::Listening => match forge.fetch(runner, request.now) {
@@ -121,13 +121,14 @@ fn running_job(forge: &Forge, job: JobId) -> Option<&Job> {
 
 fn job_request(forge: &Forge, job: &Job, runner: RunnerId) -> Value {
     let url = broker_url(&forge.settings.base_url, runner);
+    let message = format!("The commit of run {}", job.run);
     let github = json!({
         "repository": forge.repos[&job.repo].full_name,
         "run_id": job.run.to_string(),
         "workflow": "ci",
         "server_url": forge.settings.base_url.trim_end_matches("/api/v3"),
         "event_name": "push",
-        "event": { "ref": "refs/heads/main", "head_commit": { "message": format!("The commit of run {}", job.run) } },
+        "event": { "ref": "refs/heads/main", "head_commit": { "message": message } },
     });
     json!({
         "messageType": "RunnerJobRequest",
@@ -167,7 +168,7 @@ fn job_token(runner: RunnerId) -> String {
         .join(".")
 }
 
-/// A `run` step. The runner's templates tag a literal with 0 and a mapping with 2.
+/// Describe a `run` step. The runner's templates tag a literal with 0 and a mapping with 2.
 fn step(number: u64, script: &str) -> Value {
     let literal = |text| json!({ "type": 0, "lit": text });
     let name = format!("__run_{number}");
@@ -182,7 +183,7 @@ fn step(number: u64, script: &str) -> Value {
     })
 }
 
-/// Objects and strings as the runner's expression contexts hold them.
+/// Encode objects and strings as the runner's expression contexts hold them.
 fn context(value: &Value) -> Value {
     let entries = |fields: &Map<_, _>| -> Value {
         fields.iter().map(|(key, value)| json!({ "k": key, "v": context(value) })).collect()

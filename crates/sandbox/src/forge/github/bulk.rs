@@ -1,4 +1,4 @@
-//! The fields that GitHub's schemas require and a dispatcher never reads.
+//! This module fills in the fields that GitHub's schemas require and a dispatcher never reads.
 
 use serde_json::{Value, json};
 
@@ -20,7 +20,7 @@ const REPO_FLAGS: &str =
     "disabled fork has_discussions has_downloads has_issues has_pages has_projects has_wiki";
 const RUN_LINKS: &str = "artifacts cancel check_suite jobs logs rerun workflow";
 
-/// The user who pushes every commit.
+/// Return the user who pushes every commit.
 pub fn developer() -> Owner {
     Owner::new(1, "developer", true)
 }
@@ -80,7 +80,8 @@ pub fn run(forge: &Forge, run: &Run) -> Value {
             "id": sha, "tree_id": sha, "message": "Change something", "timestamp": run.created_at,
             "author": author, "committer": author,
         },
-        "actor": shapes::account(forge, &developer()), "repository": repository, "head_repository": repository,
+        "actor": shapes::account(forge, &developer()),
+        "repository": repository, "head_repository": repository,
     });
     with_links(fields, &format!("{}/actions/runs/{}", repo_url(forge, repo), run.id), RUN_LINKS)
 }

@@ -1,4 +1,4 @@
-//! The primary limit (calls an hour) and the secondary limit (points a minute).
+//! This module applies GitHub's primary limit (calls an hour) and secondary limit (points a minute).
 
 use std::collections::VecDeque;
 
@@ -15,9 +15,9 @@ const MINUTE: SignedDuration = SignedDuration::from_mins(1);
 #[derive(Default)]
 pub(super) struct Allowance {
     used: u32,
-    /// In seconds since the epoch. The hour starts with the first call after it.
+    /// The hour ends at this time, in seconds since the epoch. The first call after it starts the next.
     reset: i64,
-    /// The calls of the last minute and their points, oldest first.
+    /// These are the calls of the last minute and their points, oldest first.
     recent: VecDeque<(Timestamp, u32)>,
     points: u32,
 }

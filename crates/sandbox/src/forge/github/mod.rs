@@ -1,4 +1,4 @@
-//! GitHub's REST API: the order of its checks, and its routes.
+//! This module checks a request to GitHub's REST API in GitHub's order, and routes it to its handler.
 
 mod apps;
 mod broker;
@@ -39,7 +39,7 @@ pub(super) struct GitHubState {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Caller {
-    /// The user behind every personal token, who owns or administers everything.
+    /// One user is behind every personal token, and owns or administers everything.
     User,
     App,
     Installation(OwnerId),
@@ -51,7 +51,7 @@ impl Caller {
     }
 }
 
-/// The repository or organisation that a path starts with.
+/// A subject is the repository or organisation that a path starts with.
 #[derive(Clone, Copy)]
 enum Subject<'a> {
     RepoName(&'a str, &'a str),
@@ -229,7 +229,7 @@ fn url_by_id(forge: &Forge, scope: Scope, rest: &[&str]) -> String {
     rest.iter().fold(subject, |url, segment| url + "/" + segment)
 }
 
-/// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with, if anything.
+/// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with.
 fn with_link_header(
     forge: &Forge,
     mut response: Reply,

@@ -1,4 +1,4 @@
-//! Repositories and their lists.
+//! These handlers serve GitHub's repositories.
 
 use serde::Serialize;
 

@@ -1,4 +1,4 @@
-//! The runners API, and the small protocol of the stand-in runner.
+//! These handlers serve GitHub's API for runners, and the small protocol of the stand-in runner.
 
 use http::StatusCode;
 use jiff::Timestamp;
@@ -102,7 +102,7 @@ fn runner_in(forge: &Forge, scope: Scope, id: RunnerId) -> Result<&Runner, Refus
     forge.runner(id).filter(|runner| runner.scope == scope).ok_or_else(Refusal::not_found)
 }
 
-/// `POST /_runner/ACTION`, invented here for runners that run no steps. 410 means the registration is gone.
+/// Serve `POST /_runner/ACTION`, which only this stand-in has. A 410 means that the registration is gone.
 pub(super) fn serve_stand_in_runner(forge: &mut Forge, request: &Incoming, action: &str) -> Answer {
     let gone = |Gone| Refusal::new(StatusCode::GONE, "The runner registration has been deleted");
     let id = forge.hear_from(request).map_err(gone)?;

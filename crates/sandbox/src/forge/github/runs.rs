@@ -1,4 +1,4 @@
-//! Runs, jobs and their lists.
+//! These handlers serve GitHub's runs and jobs.
 
 use std::collections::BTreeSet;
 use std::hash::Hash;
@@ -14,7 +14,7 @@ use crate::forge::{
 };
 
 /// A filtered list ends here, whatever its `total_count` says.
-const SEARCH_CAP: usize = 1000;
+const MAX_FILTERED_RUNS: usize = 1000;
 
 static NO_RUNS: BTreeSet<(Timestamp, RunId)> = BTreeSet::new();
 
@@ -51,7 +51,7 @@ pub(super) fn list_runs(forge: &Forge, request: &Incoming, repo: RepoId) -> Answ
 
     let whole_set = created.is_none() && conclusion.is_none() && freshness == FilteredLists::Fresh;
     let total = if whole_set { candidates.len() } else { newest_first().count() };
-    let reachable = if filtered { total.min(SEARCH_CAP) } else { total };
+    let reachable = if filtered { total.min(MAX_FILTERED_RUNS) } else { total };
     let runs: Vec<_> = page(request).of(newest_first().take(reachable)).map(|id| &forge.runs[&id]).collect();
     let content = (total, runs.iter().map(|run| run_content(forge, run)).collect::<Vec<_>>());
     let rows = || runs.iter().map(|run| shapes::run(forge, run)).collect();
@@ -106,7 +106,7 @@ fn run_content(forge: &Forge, run: &Run) -> impl Hash {
     (run.id, run.attempt, run.status, run.updated_at.as_second(), &repo.full_name, repo.private)
 }
 
-/// Stands for the steps of running jobs, which are taken to move between any two requests.
+/// Return a value that changes the ETag on every request while a job runs, as its steps would.
 fn steps(forge: &Forge, running: bool) -> Option<u64> {
     running.then_some(forge.ids.request)
 }
@@ -121,7 +121,7 @@ fn shown_state(job: &Job, now: Timestamp) -> JobState {
     if lagging { JobState::Waiting } else { job.state }
 }
 
-/// GitHub's search syntax: `>=A`, `>A`, `<=A`, `<A`, `A..B` (either end may be `*`) or `A`.
+/// Parse GitHub's search syntax: `>=A`, `>A`, `<=A`, `<A`, `A..B` (either end may be `*`) or `A`.
 fn parse_period(text: &str) -> Option<RangeInclusive<Timestamp>> {
     const SECOND: SignedDuration = SignedDuration::from_secs(1);
     Some(if let Some((from, to)) = text.split_once("..") {
@@ -139,7 +139,7 @@ fn parse_period(text: &str) -> Option<RangeInclusive<Timestamp>> {
     })
 }
 
-/// The seconds that a date, a date and time, or `*` covers.
+/// Return the seconds that a date, a date and time, or `*` covers.
 fn parse_moment(text: &str) -> Option<RangeInclusive<Timestamp>> {
     Some(match text {
         "*" => Timestamp::MIN..=Timestamp::MAX,

@@ -1,5 +1,5 @@
-//! The JSON of GitHub's objects. The typed fields are those that a dispatcher reads; `bulk` holds the rest
-//! and is left out in lean mode.
+//! This module writes GitHub's objects as JSON. The typed fields are those that a dispatcher reads; `bulk`
+//! holds the rest and is left out in lean mode.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -184,7 +184,7 @@ pub fn runner<'a>(forge: &Forge, runner: &'a Runner, now: Timestamp) -> RunnerSh
     }
 }
 
-/// Where the web pages are, given where the API is.
+/// Derive the URL of the web pages from that of the API.
 pub fn web_url(forge: &Forge) -> String {
     let api = &forge.settings.base_url;
     api.strip_suffix("/api/v3").map_or_else(|| api.replacen("://api.", "://", 1), str::to_owned)

@@ -1,4 +1,4 @@
-//! A runner that takes one job, runs no steps, and reports success.
+//! This stand-in runner takes one job, runs no steps, and reports success.
 
 mod protocol;
 
@@ -10,20 +10,20 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::{Conclusion, Credential, Kind};
 use protocol::{CallError, Session, Task};
 
-/// How often a busy runner reports. Gitea takes ten seconds of silence for "not busy".
+/// A busy runner reports this often. Gitea takes ten seconds of silence for "not busy".
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct RunnerOptions {
-    /// How long the job takes.
+    /// The job takes this long.
     pub work: Duration,
     pub poll: Duration,
     /// `None` waits for ever, as the real runners do.
     pub idle_timeout: Option<Duration>,
     /// Send `true` to stop the runner.
     pub stop: Option<watch::Receiver<bool>>,
-    /// When stopped during a job, finish it rather than cancel it.
+    /// A runner that is stopped during a job finishes the job rather than cancel it.
     pub drain: bool,
-    /// Go on polling after the registration is deleted, as Gitea's runner does.
+    /// The runner goes on polling after its registration is deleted, as Gitea's does.
     pub outlive_registration: bool,
     pub on_event: Box<dyn Fn(RunnerEvent) + Send + Sync>,
 }

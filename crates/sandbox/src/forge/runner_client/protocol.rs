@@ -1,4 +1,4 @@
-//! A runner's calls: Gitea's Connect protocol, or the one that the GitHub stand-in invents.
+//! A runner calls its forge in Gitea's Connect protocol, or in the one that the GitHub stand-in invents.
 
 use std::time::Duration;
 
