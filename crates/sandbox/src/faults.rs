@@ -1,20 +1,22 @@
-//! Faults that a stand-in plays in place of, or after, its normal behaviour.
+//! A stand-in can be told to play a fault in place of, or after, its normal behaviour.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
 
+use crate::lock;
+
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// Answer with this, and do nothing.
+    /// The stand-in answers with this, and does nothing.
     Reply(Response<Bytes>),
-    /// Do the work, then close the connection without answering.
+    /// The stand-in does the work, then closes the connection without answering.
     LoseReply,
-    /// Do nothing and never answer.
+    /// The stand-in does nothing and never answers.
     Hang,
-    /// Wait, then behave normally.
+    /// The stand-in waits, then behaves normally.
     Delay(Duration),
 }
 
@@ -39,29 +41,25 @@ struct Rule {
     fault: Fault,
 }
 
-/// The faults that are armed. Clones share them.
+/// This list holds the faults that are still to be played. Its clones share them.
 #[derive(Clone, Default)]
 pub struct Faults(Arc<Mutex<Vec<Rule>>>);
 
 impl Faults {
     /// Play `fault` on the next `times` calls whose description contains `needle`.
     pub fn inject(&self, needle: impl Into<String>, times: usize, fault: Fault) {
-        self.rules().push(Rule { needle: needle.into(), remaining: times, fault });
+        lock(&self.0).push(Rule { needle: needle.into(), remaining: times, fault });
     }
 
     pub fn clear(&self) {
-        self.rules().clear();
+        lock(&self.0).clear();
     }
 
-    /// The fault to play on a call, described as `ecs:RunTask` or `GET /path?query`.
+    /// Return the fault to play on a call, which is described as `ecs:RunTask` or `GET /path?query`.
     pub fn take(&self, call: &str) -> Option<Fault> {
-        let mut rules = self.rules();
+        let mut rules = lock(&self.0);
         let rule = rules.iter_mut().find(|rule| rule.remaining > 0 && call.contains(&rule.needle))?;
         rule.remaining -= 1;
         Some(rule.fault.clone())
-    }
-
-    fn rules(&self) -> std::sync::MutexGuard<'_, Vec<Rule>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,4 +1,4 @@
-//! The front door: tells the services apart, and applies what they share (signing, latency, faults, the log).
+//! The endpoint tells the services apart, and applies what they share: signing, latency, faults and the log.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -32,15 +32,15 @@ pub enum Service {
     SecretsManager,
 }
 
-/// A service that speaks one of AWS's JSON protocols.
+/// A service with this trait speaks one of AWS's JSON protocols.
 pub(super) trait JsonApi: Send + Sync {
     fn intent(&self, operation: &str, input: &Value) -> Intent;
     fn call(&self, operation: &str, input: Value) -> ApiResult;
 }
 
-/// What a call is about, known before it is carried out.
+/// An intent says what a call is about, and is known before it is carried out.
 pub(super) struct Intent {
-    /// What faults are matched against.
+    /// Faults are matched against this text.
     pub description: String,
     pub access: Access,
     pub implied: Vec<Access>,
@@ -60,7 +60,7 @@ pub(super) struct Endpoint {
     pub faults: Faults,
     pub latency: Mutex<HashMap<Service, Duration>>,
     pub calls: Mutex<Option<Vec<Call>>>,
-    /// If set, every other caller is refused.
+    /// If this is set, every other caller is refused.
     pub private_key_id: Option<String>,
 }
 
@@ -100,7 +100,8 @@ impl Endpoint {
         };
         let Intent { description, access, implied } = intent;
         if let Some(calls) = lock(&self.calls).as_mut() {
-            let (caller, request_id) = (caller.to_owned(), request_id.to_owned());
+            let caller = caller.to_owned();
+            let request_id = request_id.to_owned();
             calls.push(Call { at: Timestamp::now(), caller, request_id, access, implied, body });
         }
 
@@ -157,7 +158,7 @@ pub(super) fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
     head.headers.get(name)?.to_str().ok()
 }
 
-/// The access key id of a request that carries a Signature Version 4.
+/// Return the access key id of a request that carries a Signature Version 4.
 fn caller(head: &Parts) -> Option<&str> {
     let credential = header(head, "authorization")?.strip_prefix("AWS4-HMAC-SHA256 Credential=")?;
     let (access_key_id, rest) = credential.split_once('/')?;
@@ -177,10 +178,7 @@ fn unknown_caller(json: bool) -> http::Response<Bytes> {
         ApiError::new("UnrecognizedClientException", "The security token included in the request is invalid.")
             .into_response()
     } else {
-        s3::error(
-            StatusCode::FORBIDDEN,
-            "InvalidAccessKeyId",
-            "The access key id does not exist in our records.",
-        )
+        let message = "The access key id does not exist in our records.";
+        s3::error(StatusCode::FORBIDDEN, "InvalidAccessKeyId", message)
     }
 }

@@ -1,8 +1,7 @@
-//! The records that both dialects describe.
+//! This module holds the records of runs, jobs and runners, which GitHub's and Gitea's APIs both describe.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use http::StatusCode;
 use jiff::Timestamp;
 
 use super::JobSpec;
@@ -13,7 +12,7 @@ pub type RunId = u64;
 pub type JobId = u64;
 pub type RunnerId = u64;
 
-/// The last id of each kind. The ranges differ, so that a client which mixes up two kinds is refused;
+/// These are the last ids given out. The ranges differ, so that a client which mixes up two kinds is refused;
 /// job and run ids exceed 32 bits, as GitHub's do.
 pub(super) struct Ids {
     pub owner: OwnerId,
@@ -44,7 +43,7 @@ pub(super) fn next(last: &mut u64) -> u64 {
     *last
 }
 
-/// Where a runner is registered, and so whose jobs it may take.
+/// A scope is where a runner is registered. It decides whose jobs it may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {
     Repo(RepoId),
@@ -52,63 +51,20 @@ pub enum Scope {
     Instance,
 }
 
-/// What a scope holds, kept so that no call scans the whole forge.
+/// This index lists what a scope holds, so that no call scans the whole forge.
 #[derive(Default)]
 pub(super) struct ScopeIndex {
     pub repos: BTreeSet<RepoId>,
-    /// The jobs on offer, longest-waiting first.
+    /// The queue has the jobs that runners may take, longest-waiting first.
     pub queue: BTreeSet<(Timestamp, JobId)>,
-    /// How many jobs were ever queued.
+    /// The version counts the jobs that were ever queued.
     pub queue_version: u64,
     pub last_claim: Option<Timestamp>,
-    /// Gitea only.
+    /// Only Gitea lists a scope's jobs, so this is empty on GitHub.
     pub jobs: BTreeMap<JobState, BTreeSet<JobId>>,
     pub runners: BTreeSet<RunnerId>,
-    /// GitHub only: on Gitea, names need not be unique.
+    /// This is empty on Gitea, where names need not be unique.
     pub runner_names: BTreeMap<String, RunnerId>,
-}
-
-pub(super) struct Owner {
-    pub id: OwnerId,
-    pub login: String,
-    pub personal: bool,
-    pub installation: Option<u64>,
-    /// Whether the App's installation here has the permissions for runners.
-    pub app_manages_runners: bool,
-}
-
-#[derive(Debug)]
-pub struct Repo {
-    pub id: RepoId,
-    pub full_name: String,
-    pub private: bool,
-    pub archived: bool,
-    pub removed: bool,
-    /// A policy forbids new runners at this repository's own scope.
-    pub refuses_runners: bool,
-    pub(super) owner: OwnerId,
-    pub(super) broken: Option<StatusCode>,
-    pub(super) last_run_number: u64,
-    pub(super) runs: BTreeSet<(Timestamp, RunId)>,
-    pub(super) runs_by_status: BTreeMap<RunStatus, BTreeSet<(Timestamp, RunId)>>,
-    /// The live runs of each `concurrency` group. The first holds the group.
-    pub(super) concurrency_groups: BTreeMap<String, Vec<RunId>>,
-}
-
-impl Repo {
-    /// Whether every call about it fails.
-    pub fn is_broken(&self) -> bool {
-        self.broken.is_some()
-    }
-
-    pub(super) fn name(&self) -> &str {
-        self.full_name.split_once('/').map_or("", |(_, name)| name)
-    }
-
-    /// The scopes whose runners may take this repository's jobs.
-    pub fn scopes(&self) -> [Scope; 3] {
-        [Scope::Repo(self.id), Scope::Owner(self.owner), Scope::Instance]
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -146,12 +102,12 @@ pub struct Run {
     pub conclusion: Option<Conclusion>,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
-    /// The jobs of the latest attempt, in the order of the spec.
+    /// These are the jobs of the latest attempt, in the order of the spec.
     pub jobs: Vec<JobId>,
     pub(super) earlier_jobs: Vec<JobId>,
     pub(super) number: u64,
     pub(super) listed_as: Option<RunStatus>,
-    /// How many of `jobs` are in each state. States with none are absent.
+    /// The tally counts the `jobs` in each state. States with none are absent.
     pub(super) tally: BTreeMap<JobState, usize>,
     pub(super) max_parallel: Option<usize>,
     pub(super) concurrency: Option<String>,
@@ -161,6 +117,39 @@ pub struct Run {
 impl Run {
     pub(super) fn may_hold_jobs(&self) -> bool {
         self.max_parallel.is_some() || self.concurrency.is_some() || self.failed_at_startup
+    }
+
+    /// Record in the tally that one job has changed state.
+    pub(super) fn recount(&mut self, from: JobState, to: JobState) {
+        *self.tally.entry(to).or_default() += 1;
+        self.tally.entry(from).and_modify(|count| *count -= 1);
+        self.tally.retain(|_, count| *count > 0);
+    }
+
+    /// GitHub documents no rule for a run's status. This one can hide queued jobs in runs that are waiting or
+    /// in progress, as GitHub does.
+    pub(super) fn derive_status(&self) -> RunStatus {
+        let states = || self.tally.keys();
+        let all_ended = !self.jobs.is_empty() && states().all(|state| state.conclusion().is_some());
+        if all_ended || self.failed_at_startup {
+            RunStatus::Completed
+        } else if let Some(status) = self.listed_as {
+            status
+        } else if self.tally.contains_key(&JobState::Waiting) {
+            RunStatus::Waiting
+        } else if states().any(|&state| state >= JobState::Running) {
+            RunStatus::InProgress
+        } else {
+            RunStatus::Queued
+        }
+    }
+
+    /// A run ends with the worst conclusion of its jobs, which is the greatest.
+    pub(super) fn derive_conclusion(&self) -> Option<Conclusion> {
+        if self.failed_at_startup {
+            return Some(Conclusion::Failure);
+        }
+        self.tally.keys().filter_map(|state| state.conclusion()).max()
     }
 }
 
@@ -187,9 +176,9 @@ impl Conclusion {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum JobState {
-    /// Held by `needs`. Gitea shows it as waiting; GitHub does not show it yet.
+    /// The job waits for its `needs`. Gitea shows it as waiting; GitHub does not show it yet.
     Blocked,
-    /// Held for approval.
+    /// The job waits for approval.
     Waiting,
     Queued,
     Running,
@@ -197,7 +186,7 @@ pub enum JobState {
 }
 
 impl JobState {
-    /// The `status` that both forges report.
+    /// Return the `status` that both forges report.
     pub fn status(self) -> &'static str {
         match self {
             Self::Blocked | Self::Waiting => "waiting",
@@ -222,24 +211,60 @@ pub struct Job {
     pub repo: RepoId,
     pub spec: JobSpec,
     pub state: JobState,
-    /// GitHub: the run's attempt. Gitea: how many times a runner has picked the job up.
+    /// On GitHub this is the run's attempt. On Gitea it counts the times that a runner has taken the job.
     pub attempt: u32,
     pub created_at: Timestamp,
     pub queued_at: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
     pub completed_at: Option<Timestamp>,
-    /// The id and name of the runner that took it, kept after that runner is deleted.
+    /// The job keeps the id and name of the runner that took it, even after that runner is deleted.
     pub runner: Option<(RunnerId, String)>,
     pub(super) position: usize,
     pub(super) shown_waiting_until: Option<Timestamp>,
-    /// Queued, but kept from runners by its run.
+    /// The job is queued, but its run keeps it from runners.
     pub(super) held: bool,
 }
 
 impl Job {
-    /// Whether a matching runner would be given it now. The API shows a job as queued either way.
+    /// Tell whether a matching runner would be given the job now. The API shows it as queued either way.
     pub fn is_on_offer(&self) -> bool {
         self.state == JobState::Queued && !self.held && !self.spec.withheld
+    }
+
+    /// Return the job's key in a [`ScopeIndex::queue`], if it belongs there.
+    pub(super) fn queue_key(&self) -> Option<(Timestamp, JobId)> {
+        self.queued_at.filter(|_| self.is_on_offer()).map(|queued_at| (queued_at, self.id))
+    }
+
+    pub(super) fn runner_id(&self) -> Option<RunnerId> {
+        self.runner.as_ref().map(|&(id, _)| id)
+    }
+
+    /// Set the state and its timestamps, and return the change that the forge reports as an [`Event`].
+    pub(super) fn enter(&mut self, state: JobState, now: Timestamp) -> Option<Change> {
+        self.state = state;
+        match state {
+            JobState::Blocked => {
+                self.queued_at = None;
+                self.started_at = None;
+                self.completed_at = None;
+                self.runner = None;
+                None
+            }
+            JobState::Waiting => Some(Change::Waiting),
+            JobState::Queued => {
+                self.queued_at = Some(now);
+                Some(Change::Queued)
+            }
+            JobState::Running => {
+                self.started_at = Some(now);
+                self.runner_id().map(|runner| Change::Started { runner })
+            }
+            JobState::Done(conclusion) => {
+                self.completed_at = Some(now);
+                Some(Change::Finished(conclusion))
+            }
+        }
     }
 }
 
@@ -252,16 +277,16 @@ pub struct Runner {
     pub ephemeral: bool,
     pub job: Option<JobId>,
     pub(super) presence: Presence,
-    /// Deleted in the middle of a job that it may still finish.
+    /// The runner was deleted in the middle of a job that it may still finish.
     pub(super) deleted: bool,
-    /// The queue version at which it lost a wake-up.
+    /// The runner lost a wake-up at this queue version, and takes no job until the version changes.
     pub(super) stalled_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Presence {
     NeverSeen,
-    /// Taken to be polling, so that a simulation need not.
+    /// The runner is taken to be polling, so that a simulation need not send the polls.
     Connected,
     LastSeen(Timestamp),
 }
@@ -293,7 +318,7 @@ pub struct Event {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// Held for approval.
+    /// The job waits for approval.
     Waiting,
     Queued,
     /// A queued job was released, or has come within reach of other runners. No webhook tells of it.

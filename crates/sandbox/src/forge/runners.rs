@@ -1,12 +1,12 @@
-//! Registrations, and what runners do with them.
+//! These methods of the forge register runners, and do what runners do.
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::model::{Presence, next};
 use super::{Conclusion, Credential, Forge, Job, JobId, Kind, Runner, RunnerId, Scope, digest, uuid};
 
-/// How long a forge waits for a silent runner before it fails the job.
-const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
+/// A forge waits this long for a silent runner before it fails the job.
+const RUNNER_TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
 
 /// The registration was deleted, or never existed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ impl Forge {
         self.register(self.scope(scope), name.to_owned(), labels, true)
     }
 
-    /// What a runner needs to connect as this registration.
+    /// Return what a runner needs to connect as this registration.
     pub fn credential_of(&self, id: RunnerId) -> Credential {
         let runner = &self.runners[&id];
         Credential {
@@ -35,7 +35,7 @@ impl Forge {
         }
     }
 
-    /// A runner starts with the credential that the API gave out. It stays online until it vanishes.
+    /// Connect a runner with the credential that the API gave out. It stays online until it vanishes.
     pub fn connect(&mut self, credential: &Credential) -> Result<RunnerId, Gone> {
         let id = self.identify(&credential.uuid, &credential.token)?;
         self.bring_online(id).map(|()| id)
@@ -43,7 +43,8 @@ impl Forge {
 
     pub fn bring_online(&mut self, id: RunnerId) -> Result<(), Gone> {
         let runner = self.runner_mut(id)?;
-        (runner.presence, runner.stalled_at) = (Presence::Connected, None);
+        runner.presence = Presence::Connected;
+        runner.stalled_at = None;
         Ok(())
     }
 
@@ -57,7 +58,9 @@ impl Forge {
         let mut on_offer = index.queue.iter().map(|&(_, job)| job);
         let Some(job) = on_offer.find(|job| self.covers(runner, &self.jobs[job])) else { return Ok(None) };
 
-        let (scope, name, version) = (runner.scope, runner.name.clone(), index.queue_version);
+        let scope = runner.scope;
+        let name = runner.name.clone();
+        let version = index.queue_version;
         let raced = index.last_claim.is_some_and(|claim| now.duration_since(claim).as_secs() < 1);
         if raced && self.settings.lost_wake_up {
             self.runner_mut(id)?.stalled_at = Some(version);
@@ -78,15 +81,15 @@ impl Forge {
         Ok(())
     }
 
-    /// The runner's process ends without a word. It shows as offline a minute later, and its job, if any,
-    /// fails after ten.
+    /// End the runner's process without telling the forge. It shows as offline a minute later, and its job,
+    /// if any, fails after ten.
     pub fn vanish(&mut self, id: RunnerId, now: Timestamp) {
         let Ok(runner) = self.runner_mut(id) else { return };
         if let Presence::Connected = runner.presence {
             runner.presence = Presence::LastSeen(now);
         }
         if let Some(job) = runner.job {
-            self.orphaned_jobs.insert((now + PATIENCE, job, id));
+            self.orphaned_jobs.insert((now + RUNNER_TIMEOUT, job, id));
         }
     }
 
@@ -100,7 +103,7 @@ impl Forge {
         }
         match (runner.job, self.kind) {
             (None, _) => {}
-            (Some(job), Kind::Gitea) => _ = self.orphaned_jobs.insert((now + PATIENCE, job, id)),
+            (Some(job), Kind::Gitea) => _ = self.orphaned_jobs.insert((now + RUNNER_TIMEOUT, job, id)),
             (Some(_), Kind::GitHub) => {
                 runner.deleted = true;
                 self.runners.insert(id, runner);
@@ -113,7 +116,7 @@ impl Forge {
         while let Some(&(due, job, runner)) = self.orphaned_jobs.first().filter(|&&(due, ..)| due <= now) {
             self.orphaned_jobs.pop_first();
             // A Gitea rerun may have given the same job id to another runner since.
-            if self.job(job).and_then(|job| job.runner.as_ref()).is_some_and(|&(id, _)| id == runner) {
+            if self.job(job).and_then(Job::runner_id) == Some(runner) {
                 self.finish_job(job, Conclusion::Failure, due);
             }
         }
@@ -123,7 +126,7 @@ impl Forge {
         self.runners.get(&id).filter(|runner| !runner.deleted)
     }
 
-    /// Every registration, in every scope.
+    /// Return every registration, in every scope.
     pub fn runners(&self) -> impl Iterator<Item = &Runner> {
         self.runners.values().filter(|runner| !runner.deleted)
     }
@@ -140,7 +143,6 @@ impl Forge {
         if self.kind == Kind::GitHub {
             self.index(scope).runner_names.insert(name.clone(), id);
         }
-        let presence = Presence::NeverSeen;
         let runner = Runner {
             id,
             name,
@@ -148,7 +150,7 @@ impl Forge {
             labels,
             ephemeral,
             job: None,
-            presence,
+            presence: Presence::NeverSeen,
             deleted: false,
             stalled_at: None,
         };

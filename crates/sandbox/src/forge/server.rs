@@ -1,6 +1,6 @@
-//! A [`Forge`] on a loopback port, in real time.
+//! This module serves a [`Forge`] on a loopback port, in real time.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -13,25 +13,24 @@ use super::{Forge, Kind};
 use crate::faults::{Fault, Faults};
 use crate::serve::{Server, play, taking};
 
-const LONGEST_POLL: Duration = Duration::from_secs(50);
+const MAX_POLL_TIME: Duration = Duration::from_secs(50);
 
-/// Dropping it closes the port.
+/// Dropping the server closes its port.
 pub struct ForgeServer {
     url: String,
     shared: Shared,
-    faults: Faults,
     _server: Server,
 }
 
 #[derive(Clone, Debug)]
 pub struct LoggedRequest {
-    /// When it arrived.
+    /// The request arrived at this time.
     pub at: Timestamp,
     pub method: Method,
-    /// With its query.
+    /// The path includes the query.
     pub path: String,
     pub authorization: Option<String>,
-    /// `None` if no answer has been given: the request hangs, or its reply was lost.
+    /// The status is `None` if no answer has been given: the request hangs, or its reply was lost.
     pub status: Option<StatusCode>,
 }
 
@@ -45,7 +44,10 @@ struct State {
 }
 
 #[derive(Clone)]
-struct Shared(Arc<Mutex<State>>);
+struct Shared {
+    state: Arc<Mutex<State>>,
+    faults: Faults,
+}
 
 impl ForgeServer {
     pub fn start(forge: Forge) -> Self {
@@ -58,25 +60,23 @@ impl ForgeServer {
         let root_path = forge.settings.base_path().trim_end_matches("/api/v3").to_owned();
         let api_path = if forge.kind() == Kind::GitHub { "/api/v3" } else { "" };
         let state = State { forge, registration_latency: Duration::ZERO, log: None, hooks: Vec::new() };
-        let (shared, faults) = (Shared(Arc::new(Mutex::new(state))), Faults::default());
+        let shared = Shared { state: Arc::new(Mutex::new(state)), faults: Faults::default() };
         let server = Server::start_with(|address| {
             shared.lock().forge.settings.base_url = format!("http://{address}{root_path}{api_path}");
-            let (shared, faults) = (shared.clone(), faults.clone());
-            routes.fallback(move |parts: Parts, body: Bytes| {
-                shared.serve(faults, Request::from_parts(parts, body))
-            })
+            let shared = shared.clone();
+            routes.fallback(move |parts: Parts, body: Bytes| shared.serve(Request::from_parts(parts, body)))
         });
-        Self { url: server.url() + &root_path, shared, faults, _server: server }
+        Self { url: server.url() + &root_path, shared, _server: server }
     }
 
-    /// The forge's URL as its users know it, without `/api/v3` or `/api/v1`.
+    /// Return the forge's URL as its users know it, without `/api/v3` or `/api/v1`.
     pub fn url(&self) -> &str {
         &self.url
     }
 
     /// Calls are described as `GET /path?query`.
     pub fn faults(&self) -> &Faults {
-        &self.faults
+        &self.shared.faults
     }
 
     /// Act on the forge, or read it, at the present time.
@@ -104,7 +104,7 @@ impl ForgeServer {
     }
 
     /// # Panics
-    /// If [`log_requests`](Self::log_requests) was never called, so that no test reads an empty log as proof.
+    /// This panics unless [`log_requests`](Self::log_requests) came first, so no test trusts an empty log.
     pub fn requests(&self) -> Vec<LoggedRequest> {
         self.shared.lock().log.clone().expect("call log_requests before reading the log")
     }
@@ -112,10 +112,10 @@ impl ForgeServer {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.state)
     }
 
-    async fn serve(self, faults: Faults, request: Request<Bytes>) -> axum::response::Response {
+    async fn serve(self, request: Request<Bytes>) -> axum::response::Response {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let description = format!("{} {path}", request.method());
         let entry = self.lock().log.as_mut().map(|log| {
@@ -129,7 +129,7 @@ impl Shared {
             });
             log.len() - 1
         });
-        let fault = faults.take(&description);
+        let fault = self.faults.take(&description);
         let lost = matches!(fault, Some(Fault::LoseReply));
         let registers = description.ends_with("/generate-jitconfig") || description.ends_with("/Register");
         let latency = if registers { self.lock().registration_latency } else { Duration::ZERO };
@@ -140,10 +140,10 @@ impl Shared {
         response
     }
 
-    /// Holds a poll that has no message yet, as GitHub's broker does. The runner would ask again at once.
+    /// Hold a poll that has no message yet, as GitHub's broker does. The runner would ask again at once.
     async fn answer_in_time(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {
         let is_poll = request.uri().path().ends_with("/message");
-        let deadline = Instant::now() + LONGEST_POLL;
+        let deadline = Instant::now() + MAX_POLL_TIME;
         loop {
             let response = self.answer(description, request);
             if !is_poll || response.status() != StatusCode::ACCEPTED || Instant::now() >= deadline {

@@ -1,14 +1,10 @@
-//! Counts of the API calls that a forge has received.
+//! A forge counts the API calls that it receives.
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
-
-use super::Forge;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Call {
-    /// The App and its installations.
+    /// The call reads the App or its installations.
     App,
     AccessToken,
     RateLimit,
@@ -29,9 +25,9 @@ pub enum Call {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Count {
-    /// Calls that count against GitHub's primary limit, whether or not it is switched on; all of Gitea's.
+    /// These calls count against GitHub's primary limit, even if it is off. All calls to Gitea count here.
     pub paid: u64,
-    /// 304s, `/rate_limit`, and calls made as the App.
+    /// A call is free if it gets a 304, asks for `/rate_limit`, or is made as the App.
     pub free: u64,
     pub refused_primary: u64,
     pub refused_secondary: u64,
@@ -67,24 +63,8 @@ impl Usage {
     pub fn total(&self) -> Count {
         self.0.values().copied().fold(Count::default(), Count::plus)
     }
-}
 
-impl Forge {
-    /// Every call so far. A runner's own polling and reports are not API calls.
-    pub fn usage(&self) -> Usage {
-        let mut all = Usage::default();
-        for (&call, &count) in self.usage.values().flat_map(|hour| &hour.0) {
-            all.0.insert(call, all.of(call).plus(count));
-        }
-        all
-    }
-
-    /// The calls of each clock hour that had any, keyed by hours since the Unix epoch.
-    pub fn usage_by_hour(&self) -> &BTreeMap<i64, Usage> {
-        &self.usage
-    }
-
-    pub(super) fn count(&mut self, call: Call, now: Timestamp) -> &mut Count {
-        self.usage.entry(now.as_second().div_euclid(3600)).or_default().0.entry(call).or_default()
+    pub(super) fn count(&mut self, call: Call) -> &mut Count {
+        self.0.entry(call).or_default()
     }
 }

@@ -1,4 +1,4 @@
-//! The HTTP plumbing that both dialects share.
+//! The GitHub and Gitea handlers share these helpers for requests, pages and replies.
 
 use std::borrow::Cow;
 use std::str::FromStr;
@@ -10,7 +10,7 @@ use serde::Serialize;
 
 pub struct Incoming<'a> {
     pub http: &'a Request<Bytes>,
-    /// The path below the base URL. Empty if the request is for somewhere else.
+    /// The segments are the path below the base URL. There are none if the request is for somewhere else.
     pub segments: Vec<&'a str>,
     pub query: Vec<(Cow<'a, str>, Cow<'a, str>)>,
     pub now: Timestamp,
@@ -35,7 +35,7 @@ impl<'a> Incoming<'a> {
         self.http.headers().get(name)?.to_str().ok()
     }
 
-    /// The credential behind `Bearer` or `token`.
+    /// Return the credential behind `Bearer` or `token`.
     pub fn token(&self) -> Option<&'a str> {
         let (scheme, token) = self.header("authorization")?.split_once(' ')?;
         (scheme.eq_ignore_ascii_case("bearer") || scheme.eq_ignore_ascii_case("token")).then_some(token)
@@ -54,7 +54,7 @@ impl<'a> Incoming<'a> {
         self.param(name)?.parse().ok().filter(|&number| number > 0)
     }
 
-    /// `?query`, or nothing.
+    /// Return `?query`, or an empty string if there is no query.
     pub fn query_suffix(&self) -> String {
         self.http.uri().query().map(|query| format!("?{query}")).unwrap_or_default()
     }
@@ -62,7 +62,7 @@ impl<'a> Incoming<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Page {
-    /// From 1.
+    /// The first page has the number 1.
     pub number: usize,
     pub size: usize,
 }
@@ -72,10 +72,11 @@ impl Page {
         rows.skip((self.number - 1).saturating_mul(self.size)).take(self.size)
     }
 
-    /// A `Link` header that repeats the request's query on `url`, unless there is only one page.
+    /// Return a `Link` header that repeats the request's query on `url`, unless there is only one page.
     pub fn link(self, total: usize, request: &Incoming, url: impl FnOnce() -> String) -> Option<String> {
         let last = total.div_ceil(self.size);
-        let (has_earlier, has_later) = (self.number > 1, self.number < last);
+        let has_earlier = self.number > 1;
+        let has_later = self.number < last;
         if !has_earlier && !has_later {
             return None;
         }
@@ -97,21 +98,22 @@ impl Page {
     }
 }
 
-/// An answer other than success. Each dialect gives it its own body.
+/// A refusal is any answer other than success. Each forge gives it its own body.
 pub struct Refusal {
     pub status: StatusCode,
     pub message: String,
     pub header: Option<(&'static str, String)>,
 }
 
-pub type Answer = Result<Response<Bytes>, Refusal>;
+pub type Reply = Response<Bytes>;
+pub type Answer = Result<Reply, Refusal>;
 
 impl Refusal {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), header: None }
     }
 
-    /// With the status's own phrase as the message.
+    /// Refuse with the status's own phrase as the message.
     pub fn plain(status: StatusCode) -> Self {
         Self::new(status, status.canonical_reason().unwrap_or_default())
     }
@@ -124,7 +126,7 @@ impl Refusal {
         Self { header: Some((name, value)), ..self }
     }
 
-    pub fn reply(&self, body: &impl Serialize) -> Response<Bytes> {
+    pub fn reply(&self, body: &impl Serialize) -> Reply {
         let mut response = json(self.status, body);
         if let Some((name, value)) = &self.header {
             set_header(response.headers_mut(), name, value);
@@ -141,19 +143,18 @@ pub fn to_json(body: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(body).expect("replies have string keys only")
 }
 
-pub fn json(status: StatusCode, body: &impl Serialize) -> Response<Bytes> {
+pub fn json(status: StatusCode, body: &impl Serialize) -> Reply {
     let mut response = empty(status).map(|_| to_json(body).into());
-    response
-        .headers_mut()
-        .insert("content-type", HeaderValue::from_static("application/json; charset=utf-8"));
+    let content_type = HeaderValue::from_static("application/json; charset=utf-8");
+    response.headers_mut().insert("content-type", content_type);
     response
 }
 
-pub fn ok(body: &impl Serialize) -> Response<Bytes> {
+pub fn ok(body: &impl Serialize) -> Reply {
     json(StatusCode::OK, body)
 }
 
-pub fn empty(status: StatusCode) -> Response<Bytes> {
+pub fn empty(status: StatusCode) -> Reply {
     let mut response = Response::new(Bytes::new());
     *response.status_mut() = status;
     response
@@ -163,7 +164,7 @@ pub fn set_header(headers: &mut HeaderMap, name: &'static str, value: &str) {
     headers.insert(name, value.parse().expect("header values hold no control characters"));
 }
 
-/// `{"total_count": total, key: rows}`, the envelope of most lists.
+/// This serialises as `{"total_count": total, key: rows}`, the envelope of most lists.
 pub struct Counted<T> {
     pub key: &'static str,
     pub total: usize,

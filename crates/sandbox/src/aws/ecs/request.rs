@@ -1,4 +1,4 @@
-//! A RunTask request, and everything for which ECS refuses one.
+//! This module reads a RunTask request, and refuses it where ECS would.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -75,7 +75,7 @@ struct Vpc {
     assign_public_ip: Option<String>,
 }
 
-/// An accepted request, with its overrides applied.
+/// A launch is an accepted request, with its overrides applied.
 #[derive(Debug)]
 pub struct Launch {
     pub definition: Arc<Definition>,
@@ -86,7 +86,7 @@ pub struct Launch {
     pub started_by: Option<String>,
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
-    /// Bucket and key.
+    /// Each file is a bucket and a key.
     pub environment_files: Vec<(String, String)>,
     pub stop_timeout: Duration,
 }
@@ -113,7 +113,8 @@ impl RunTask {
         }
 
         let container = definition.essential();
-        let (base, none) = (&container.settings, ContainerSettings::default());
+        let base = &container.settings;
+        let none = ContainerSettings::default();
         let own = self.overrides.of_essential(definition)?.unwrap_or(&none);
         let command = own.command.as_ref().or(base.command.as_ref()).into_iter().flatten();
         let variables = base.environment.iter().chain(&own.environment);
@@ -122,8 +123,10 @@ impl RunTask {
         require(files.len() <= 10, "A container can have at most 10 environment files.")?;
         require(
             files.is_empty() || task.execution_role_arn.is_some(),
-            "When you are specifying environment files, you must also specify a value for 'executionRoleArn'.",
+            "When you are specifying environment files, you must also specify a value for \
+                'executionRoleArn'.",
         )?;
+        let locations = files.iter().map(|file| locate(&file.kind, &file.value));
         Ok(Launch {
             definition: definition.clone(),
             count: self.count.unwrap_or(1),
@@ -133,10 +136,7 @@ impl RunTask {
             started_by: self.started_by.clone(),
             command: container.entry_point.iter().chain(command).cloned().collect(),
             environment: variables.map(|variable| (variable.name.clone(), variable.value.clone())).collect(),
-            environment_files: files
-                .iter()
-                .map(|file| locate(&file.kind, &file.value))
-                .collect::<Result<_, _>>()?,
+            environment_files: locations.collect::<Result<_, _>>()?,
             stop_timeout: Duration::from_secs(container.stop_timeout.unwrap_or(30)),
         })
     }
@@ -172,7 +172,7 @@ impl RunTask {
         self.tags.iter().try_for_each(Tag::check)
     }
 
-    /// Where the task goes. Of several providers, that is the one with the base, or else the heaviest.
+    /// Choose the task's provider. Of several, that is the one with the base, or else the heaviest.
     fn capacity_provider(&self, settings: &Settings) -> ApiResult<&str> {
         let strategy = &self.capacity_provider_strategy;
         let chosen = strategy.iter().rev().max_by_key(|item| (item.base, item.weight));
@@ -186,7 +186,8 @@ impl RunTask {
             (None, Some(chosen)) => {
                 require(
                     strategy.iter().all(|item| settings.capacity_providers.contains(&item.capacity_provider)),
-                    "The capacity provider strategy contains a provider that is not associated with the cluster.",
+                    "The capacity provider strategy contains a provider that is not associated \
+                        with the cluster.",
                 )?;
                 require(
                     strategy.iter().any(|item| item.weight > 0),
@@ -249,7 +250,7 @@ impl Vpc {
     }
 }
 
-/// The bucket and key of an environment file.
+/// Return the bucket and key of an environment file.
 fn locate(kind: &str, arn: &str) -> ApiResult<(String, String)> {
     require(kind == "s3", "The type of an environment file must be s3.")?;
     require(arn.ends_with(".env"), "An environment file must have a .env file extension.")?;

@@ -1,9 +1,8 @@
-//! GitHub's REST API: the order of its checks, and its routes.
+//! This module checks a request to GitHub's REST API in GitHub's order, and routes it to its handler.
 
 mod apps;
 mod broker;
 mod bulk;
-mod groups;
 mod limits;
 mod repos;
 mod runners;
@@ -13,31 +12,34 @@ mod shapes;
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use serde::Serialize;
 use serde_json::json;
 
 pub use apps::App;
+use apps::{create_access_token, get_app, get_installation, list_installations, token_manages_runners};
+use limits::get_rate_limit;
+use repos::{get_repo, list_installation_repos, list_org_repos, list_own_repos, list_public_repos};
+use runners::{delete_runner, generate_jit_config, get_runner, get_runner_group, list_runners};
+use runs::{get_job, get_run, list_jobs, list_runs};
+pub(super) use shapes::webhook_payload;
 
 use super::model::{OwnerId, next};
-use super::wire::{self, Answer, Incoming, Page, Refusal, parse_id, set_header};
-use super::{Call, Forge, Repo, Scope};
+use super::wire::{self, Answer, Incoming, Page, Refusal, Reply, parse_id, set_header};
+use super::{Call, Forge, Owner, Repo, Scope};
 
 const API_VERSIONS: [&str; 2] = ["2022-11-28", "2026-03-10"];
 
 #[derive(Default)]
-pub(super) struct State {
-    installations: BTreeMap<u64, OwnerId>,
-    last_installation: u64,
-    installation_tokens: BTreeMap<String, apps::Grant>,
+pub(super) struct GitHubState {
+    pub installations: apps::Installations,
     allowances: BTreeMap<Caller, limits::Allowance>,
     sessions: BTreeMap<super::RunnerId, broker::Session>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Caller {
-    /// The user behind every personal token, who owns or administers everything.
+    /// One user is behind every personal token, and owns or administers everything.
     User,
     App,
     Installation(OwnerId),
@@ -49,7 +51,7 @@ impl Caller {
     }
 }
 
-/// The repository or organisation that a path starts with.
+/// A subject is the repository or organisation that a path starts with.
 #[derive(Clone, Copy)]
 enum Subject<'a> {
     RepoName(&'a str, &'a str),
@@ -69,7 +71,7 @@ fn split_subject<'a>(path: &'a [&'a str]) -> (Subject<'a>, &'a [&'a str]) {
     }
 }
 
-fn classify(method: &str, path: &[&str]) -> Call {
+fn call_of(method: &str, path: &[&str]) -> Call {
     match (method, split_subject(path).1) {
         ("POST", ["app", "installations", _, "access_tokens"]) => Call::AccessToken,
         ("GET", ["app"] | ["app", "installations"] | ["installation"] | ["users", _, "installation"]) => {
@@ -95,173 +97,153 @@ fn classify(method: &str, path: &[&str]) -> Call {
     }
 }
 
-impl Forge {
-    pub(super) fn answer_as_github(&mut self, request: &Incoming) -> Response<Bytes> {
-        let answer = match request.segments[..] {
-            ["_runner", action] => self.serve_github_runner(request, action),
-            ["_runner", id, call] => parse_id(id).and_then(|id| self.serve_broker(request, id, call)),
-            _ => self.admit(request),
-        };
-        let mut response = answer.unwrap_or_else(refuse);
-        let id = format!("5A0D:{:08X}", next(&mut self.ids.request));
-        set_header(response.headers_mut(), "x-github-request-id", &id);
-        response
-    }
+pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Reply {
+    let answer = match request.segments[..] {
+        ["_runner", action] => runners::serve_stand_in_runner(forge, request, action),
+        ["_runner", id, call] => parse_id(id).and_then(|id| broker::serve(forge, request, id, call)),
+        _ => admit(forge, request),
+    };
+    let mut response = answer.unwrap_or_else(refuse);
+    let id = format!("5A0D:{:08X}", next(&mut forge.ids.request));
+    set_header(response.headers_mut(), "x-github-request-id", &id);
+    response
+}
 
-    pub(super) fn classify_as_github(&self, request: &Incoming) -> (Call, Option<Scope>) {
-        let scope = match split_subject(&request.segments).0 {
-            Subject::RepoName(owner, name) => {
-                self.find_repo(owner, name).map(|(repo, _)| Scope::Repo(repo.id))
-            }
-            Subject::RepoId(id) => id.parse().ok().filter(|id| self.repos.contains_key(id)).map(Scope::Repo),
-            Subject::OrgName(login) => self.find_owner(login).map(|owner| Scope::Owner(owner.id)),
-            Subject::OrgId(id) => id.parse().ok().filter(|id| self.owners.contains_key(id)).map(Scope::Owner),
-            Subject::None => None,
-        };
-        (classify(request.method(), &request.segments), scope)
-    }
-
-    fn admit(&mut self, request: &Incoming) -> Answer {
-        if request.header("user-agent").is_none_or(str::is_empty) {
-            return Err(Refusal::new(
-                StatusCode::FORBIDDEN,
-                "Request forbidden: it has no User-Agent header.",
-            ));
+pub(super) fn classify(forge: &Forge, request: &Incoming) -> (Call, Option<Scope>) {
+    let scope = match split_subject(&request.segments).0 {
+        Subject::RepoName(owner, name) => {
+            forge.repos.find(&format!("{owner}/{name}")).map(|repo| Scope::Repo(repo.id))
         }
-        if let Some(version) = request.header("x-github-api-version").filter(|v| !API_VERSIONS.contains(v)) {
-            return Err(Refusal::new(
-                StatusCode::BAD_REQUEST,
-                format!("API version {version} is not supported."),
-            ));
+        Subject::RepoId(id) => id.parse().ok().filter(|&id| forge.repos.get(id).is_some()).map(Scope::Repo),
+        Subject::OrgName(login) => forge.owners.find(login).map(|owner| Scope::Owner(owner.id)),
+        Subject::OrgId(id) => id.parse().ok().filter(|&id| forge.owners.get(id).is_some()).map(Scope::Owner),
+        Subject::None => None,
+    };
+    (call_of(request.method(), &request.segments), scope)
+}
+
+fn admit(forge: &mut Forge, request: &Incoming) -> Answer {
+    if request.header("user-agent").is_none_or(str::is_empty) {
+        return Err(Refusal::new(StatusCode::FORBIDDEN, "Request forbidden: it has no User-Agent header."));
+    }
+    if let Some(version) = request.header("x-github-api-version").filter(|v| !API_VERSIONS.contains(v)) {
+        let message = format!("API version {version} is not supported.");
+        return Err(Refusal::new(StatusCode::BAD_REQUEST, message));
+    }
+    let call = call_of(request.method(), &request.segments);
+    let caller = apps::authenticate(forge, request, matches!(call, Call::App | Call::AccessToken))?;
+    Ok(limits::metered(forge, request, caller, call, |forge| {
+        route(forge, request, caller, call).unwrap_or_else(refuse)
+    }))
+}
+
+fn route(forge: &mut Forge, request: &Incoming, caller: Caller, call: Call) -> Answer {
+    let (subject, rest) = split_subject(&request.segments);
+    let scope = resolve(forge, request, caller, subject, rest)?;
+    let now = request.now;
+    match (call, scope, rest) {
+        (Call::App, None, ["app"]) => get_app(forge),
+        (Call::App, None, ["app", _]) => Ok(list_installations(forge, request)),
+        (Call::App, None, ["users", login, _]) => {
+            get_installation(forge, forge.owners.find(login).map(|owner| owner.id))
         }
-        let call = classify(request.method(), &request.segments);
-        let caller = self.authenticate(request, matches!(call, Call::App | Call::AccessToken))?;
-        Ok(self.metered(request, caller, call, |forge| {
-            forge.route(request, caller, call).unwrap_or_else(refuse)
-        }))
-    }
+        (Call::App, Some(Scope::Owner(owner)), [_]) => get_installation(forge, Some(owner)),
+        (Call::App, Some(Scope::Repo(repo)), [_]) => get_installation(forge, Some(forge.repos[&repo].owner)),
+        (Call::AccessToken, None, [_, _, id, _]) => create_access_token(forge, parse_id(id)?, now),
+        (Call::RateLimit, None, _) => get_rate_limit(forge, caller, now),
 
-    fn route(&mut self, request: &Incoming, caller: Caller, call: Call) -> Answer {
-        let (subject, rest) = split_subject(&request.segments);
-        let scope = self.resolve(request, caller, subject, rest)?;
-        match (call, scope, rest) {
-            (Call::App, None, ["app"]) => self.get_app(),
-            (Call::App, None, ["app", _]) => Ok(self.list_installations(request)),
-            (Call::App, None, ["users", login, _]) => {
-                self.get_installation(self.find_owner(login).map(|o| o.id))
-            }
-            (Call::App, Some(Scope::Owner(owner)), [_]) => self.get_installation(Some(owner)),
-            (Call::App, Some(Scope::Repo(repo)), [_]) => self.get_installation(Some(self.repos[&repo].owner)),
-            (Call::AccessToken, None, [_, _, id, _]) => self.create_access_token(parse_id(id)?, request.now),
-            (Call::RateLimit, None, _) => self.get_rate_limit(caller, request.now),
+        (Call::ListRepos, None, ["installation", _]) => list_installation_repos(forge, request, caller),
+        (Call::ListRepos, None, ["user", _]) => list_own_repos(forge, request, caller),
+        (Call::ListRepos, None, ["users", login, _]) => list_public_repos(forge, request, login),
+        (Call::ListRepos, Some(Scope::Owner(org)), [_]) => Ok(list_org_repos(forge, request, caller, org)),
+        (Call::GetRepo, Some(Scope::Repo(repo)), _) => Ok(get_repo(forge, request, repo)),
 
-            (Call::ListRepos, None, ["installation", _]) => self.list_installation_repos(request, caller),
-            (Call::ListRepos, None, ["user", _]) => self.list_own_repos(request, caller),
-            (Call::ListRepos, None, ["users", login, _]) => self.list_public_repos(request, login),
-            (Call::ListRepos, Some(Scope::Owner(org)), [_]) => Ok(self.list_org_repos(request, caller, org)),
-            (Call::GetRepo, Some(Scope::Repo(repo)), _) => Ok(self.get_repo(request, repo)),
-
-            (Call::ListRuns, Some(Scope::Repo(repo)), _) => self.list_runs(request, repo),
-            (Call::GetRun, Some(Scope::Repo(repo)), [.., id]) => self.get_run(request, repo, parse_id(id)?),
-            (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, "attempts", attempt, _]) => {
-                self.list_jobs(request, repo, parse_id(id)?, Some(parse_id(attempt)?))
-            }
-            (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, _]) => {
-                self.list_jobs(request, repo, parse_id(id)?, None)
-            }
-            (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => self.get_job(request, repo, parse_id(id)?),
-
-            (_, Some(scope), ["actions", "runners" | "runner-groups", ..])
-                if !caller.reaches(self.owner_of(scope)) || !self.token_manages_runners(request) =>
-            {
-                Err(not_accessible())
-            }
-            (Call::GetRunnerGroup, Some(Scope::Owner(org)), [.., id]) => {
-                self.get_runner_group(request, org, parse_id(id)?)
-            }
-            (Call::Register, Some(Scope::Repo(repo)), _) if self.repos[&repo].refuses_runners => {
-                let message = "Repository level self-hosted runners are disabled on this repository";
-                Err(Refusal::new(StatusCode::FORBIDDEN, message))
-            }
-            (Call::Register, Some(scope), _) => self.generate_jit_config(request, scope),
-            (Call::ListRunners, Some(scope), _) => Ok(self.list_runners(request, scope)),
-            (Call::GetRunner, Some(scope), [.., id]) => self.get_runner(request, scope, parse_id(id)?),
-            (Call::DeleteRunner, Some(scope), [.., id]) => {
-                self.remove_runner(scope, parse_id(id)?, request.now)
-            }
-            _ => Err(Refusal::not_found()),
+        (Call::ListRuns, Some(Scope::Repo(repo)), _) => list_runs(forge, request, repo),
+        (Call::GetRun, Some(Scope::Repo(repo)), [.., id]) => get_run(forge, request, repo, parse_id(id)?),
+        (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, "attempts", attempt, _]) => {
+            list_jobs(forge, request, repo, parse_id(id)?, Some(parse_id(attempt)?))
         }
-    }
-
-    fn resolve(
-        &self,
-        request: &Incoming,
-        caller: Caller,
-        subject: Subject,
-        rest: &[&str],
-    ) -> Result<Option<Scope>, Refusal> {
-        let scope = match subject {
-            Subject::None => return Ok(None),
-            Subject::OrgName(login) => self.find_organisation(login).map(|org| Scope::Owner(org.id)),
-            Subject::OrgId(id) => self
-                .owners
-                .get(&parse_id(id)?)
-                .filter(|owner| !owner.personal)
-                .map(|org| Scope::Owner(org.id)),
-            Subject::RepoId(id) => {
-                self.repos.get(&parse_id(id)?).map(|repo| open(repo, caller)).transpose()?
-            }
-            Subject::RepoName(owner, name) => {
-                let (repo, renamed) = self.find_repo(owner, name).ok_or_else(Refusal::not_found)?;
-                let scope = open(repo, caller)?;
-                if renamed {
-                    let is_read = request.method() == "GET";
-                    let status =
-                        if is_read { StatusCode::MOVED_PERMANENTLY } else { StatusCode::TEMPORARY_REDIRECT };
-                    let location = self.url_by_id(scope, rest) + &request.query_suffix();
-                    return Err(Refusal::plain(status).with_header("location", location));
-                }
-                Some(scope)
-            }
-        };
-        scope.map(Some).ok_or_else(Refusal::not_found)
-    }
-
-    fn owner_of(&self, scope: Scope) -> OwnerId {
-        match scope {
-            Scope::Repo(repo) => self.repos[&repo].owner,
-            Scope::Owner(owner) => owner,
-            Scope::Instance => unreachable!("no GitHub route names the instance"),
+        (Call::ListJobs, Some(Scope::Repo(repo)), [.., id, _]) => {
+            list_jobs(forge, request, repo, parse_id(id)?, None)
         }
-    }
+        (Call::GetJob, Some(Scope::Repo(repo)), [.., id]) => get_job(forge, request, repo, parse_id(id)?),
 
-    /// Redirects and `Link` headers name repositories and organisations by id.
-    fn url_by_id(&self, scope: Scope, rest: &[&str]) -> String {
-        let base = &self.settings.base_url;
-        let subject = match scope {
-            Scope::Repo(id) => format!("{base}/repositories/{id}"),
-            Scope::Owner(id) => format!("{base}/organizations/{id}"),
-            Scope::Instance => base.clone(),
-        };
-        rest.iter().fold(subject, |url, segment| url + "/" + segment)
-    }
-
-    /// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with, if anything.
-    fn linked(
-        &self,
-        mut response: Response<Bytes>,
-        request: &Incoming,
-        scope: Scope,
-        reachable: usize,
-    ) -> Response<Bytes> {
-        let url = || self.url_by_id(scope, split_subject(&request.segments).1);
-        if response.status() == StatusCode::OK
-            && let Some(link) = page(request).link(reachable, request, url)
+        (_, Some(scope), ["actions", "runners" | "runner-groups", ..])
+            if !caller.reaches(forge.owner_of(scope)) || !token_manages_runners(forge, request) =>
         {
-            set_header(response.headers_mut(), "link", &link);
+            Err(not_accessible())
         }
-        response
+        (Call::GetRunnerGroup, Some(Scope::Owner(org)), [.., id]) => {
+            get_runner_group(forge, request, org, parse_id(id)?)
+        }
+        (Call::Register, Some(Scope::Repo(repo)), _) if forge.repos[&repo].refuses_runners => {
+            let message = "Repository level self-hosted runners are disabled on this repository";
+            Err(Refusal::new(StatusCode::FORBIDDEN, message))
+        }
+        (Call::Register, Some(scope), _) => generate_jit_config(forge, request, scope),
+        (Call::ListRunners, Some(scope), _) => Ok(list_runners(forge, request, scope)),
+        (Call::GetRunner, Some(scope), [.., id]) => get_runner(forge, request, scope, parse_id(id)?),
+        (Call::DeleteRunner, Some(scope), [.., id]) => delete_runner(forge, scope, parse_id(id)?, now),
+        _ => Err(Refusal::not_found()),
     }
+}
+
+fn resolve(
+    forge: &Forge,
+    request: &Incoming,
+    caller: Caller,
+    subject: Subject,
+    rest: &[&str],
+) -> Result<Option<Scope>, Refusal> {
+    let organisation = |owner: &Owner| (!owner.personal).then_some(Scope::Owner(owner.id));
+    let scope = match subject {
+        Subject::None => return Ok(None),
+        Subject::OrgName(login) => forge.owners.find(login).and_then(organisation),
+        Subject::OrgId(id) => forge.owners.get(parse_id(id)?).and_then(organisation),
+        Subject::RepoId(id) => forge.repos.get(parse_id(id)?).map(|repo| open(repo, caller)).transpose()?,
+        Subject::RepoName(owner, name) => {
+            let full_name = format!("{owner}/{name}");
+            let repo = forge.repos.find(&full_name).ok_or_else(Refusal::not_found)?;
+            let scope = open(repo, caller)?;
+            if !repo.full_name.eq_ignore_ascii_case(&full_name) {
+                let is_read = request.method() == "GET";
+                let status =
+                    if is_read { StatusCode::MOVED_PERMANENTLY } else { StatusCode::TEMPORARY_REDIRECT };
+                let location = url_by_id(forge, scope, rest) + &request.query_suffix();
+                return Err(Refusal::plain(status).with_header("location", location));
+            }
+            Some(scope)
+        }
+    };
+    scope.map(Some).ok_or_else(Refusal::not_found)
+}
+
+/// Redirects and `Link` headers name repositories and organisations by id.
+fn url_by_id(forge: &Forge, scope: Scope, rest: &[&str]) -> String {
+    let base = &forge.settings.base_url;
+    let subject = match scope {
+        Scope::Repo(id) => format!("{base}/repositories/{id}"),
+        Scope::Owner(id) => format!("{base}/organizations/{id}"),
+        Scope::Instance => base.clone(),
+    };
+    rest.iter().fold(subject, |url, segment| url + "/" + segment)
+}
+
+/// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with.
+fn with_link_header(
+    forge: &Forge,
+    mut response: Reply,
+    request: &Incoming,
+    scope: Scope,
+    reachable: usize,
+) -> Reply {
+    let url = || url_by_id(forge, scope, split_subject(&request.segments).1);
+    if response.status() == StatusCode::OK
+        && let Some(link) = page(request).link(reachable, request, url)
+    {
+        set_header(response.headers_mut(), "link", &link);
+    }
+    response
 }
 
 fn open(repo: &Repo, caller: Caller) -> Result<Scope, Refusal> {
@@ -278,7 +260,7 @@ fn not_accessible() -> Refusal {
     Refusal::new(StatusCode::FORBIDDEN, "Resource not accessible by integration")
 }
 
-fn refuse(refusal: Refusal) -> Response<Bytes> {
+fn refuse(refusal: Refusal) -> Reply {
     refusal.reply(&json!({
         "message": refusal.message,
         "documentation_url": "https://docs.github.com/rest",
@@ -295,11 +277,7 @@ fn page(request: &Incoming) -> Page {
 
 /// Answer 304 if the client has seen `content`, which stands for everything in the body that can change.
 /// The token is part of the ETag, so a new one voids them all.
-fn conditional<T: Serialize>(
-    request: &Incoming,
-    content: impl Hash,
-    body: impl FnOnce() -> T,
-) -> Response<Bytes> {
+fn conditional<T: Serialize>(request: &Incoming, content: impl Hash, body: impl FnOnce() -> T) -> Reply {
     let mut hasher = DefaultHasher::new();
     (request.token(), content).hash(&mut hasher);
     let etag = format!("W/\"{:016x}\"", hasher.finish());
