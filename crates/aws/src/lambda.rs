@@ -1,11 +1,7 @@
 //! How long a Lambda invocation may go on working.
 
-use std::time::Duration;
-
-use muster_core::time::{Time, hours, minutes, seconds};
-
-/// The launches of the last pass get this long to finish.
-const WIND_DOWN: Duration = seconds(30);
+use muster_core::time::{Time, hours, minutes};
+use muster_core::timing::WIND_DOWN;
 
 /// When an invocation starts its last pass, from the deadline that Lambda gave it in epoch milliseconds.
 pub fn last_pass_at(deadline: u64, now: Time) -> Time {

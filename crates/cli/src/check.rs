@@ -49,11 +49,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn describe(pool: &Pool) -> String {
-    let limits = pool.limits();
+    let limits = pool.limits;
     let traits = [
         Some(format!("runs-on [{}]", pool.labels.join(", "))),
-        pool.describe_repos().map(|repos| format!("repos {repos}")),
-        Some(format!("up to {} of {}", count(pool.max_runners() as usize, "runner"), pool.size)),
+        pool.written_repos.clone().map(|repos| format!("repos {repos}")),
+        Some(format!("up to {} of {}", count(pool.max_runners as usize, "runner"), pool.size)),
         pool.max_size.map(|size| format!("by label up to {size}")),
         Some(format!("idle for {}, jobs for {}", span(limits.idle()), span(limits.job()))),
         pool.warm_scope.as_ref().map(|scope| format!("{} warm for {scope}", pool.warm_runners)),

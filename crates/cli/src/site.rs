@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use muster_aws::call_error;
 use muster_core::config::{Config, Forge};
 use muster_core::time::Time;
-use muster_engine::Deployment;
+use muster_core::timing::FORGE_CALL_TIMEOUT;
 use muster_engine::forge::Api;
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::secrets::{ForgeSecrets, SecretCache, Secrets};
@@ -89,7 +89,7 @@ impl Site {
     pub fn api(&self, forge: &Forge, secrets: &ForgeSecrets) -> Api {
         let source = Arc::new(Secrets::new([(forge.name.clone(), secrets.clone())]));
         let secrets = Arc::new(SecretCache::new(source, Clock::System));
-        Api::new(forge.clone(), self.network.clone(), secrets, None, Clock::System, Deployment::FORGE_TIMEOUT)
+        Api::new(forge.clone(), self.network.clone(), secrets, None, Clock::System, FORGE_CALL_TIMEOUT)
     }
 
     /// The stack's secret, and when it was last written.

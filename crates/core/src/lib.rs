@@ -13,3 +13,4 @@ pub mod planner;
 pub mod route;
 pub mod text;
 pub mod time;
+pub mod timing;

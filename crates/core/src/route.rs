@@ -100,7 +100,7 @@ fn route_to<'a>(pool: &'a Pool, repo: &Repo, public: bool, labels: &[String]) ->
 
 /// A runner carries its pool's labels and every other spelling that its job uses, since Gitea minds the case.
 fn labels_fit(pool: &Pool, labels: &[String]) -> bool {
-    let own = pool.runner_labels();
+    let own = &pool.runner_labels;
     let extra: BTreeSet<_> = labels.iter().filter(|label| !own.contains(label)).collect();
     own.len() + extra.len() <= MAX_RUNNER_LABELS
         && extra.iter().map(|label| label.len()).sum::<usize>() <= MAX_EXTRA_LABEL_BYTES

@@ -11,9 +11,6 @@ use serde::{Deserialize, Serialize};
 #[serde(transparent)]
 pub struct Time(pub i64);
 
-/// The most by which the functions' clocks differ. A time that is further ahead shows that a clock has jumped.
-pub const CLOCKS_DIFFER_BY: Duration = seconds(5);
-
 pub const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_core::config::Config;
-use muster_core::time::seconds;
+use muster_core::timing::FORGE_CALL_TIMEOUT;
 
 use crate::Ports;
 use crate::ports::clock::Clock;
@@ -24,11 +24,8 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    /// GitHub gives up on a request after 10 seconds, and its answer then is worth having.
-    pub const FORGE_TIMEOUT: Duration = seconds(12);
-
     pub fn new(id: impl Into<String>, stack: impl Into<String>) -> Self {
-        Self { id: id.into(), stack: stack.into(), runner_logs: None, forge_timeout: Self::FORGE_TIMEOUT }
+        Self { id: id.into(), stack: stack.into(), runner_logs: None, forge_timeout: FORGE_CALL_TIMEOUT }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The one error type: a call to an outside service that failed.
+//! The error of a call to an outside service. It carries the call, so that any report of it can name the call.
 
 use std::fmt;
 use std::time::Duration;
@@ -9,13 +9,32 @@ pub type Result<T, E = CallError> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
-    /// No answer, a server error or an unreadable reply. If the call was sent, it may have taken effect.
+    /// There was no answer, or a server error. If the call was sent, it may have taken effect.
     Unknown,
+    /// The reply is not what the API describes, so the call may have taken effect.
+    Malformed,
+    /// The reply is larger than Muster reads. A smaller page may fit.
+    TooLarge,
+    /// Other writers kept changing the record that the call was to update.
+    Contended,
     /// The service said no, or the call cannot be made as things are set up. Trying again will not help.
     Refused,
     RateLimited(Duration),
     /// A scan left the call unmade, to stay within its share of the allowance or its time.
     Yielded,
+}
+
+/// Why a service refused a call, with the HTTP status that says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rejection {
+    BadRequest = 400,
+    Unauthorized = 401,
+    Forbidden = 403,
+    /// The forges also answer this for what the credential may not see.
+    NotFound = 404,
+    Conflict = 409,
+    Gone = 410,
+    Unprocessable = 422,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -72,8 +91,14 @@ impl CallError {
         Self::new(self.failure, "get", what, &self.to_string()).unsent()
     }
 
-    pub fn has_status(&self, statuses: &[u16]) -> bool {
-        self.failure == Failure::Refused && self.status.is_some_and(|status| statuses.contains(&status))
+    /// Whether the service refused the call for one of these reasons.
+    pub fn is_any(&self, rejections: &[Rejection]) -> bool {
+        let has_status = |rejection: &Rejection| self.status == Some(*rejection as u16);
+        self.failure == Failure::Refused && rejections.iter().any(has_status)
+    }
+
+    pub fn is(&self, rejection: Rejection) -> bool {
+        self.is_any(&[rejection])
     }
 }
 

@@ -3,7 +3,8 @@
 //! A handler that takes `until` starts no new planning pass after that time.
 
 use futures::future::{join, join_all};
-use muster_core::time::{Time, minutes};
+use muster_core::time::Time;
+use muster_core::timing::SCHEDULE_PERIOD;
 use serde_json::Value;
 
 use crate::error::Result;
@@ -64,7 +65,7 @@ impl Engine {
 
     /// Does one scheduled minute's work. `report` gets the metrics as soon as the scans are over.
     pub async fn reconcile(&self, until: Time, report: impl FnOnce(Metrics)) {
-        self.reconcile_until(self.clock().now() + minutes(1), until, report).await;
+        self.reconcile_until(self.clock().now() + SCHEDULE_PERIOD, until, report).await;
     }
 
     /// Does the same with one scan of each forge, for a caller that keeps its own schedule.

@@ -1,6 +1,7 @@
 //! The two functions, the layer that carries their config, and what invokes them.
 
 use muster_core::config::{Architecture, Config};
+use muster_core::timing::{RECONCILER_TIMEOUT, WEBHOOK_TIMEOUT};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -11,8 +12,6 @@ use crate::network::{Network, comma_list};
 
 const WEBHOOK_MEMORY_MB: u32 = 256;
 const RECONCILER_MEMORY_MB: u32 = 256;
-const WEBHOOK_TIMEOUT_SECONDS: u32 = 60;
-const RECONCILER_TIMEOUT_SECONDS: u32 = 120;
 const ENVIRONMENT_LIMIT: usize = 4096;
 
 pub fn architecture(config: &Config) -> &'static str {
@@ -34,12 +33,12 @@ pub fn add(stack: &mut Template, config: &Config, network: &Network) -> Result<(
     let vpc = (!subnets.is_empty())
         .then(|| json!({"SubnetIds": subnets, "SecurityGroupIds": network.security_groups}));
     for (name, description, memory, timeout) in [
-        ("Webhook", "Records deliveries and launches runners", WEBHOOK_MEMORY_MB, WEBHOOK_TIMEOUT_SECONDS),
+        ("Webhook", "Records deliveries and launches runners", WEBHOOK_MEMORY_MB, WEBHOOK_TIMEOUT),
         (
             "Reconciler",
             "Scans the forges, follows tasks and cleans up",
             RECONCILER_MEMORY_MB,
-            RECONCILER_TIMEOUT_SECONDS,
+            RECONCILER_TIMEOUT,
         ),
     ] {
         let (id, logs) = (format!("{name}Function"), format!("{name}Logs"));
@@ -51,7 +50,7 @@ pub fn add(stack: &mut Template, config: &Config, network: &Network) -> Result<(
             "Handler": "bootstrap",
             "Architectures": [architecture(config)],
             "MemorySize": memory,
-            "Timeout": timeout,
+            "Timeout": timeout.as_secs(),
             "Role": arn(&format!("{name}Role")),
             "Layers": [reference("ConfigLayer")],
             "Environment": {"Variables": environment},

@@ -135,7 +135,7 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
 
 /// The entry point that runs the start script, and the variables that it begins with.
 fn start(kind: ForgeKind, pool: &Pool, certificates: Option<&str>) -> (Value, Value) {
-    let limits = pool.limits();
+    let limits = pool.limits;
     // Where Muster can deregister an idle runner safely, the script's timer is only a backstop.
     let idle = if kind.capabilities().protects_busy_runners { limits.idle_backstop() } else { limits.idle() };
     let mut variables = BTreeMap::from([

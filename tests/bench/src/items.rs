@@ -28,7 +28,7 @@ pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at:
         size: pool.size,
         spot: false,
         purpose: Purpose::Job(id),
-        limits: pool.limits(),
+        limits: pool.limits,
         reserved_at: at,
         skipped_seconds: 0,
         progress: Progress {

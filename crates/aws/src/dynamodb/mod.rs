@@ -17,6 +17,7 @@ use aws_sdk_dynamodb::types::{ReturnValue, ReturnValuesOnConditionCheckFailure};
 use muster_core::model::job::{Job, JobState};
 use muster_core::model::records::{Item, Place, Record, Stored, key as record_key};
 use muster_core::time::{Time, seconds};
+use muster_core::timing::TABLE_CALL_TIMEOUT;
 use muster_engine::error::{CallError, Failure, Result};
 use muster_engine::ports::store::{Advance, Lease, Put, Store, leases_in_force};
 
@@ -35,9 +36,8 @@ type Updated = Result<Attributes, Attributes>;
 
 impl Dynamo {
     pub fn new(sdk: &SdkConfig, table: &str) -> Self {
-        // Within the 5 seconds that Gitea waits for an answer, and that views allow a write to lag.
         let config = aws_sdk_dynamodb::config::Builder::from(sdk)
-            .timeout_config(timeouts(seconds(2), seconds(4)))
+            .timeout_config(timeouts(TABLE_CALL_TIMEOUT / 2, TABLE_CALL_TIMEOUT))
             // Those timeouts come sooner.
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
             .retry_config(

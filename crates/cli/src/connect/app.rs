@@ -8,7 +8,7 @@ use http::Method;
 use muster_core::config::Forge;
 use muster_core::text::span;
 use muster_core::time::seconds;
-use muster_engine::error::Result;
+use muster_engine::error::{Rejection, Result};
 use muster_engine::forge::{Api, As, Gap, Listed};
 use muster_engine::ports::secrets::Secret;
 use serde::{Deserialize, Serialize};
@@ -106,7 +106,7 @@ pub async fn installations(api: &Api) -> Result<(Vec<Installation>, Vec<String>)
     // An installation may cover only some of its owner's repositories.
     for repo in forge.named_repos().filter(|repo| installed_on(repo.owner())) {
         match api.client.get::<Installation>(&format!("/repos/{repo}/installation"), As::App).await {
-            Err(error) if error.has_status(&[404]) => missing.push(repo.to_string()),
+            Err(error) if error.is(Rejection::NotFound) => missing.push(repo.to_string()),
             other => drop(other?),
         }
     }
@@ -142,7 +142,7 @@ pub async fn await_installation(api: &Api, patience: Duration) -> anyhow::Result
 pub async fn webhook_url(api: &Api) -> Result<Option<String>> {
     match api.client.get::<serde_json::Value>(HOOK_CONFIG, As::App).await {
         Ok(config) => Ok(config["url"].as_str().filter(|url| !url.is_empty()).map(String::from)),
-        Err(error) if error.has_status(&[404]) => Ok(None),
+        Err(error) if error.is(Rejection::NotFound) => Ok(None),
         Err(error) => Err(error),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use muster_core::model::repo::Scope;
 use muster_core::text::fingerprint;
-use muster_engine::error::CallError;
+use muster_engine::error::{CallError, Rejection};
 use muster_engine::forge::{Api, As, Gap, Listed};
 use muster_engine::ports::secrets::Secret;
 use serde::de::IgnoredAny;
@@ -106,7 +106,7 @@ pub async fn places(api: &Api) -> Result<BTreeSet<Scope>, Gap> {
             match api.client.get::<IgnoredAny>(&organisation.path(), As::Owner(&organisation)).await {
                 Ok(_) => drop(places.insert(organisation)),
                 // A person's repositories each get a hook of their own.
-                Err(error) if error.has_status(&[404]) => must_discover = true,
+                Err(error) if error.is(Rejection::NotFound) => must_discover = true,
                 Err(error) => return Err(error.into()),
             }
         }

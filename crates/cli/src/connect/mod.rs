@@ -107,7 +107,10 @@ fn workflow(forge: &Forge, pool: &Pool) -> String {
     let repo = match forge.named_repos().find(|repo| pool.lists(repo)) {
         Some(repo) => repo.to_string(),
         None => {
-            format!("a repository of {}", pool.describe_repos().unwrap_or_else(|| forge.describe_repos()))
+            format!(
+                "a repository of {}",
+                pool.written_repos.clone().unwrap_or_else(|| forge.describe_repos())
+            )
         }
     };
     let private = if pool.allow_public { "" } else { " The repository must be private." };

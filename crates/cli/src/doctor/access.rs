@@ -6,7 +6,7 @@ use futures::{StreamExt, stream};
 use http::Method;
 use muster_core::config::{Config, Forge};
 use muster_core::model::repo::{Repo, Scope};
-use muster_engine::error::{CallError, Failure};
+use muster_engine::error::{CallError, Failure, Rejection};
 use muster_engine::forge::{Api, As, Gap};
 
 use super::check::Finding;
@@ -147,7 +147,7 @@ pub async fn permissions(site: &Site, reached: &Reached) -> Vec<Finding> {
         }
     };
     if let Some(gap) = gaps.first() {
-        findings.push(if gap.has_status(&[401, 403, 404]) {
+        findings.push(if gap.is_any(&[Rejection::Unauthorized, Rejection::Forbidden, Rejection::NotFound]) {
             Finding::fail(format!("cannot list the repositories: {gap}"), &fix)
         } else {
             Finding::unchecked(gap)

@@ -146,7 +146,7 @@ fn judge(config: &Config, resources: &Resources, vpc: &Vpc) -> Vec<Finding> {
     }
     let for_runners = vpc.subnets.iter().filter(|subnet| resources.subnets.contains(&subnet.subnet_id));
     let free: u32 = for_runners.map(|subnet| subnet.available_ip_address_count).sum();
-    let needed = config.pools.values().fold(0_u32, |sum, pool| sum.saturating_add(pool.max_runners()));
+    let needed = config.pools.values().fold(0_u32, |sum, pool| sum.saturating_add(pool.max_runners));
     if free < needed {
         let detail = format!("the subnets have {free} free addresses, and the caps need {needed}");
         findings.push(Finding::warn(detail, "add a subnet to stack.subnets, or lower max_runners"));

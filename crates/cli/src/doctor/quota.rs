@@ -30,7 +30,7 @@ pub async fn examine(site: &Site, aws: &Signed<'_>) -> Vec<Check> {
 
 fn judge(kind: &str, code: &str, region: &str, quota: f64, pools: &[&Pool]) -> Finding {
     let largest = |pool: &Pool| pool.max_size.unwrap_or(pool.size).vcpus();
-    let needed: f64 = pools.iter().map(|pool| f64::from(pool.max_runners()) * largest(pool)).sum();
+    let needed: f64 = pools.iter().map(|pool| f64::from(pool.max_runners) * largest(pool)).sum();
     let raise = format!(
         "run `aws service-quotas request-service-quota-increase --region {region} --service-code fargate \
          --quota-code {code} --desired-value {}`",

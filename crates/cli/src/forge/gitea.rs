@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use http::Method;
 use muster_core::config::{Config, Forge, Pool, ScopeLevel};
 use muster_core::model::repo::Scope;
-use muster_engine::error::CallError;
+use muster_engine::error::{CallError, Rejection};
 use muster_engine::forge::{Api, As};
 use muster_engine::ports::secrets::Secret;
 use serde_json::Value;
@@ -48,7 +48,10 @@ impl Setup for Gitea {
         // A scope that the token cannot see would answer the removal with 404 too.
         api.client.send(Method::GET, &format!("{runners}?page=1"), As::Owner(scope), None).await?;
         let nobody = format!("{runners}/{}", i64::MAX);
-        expect_refusal(api.client.send(Method::DELETE, &nobody, As::Owner(scope), None).await, 404)
+        expect_refusal(
+            api.client.send(Method::DELETE, &nobody, As::Owner(scope), None).await,
+            Rejection::NotFound,
+        )
     }
 
     fn complete_hook(&self, hook: &mut Hook, url: &str, secret: &Secret) {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use muster_core::config::{Config, Forge, Pool, ScopeLevel};
 use muster_core::model::repo::Scope;
 use muster_core::time::{Time, hours};
-use muster_engine::error::CallError;
+use muster_engine::error::{CallError, Rejection};
 use muster_engine::forge::{Api, As};
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::secrets::Secret;
@@ -48,7 +48,10 @@ impl Setup for Github {
     async fn probe_runner_changes(&self, api: &Api, scope: &Scope) -> Result<(), CallError> {
         let path = format!("{}/actions/runners/generate-jitconfig", scope.path());
         let nameless = json!({"name": "", "labels": [], "runner_group_id": 1});
-        expect_refusal(api.client.send(Method::POST, &path, As::Owner(scope), Some(&nameless)).await, 422)
+        expect_refusal(
+            api.client.send(Method::POST, &path, As::Owner(scope), Some(&nameless)).await,
+            Rejection::Unprocessable,
+        )
     }
 
     fn complete_hook(&self, hook: &mut Hook, url: &str, _secret: &Secret) {

@@ -6,7 +6,7 @@ mod github;
 use async_trait::async_trait;
 use muster_core::config::{Config, Forge, ForgeKind, Pool};
 use muster_core::model::repo::Scope;
-use muster_engine::error::CallError;
+use muster_engine::error::{CallError, Rejection};
 use muster_engine::forge::Api;
 use muster_engine::ports::secrets::Secret;
 
@@ -76,10 +76,10 @@ pub trait Setup: Sync {
     ) -> Finding;
 }
 
-/// Takes a refusal with this status for a success, since it shows that the request was allowed.
-fn expect_refusal<T>(outcome: Result<T, CallError>, status: u16) -> Result<(), CallError> {
+/// Takes a refusal of this kind for a success, since it shows that the request was allowed.
+fn expect_refusal<T>(outcome: Result<T, CallError>, rejection: Rejection) -> Result<(), CallError> {
     match outcome {
-        Err(error) if !error.has_status(&[status]) => Err(error),
+        Err(error) if !error.is(rejection) => Err(error),
         _ => Ok(()),
     }
 }

@@ -5,11 +5,14 @@ use std::collections::BTreeSet;
 use super::error::{Problem, require};
 use super::overlap::Overlap;
 use super::repos::Pattern;
-use super::{Config, Forge, Pool, ScopeLevel, Stack, is_generic_label};
+use super::{Config, ConfigFile, Forge, Pool, ScopeLevel, Stack, is_generic_label};
 use crate::model::spend::MAX_AMOUNT;
 
 /// Every live runner is a record that each pass reads.
 const MAX_RUNNERS: u32 = 10_000;
+
+pub(super) const NEEDS_REPOSITORY_SCOPE: &str =
+    "needs repository scope: in a wider one the forge chooses whose job a runner takes";
 
 fn made_of(text: &str, longest: usize, extra: &str) -> bool {
     (1..=longest).contains(&text.len())
@@ -26,7 +29,7 @@ pub(super) fn name(name: &str) -> Result<String, Problem> {
     Ok(name.to_ascii_lowercase())
 }
 
-pub(super) fn sections(config: &Config) -> Result<(), Problem> {
+pub(super) fn sections(config: &ConfigFile) -> Result<(), Problem> {
     require(!config.forges.is_empty(), "forges", "add a [forges.NAME] section, or start with `muster init`")?;
     require(
         !config.pools.is_empty(),
@@ -143,7 +146,7 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         )?;
     }
     require(
-        (1..=MAX_RUNNERS).contains(&pool.max_runners()),
+        (1..=MAX_RUNNERS).contains(&pool.max_runners),
         "max_runners",
         format!("must be at least 1 and at most {MAX_RUNNERS}; to stop launching, use `muster pause`"),
     )?;
@@ -158,7 +161,7 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         format!("must be from 1 to {}; it is the number in the address of the group's page", u32::MAX),
     )?;
     require(
-        pool.warm_runners <= pool.max_runners(),
+        pool.warm_runners <= pool.max_runners,
         "warm_runners",
         "warm runners count toward max_runners; raise that too",
     )?;
@@ -170,7 +173,7 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
     require(
         forge.capabilities().protects_busy_runners
             || pool.max_size.is_none()
-            || pool.warm_runners < pool.max_runners(),
+            || pool.warm_runners < pool.max_runners,
         "warm_runners",
         "Gitea's idle runners cannot be retired early, so keep this below max_runners to leave a place for jobs that ask for a size",
     )?;
@@ -196,9 +199,7 @@ fn scope(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         }
     }
     let narrow = pool.scope == ScopeLevel::Repository;
-    let needs_narrow = "needs repository scope: in a wider one the forge chooses whose job a runner takes";
-    require(narrow || pool.written_fair_share != Some(true), "fair_share", needs_narrow)?;
-    require(narrow || pool.max_runners_per_repo.is_none(), "max_runners_per_repo", needs_narrow)?;
+    require(narrow || pool.max_runners_per_repo.is_none(), "max_runners_per_repo", NEEDS_REPOSITORY_SCOPE)?;
     require(
         pool.runner_group_id.is_none() || (forge.capabilities().has_runner_groups && !narrow),
         "runner_group_id",

@@ -5,6 +5,8 @@ mod error;
 mod forge;
 mod overlap;
 mod pool;
+mod pool_section;
+mod pool_sizes;
 mod repos;
 mod schedule;
 pub(crate) mod values;
@@ -19,24 +21,29 @@ pub use self::error::ConfigError;
 use self::error::Problem;
 pub use self::forge::Forge;
 pub use self::pool::{Architecture, Pool, Prewarm, ScopeLevel, is_generic_label};
+use self::pool_section::PoolSection;
 pub use self::schedule::Schedule;
 pub(crate) use self::schedule::time_zone;
 pub use crate::forge::ForgeKind;
 use crate::model::spend::SpendConfig;
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// The file as it is written. Its sections have not been checked, and its defaults are not filled in.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct ConfigFile {
+    stack: Stack,
+    forges: BTreeMap<String, Forge>,
+    pools: BTreeMap<String, PoolSection>,
+    spend: SpendConfig,
+}
+
+#[derive(Clone, Debug)]
 pub struct Config {
-    #[serde(default)]
     pub stack: Stack,
-    #[serde(default)]
     pub forges: BTreeMap<String, Forge>,
-    #[serde(default)]
     pub pools: BTreeMap<String, Pool>,
-    #[serde(default)]
     pub spend: SpendConfig,
     /// Identifies the settings. Comments, layout and the order of keys do not change it.
-    #[serde(skip)]
     pub digest: String,
 }
 
@@ -104,32 +111,35 @@ impl Config {
         let mut document = DeTable::parse(text).map_err(syntax)?;
         document.get_mut().iter_mut().for_each(|(_, value)| values::keep_as_typed(value, text));
         let read = || toml::Deserializer::from(document.clone());
-        let mut config: Self = serde_path_to_error::deserialize(read()).map_err(|error| {
+        let written: ConfigFile = serde_path_to_error::deserialize(read()).map_err(|error| {
             ConfigError::in_toml(file, text, Some(error.path().to_string()), error.inner())
         })?;
-        config.resolve().map_err(|problem| problem.locate(file, text))?;
         let settings = toml::Table::deserialize(read()).map_err(syntax)?.to_string();
         // The letter keeps YAML from reading a digest such as 727e99976071 as a number.
-        config.digest = format!("c{}", crate::text::fingerprint(&settings, 6));
-        Ok(config)
+        let digest = format!("c{}", crate::text::fingerprint(&settings, 6));
+        Self::resolve(written, digest).map_err(|problem| problem.locate(file, text))
     }
 
     pub fn pools_of<'a>(&'a self, forge: &Forge) -> impl Iterator<Item = &'a Pool> + Clone {
         self.pools.values().filter(|pool| pool.forge == forge.name)
     }
 
-    fn resolve(&mut self) -> Result<(), Problem> {
-        check::stack(&self.stack)?;
-        check::sections(self)?;
-        for (name, forge) in &mut self.forges {
-            forge.resolve(name).map_err(|problem| problem.under("forges", name))?;
+    fn resolve(written: ConfigFile, digest: String) -> Result<Self, Problem> {
+        check::stack(&written.stack)?;
+        check::sections(&written)?;
+        let mut forges = BTreeMap::new();
+        for (name, mut forge) in written.forges {
+            forge.resolve(&name).map_err(|problem| problem.under("forges", &name))?;
+            forges.insert(forge.name.clone(), forge);
         }
-        self.forges = self.forges.values().map(|forge| (forge.name.clone(), forge.clone())).collect();
-        for (name, pool) in &mut self.pools {
-            pool.resolve(name, &self.forges).map_err(|problem| problem.under("pools", name))?;
+        let mut pools = BTreeMap::new();
+        for (name, section) in written.pools {
+            let pool = section.resolve(&name, &forges).map_err(|problem| problem.under("pools", &name))?;
+            pools.insert(pool.name.clone(), pool);
         }
-        self.pools = self.pools.values().map(|pool| (pool.name.clone(), pool.clone())).collect();
-        check::overlaps(self)?;
-        check::privileged_pools(self)
+        let config = Self { stack: written.stack, forges, pools, spend: written.spend, digest };
+        check::overlaps(&config)?;
+        check::privileged_pools(&config)?;
+        Ok(config)
     }
 }

@@ -199,7 +199,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
         ),
         Wait::PoolFull => Verdict::stuck(
             "pool_full",
-            format!("Pool {pool} is at its cap of {}.", count(settings.map_or(0, |pool| pool.max_runners()) as usize, "runner")),
+            format!("Pool {pool} is at its cap of {}.", count(settings.map_or(0, |pool| pool.max_runners) as usize, "runner")),
             format!("It starts as places come free. To wait less, raise max_runners under [pools.{pool}] and deploy."),
         ),
         Wait::RepoFull => Verdict::stuck(

@@ -13,11 +13,10 @@ use crate::model::repo::ScopeId;
 use crate::model::runner::{Cause, End, Runner};
 use crate::model::size::Size;
 use crate::time::{Time, doubled, minutes, seconds};
+use crate::timing::MAX_BREAKER_DELAY;
 
 /// Failures in a row that open a breaker.
 pub(crate) const OPENS_AT: u32 = 3;
-/// The longest wait between two trial launches.
-pub(crate) const MAX_DELAY: Duration = minutes(4);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -144,8 +143,10 @@ impl Breaker {
     fn delays(&self) -> (Duration, Duration) {
         match self.last.cause {
             Cause::Quota | Cause::NoCapacity => (seconds(2), minutes(1)),
-            _ if self.step.is_boot() => (seconds(10), MAX_DELAY),
-            Cause::Config | Cause::RegistrationRefused | Cause::RepositoryChanged => (seconds(2), MAX_DELAY),
+            _ if self.step.is_boot() => (seconds(10), MAX_BREAKER_DELAY),
+            Cause::Config | Cause::RegistrationRefused | Cause::RepositoryChanged => {
+                (seconds(2), MAX_BREAKER_DELAY)
+            }
             _ => (seconds(1), minutes(1)),
         }
     }

@@ -10,11 +10,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::time::{Time, minutes};
+use crate::timing::MAX_HOLDBACK_DELAY;
 
 /// The wait before a trial, by the number of runners in a row that were given nothing. A single one may simply
 /// be faulty. The longest wait leaves time for a trial that fails and for the backlog's own boots, within the ten
 /// minutes in which a released job should start.
-const TRIAL_DELAYS: [Duration; 3] = [Duration::ZERO, minutes(2), minutes(3)];
+const TRIAL_DELAYS: [Duration; 3] = [Duration::ZERO, minutes(2), MAX_HOLDBACK_DELAY];
 /// The wait before a trial once another job of the repository has ended, which may have freed a concurrency group.
 const DELAY_AFTER_AN_END: Duration = minutes(1);
 /// Each job that a trial starts earns this many more trials, so a backlog that is released clears in a few boots.
@@ -70,7 +71,7 @@ impl Holdback {
             self.retry_at = self.retry_at.min(self.missed_at + DELAY_AFTER_AN_END);
         }
         // The clock may have been set back.
-        self.retry_at = self.retry_at.min(now + TRIAL_DELAYS[TRIAL_DELAYS.len() - 1]);
+        self.retry_at = self.retry_at.min(now + MAX_HOLDBACK_DELAY);
         if self.trials == 0 && now >= self.retry_at {
             self.trials = 1;
         }

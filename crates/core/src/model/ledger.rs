@@ -14,6 +14,7 @@ use crate::model::holdback::Holdback;
 use crate::model::runner::Runner;
 use crate::model::spend::Spend;
 use crate::time::{Time, minutes};
+use crate::timing::MAX_GAP_BETWEEN_PASSES;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -112,11 +113,10 @@ pub struct ClockWatch {
 
 impl ClockWatch {
     const RESOLUTION: Duration = minutes(1);
-    const MAX_BELIEVABLE_GAP: Duration = minutes(3);
 
     pub fn record_pass(&mut self, has_tasks: bool, now: Time) {
         let gap = now.since(self.last_pass.unwrap_or(now));
-        if gap > Self::MAX_BELIEVABLE_GAP {
+        if gap > MAX_GAP_BETWEEN_PASSES {
             self.skipped_seconds = self.skipped_seconds.saturating_add(gap.as_secs());
         }
         let is_current = |at: &Time| gap < Self::RESOLUTION && *at <= now + Self::RESOLUTION;

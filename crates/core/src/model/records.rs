@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, RangeInclusive};
+use std::time::Duration;
 
 use crate::model::allowance::Allowance;
 use crate::model::exposure::ScopeChecks;
@@ -13,7 +14,11 @@ use crate::model::job::Job;
 use crate::model::ledger::Ledger;
 use crate::model::notes::{PauseState, Push, ScanReport};
 use crate::model::runner::Runner;
-use crate::time::{CLOCKS_DIFFER_BY, Time, minutes};
+use crate::time::{Time, minutes};
+use crate::timing::CLOCKS_DIFFER_BY;
+
+/// The planner sees a closed record for this long, so that it can count what became of it.
+const CLOSED_KEPT_FOR: Duration = minutes(1);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stored<T> {
@@ -256,7 +261,7 @@ impl Records {
 
     /// A finished job stays as long as its runner does, since it is what marks that runner as used.
     pub fn forget_closed(&mut self, now: Time) {
-        let recent = now - minutes(1);
+        let recent = now - CLOSED_KEPT_FOR;
         self.runners.retain(|_, runner| !runner.progress.cleaned || runner.written_at > recent);
         self.jobs.retain(|_, job| {
             job.is_live()

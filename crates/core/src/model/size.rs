@@ -40,6 +40,11 @@ impl Size {
         (self.disk_gib <= MAX_DISK_GIB).then_some(Self { cpu, memory_mib, disk_gib: self.disk_gib })
     }
 
+    /// The same for a pool's capacity. A capacity provider's instances take any size as it is.
+    pub fn on_capacity(self, provider: Option<&str>) -> Option<Self> {
+        if provider.is_some() { Some(self) } else { self.on_fargate() }
+    }
+
     pub fn fits(self, limit: Self) -> bool {
         self.cpu <= limit.cpu && self.memory_mib <= limit.memory_mib && self.disk_gib <= limit.disk_gib
     }

@@ -10,6 +10,8 @@ use crate::model::runner::Runner;
 use crate::model::size::INCLUDED_DISK_GIB;
 use crate::time::{Time, hours, minutes};
 
+/// Fargate bills every task for at least this long.
+const MIN_BILLED_TIME: Duration = minutes(1);
 /// The most that a price or a daily limit may be, in any currency.
 pub(crate) const MAX_AMOUNT: f64 = 1e12;
 
@@ -104,7 +106,7 @@ pub fn hourly_cost(config: &Config, runner: &Runner) -> f64 {
 /// The runner's task time between `from` and `now`. Fargate bills at least a minute.
 pub fn billed_time(runner: &Runner, from: Time, now: Time) -> Duration {
     let Some(launched_at) = runner.progress.launched_at else { return Duration::ZERO };
-    let until = runner.progress.end.as_ref().map_or(now, |end| end.at).max(launched_at + minutes(1));
+    let until = runner.progress.end.as_ref().map_or(now, |end| end.at).max(launched_at + MIN_BILLED_TIME);
     until.since(launched_at.max(from))
 }
 

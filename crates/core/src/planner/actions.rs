@@ -7,7 +7,7 @@ use super::audit::Audit;
 use super::fleet::{Fleet, Member};
 use super::launch::Shortfall;
 use super::queue::Queue;
-use super::{Input, LAUNCH_CLAIM, Plan, access, audit, teardown};
+use super::{Input, Plan, access, audit, teardown};
 use crate::model::job::{Job, JobState};
 use crate::model::ledger::ActionKind;
 use crate::model::notes::PauseState;
@@ -16,6 +16,7 @@ use crate::model::runner::{Assignment, Runner, RunnerState};
 use crate::planner::stop::StopReason;
 use crate::text::stable_hash;
 use crate::time::{Time, minutes, seconds};
+use crate::timing::LAUNCH_CLAIM;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {

@@ -83,7 +83,7 @@ impl<'a, 'f> Admission<'a, 'f> {
         let in_scope = self.in_scope.get(&(pool.name.as_str(), spec.scope_id)).copied().unwrap_or(0);
         if pool.max_runners_per_repo.is_some_and(|cap| in_scope >= cap) {
             Err(Wait::RepoFull)
-        } else if self.in_pool[pool.name.as_str()] >= pool.max_runners() {
+        } else if self.in_pool[pool.name.as_str()] >= pool.max_runners {
             Err(Wait::PoolFull)
         } else {
             Ok(())
@@ -92,17 +92,17 @@ impl<'a, 'f> Admission<'a, 'f> {
 
     /// Where Muster cannot safely retire an idle runner, one whose place may be needed has to leave by itself.
     fn limits(&self, pool: &Pool, purpose: Purpose, withheld: bool) -> Limits {
-        let is_crowded = self.in_pool[pool.name.as_str()] * 2 > pool.max_runners();
+        let is_crowded = self.in_pool[pool.name.as_str()] * 2 > pool.max_runners;
         let must_leave_soon = !self.input.capabilities().protects_busy_runners
             && matches!(purpose, Purpose::Job(_))
             && (withheld || is_crowded);
-        if must_leave_soon { pool.limits().with_short_idle() } else { pool.limits() }
+        if must_leave_soon { pool.limits.with_short_idle() } else { pool.limits }
     }
 
     fn reserve(&self, spec: &Spec<'_>, purpose: Purpose, limits: Limits, ledger: &mut Ledger) -> Runner {
         let (pool, Input { now, forge, runner_names, .. }) = (spec.route.pool, self.input);
         // The job's own spelling is added too, since Gitea minds the case.
-        let mut labels = pool.runner_labels();
+        let mut labels = pool.runner_labels.clone();
         for label in spec.labels {
             if !labels.iter().any(|own| forge.kind.same_label(own, label)) {
                 labels.push(label.clone());
@@ -132,5 +132,5 @@ impl<'a, 'f> Admission<'a, 'f> {
 /// An item that cannot be read holds a place for as long as a task that it stands for could live.
 fn unreadable_runners(pool: &Pool, input: Input<'_>) -> u32 {
     let items = input.records.unreadable.values().filter(|item| item.may_be_runner_of(&pool.name));
-    items.filter(|item| input.now < item.written_at + pool.limits().lifetime()).count() as u32
+    items.filter(|item| input.now < item.written_at + pool.limits.lifetime()).count() as u32
 }

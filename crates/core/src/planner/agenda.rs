@@ -15,6 +15,8 @@ use crate::model::ledger::{ActionKind, Attempts};
 use crate::model::repo::ScopeId;
 use crate::time::{Time, doubled, seconds};
 
+/// The actions that did not fit in a pass are offered again after this long.
+const NEXT_BATCH_AFTER: Duration = seconds(1);
 const MAX_PER_PASS: usize = 40;
 /// Of one kind, under way or failing.
 const MAX_PER_SCOPE: usize = 40;
@@ -83,7 +85,7 @@ impl<'a, 'p> Agenda<'a, 'p> {
             spend_points(self.input, wanted.cost.map_or(0, |(_, points)| points), &mut self.plan.ledger);
             self.plan.actions.push(action(attempts.made));
         } else if !self.plan.actions.is_empty() {
-            self.plan.plan_again_at(now + seconds(1));
+            self.plan.plan_again_at(now + NEXT_BATCH_AFTER);
         }
         if attempts.made > 0 {
             *self.per_scope.entry((wanted.kind, wanted.scope)).or_default() += 1;

@@ -6,11 +6,14 @@ use foldhash::HashSet;
 
 use super::fleet::{Fleet, Member, Role};
 use super::queue::Queue;
-use crate::model::breaker::{Breaker, MAX_DELAY, Step};
+use crate::model::breaker::{Breaker, Step};
 use crate::model::ledger::Ledger;
 use crate::model::runner::{Cause, End, Purpose};
 use crate::time::{Time, minutes};
+use crate::timing::MAX_BREAKER_DELAY;
 
+/// After a good trial, a breaker on registrations or launches closes once nothing has failed for this long.
+const CLOSES_AFTER: Duration = minutes(1);
 /// A breaker takes about 200 bytes without its details.
 pub(super) const MAX_BREAKERS: usize = 400;
 const MAX_BREAKERS_WITH_DETAILS: usize = 20;
@@ -99,7 +102,7 @@ pub(super) fn close_recovered(fleet: &Fleet<'_>, queue: &Queue<'_>, ledger: &mut
     let mut recovered = Vec::new();
     ledger.breakers.retain_mut(|breaker| {
         // The clock may have been set back.
-        breaker.until = breaker.until.min(now + MAX_DELAY);
+        breaker.until = breaker.until.min(now + MAX_BREAKER_DELAY);
         let awaits_its_turn = breaker.scope.is_some_and(|scope| waiting.contains(&scope));
         if now > breaker.until.max(breaker.last.at) + FORGOTTEN_AFTER && !awaits_its_turn {
             return false;
@@ -115,7 +118,7 @@ pub(super) fn close_recovered(fleet: &Fleet<'_>, queue: &Queue<'_>, ledger: &mut
         if breaker.step.is_boot() {
             passed == 0
         } else {
-            passed < TRIALS_TO_CLOSE && (breaker.failures > 0 || now < breaker.last.at + minutes(1))
+            passed < TRIALS_TO_CLOSE && (breaker.failures > 0 || now < breaker.last.at + CLOSES_AFTER)
         }
     });
     // Scopes that fail alike often share a cause, such as a token or a firewall, so none waits any longer.

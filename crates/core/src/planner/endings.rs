@@ -9,6 +9,8 @@ use crate::model::runner::{Cause, End, Runner};
 use crate::model::spend::{Spend, cost, hourly_cost};
 use crate::time::{Time, minutes};
 
+/// A pool launches on demand for this long after Spot had no capacity.
+const AVOID_SPOT_AFTER_SHORTAGE: Duration = minutes(5);
 const INTERRUPTIONS_TO_AVOID_SPOT: usize = 3;
 const INTERRUPTION_MEMORY: Duration = minutes(30);
 /// A pass counts no more ends than this ahead of their clean-up, so that the ledger stays small.
@@ -54,7 +56,7 @@ fn avoid_spot(runner: &Runner, end: &End, ledger: &mut Ledger, now: Time) -> boo
     if end.cause == Cause::SpotInterruption {
         health.interruptions.push(now);
     } else {
-        health.avoid_until = health.avoid_until.max(now + minutes(5));
+        health.avoid_until = health.avoid_until.max(now + AVOID_SPOT_AFTER_SHORTAGE);
     }
     if health.interruptions.len() >= INTERRUPTIONS_TO_AVOID_SPOT {
         health.interruptions.clear();

@@ -8,7 +8,8 @@ use crate::model::exposure::Exposure;
 use crate::model::job::{Job, JobState};
 use crate::model::repo::ScopeId;
 use crate::model::runner::{Cause, Presence, Purpose, Runner};
-use crate::time::{Time, minutes};
+use crate::time::Time;
+use crate::timing::UNEXPLAINED_EXIT_GRACE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -164,7 +165,7 @@ fn role(runner: &Runner, job: Option<&Job>, input: Input<'_>) -> Role {
             && !progress.cleaned
             && progress.audited_at < Some(end.at)
             // If the API cannot be read, a spare runner is better than a stranded job.
-            && input.now < end.at + minutes(1);
+            && input.now < end.at + UNEXPLAINED_EXIT_GRACE;
         return if unexplained { Role::Unexplained } else { Role::Ended };
     }
     if job.is_some_and(|job| job.state == JobState::Running) || progress.found_busy {

@@ -35,10 +35,10 @@ use crate::model::ledger::Ledger;
 use crate::model::records::Records;
 use crate::model::runner::{Runner, RunnerNames};
 use crate::route::Refusal;
-use crate::time::{Time, minutes, seconds};
+use crate::time::{Time, minutes};
 
-/// How long a launch is left to the function that reserved it.
-pub const LAUNCH_CLAIM: Duration = seconds(30);
+/// The time of the last webhook is kept only this exactly, or each delivery would change the ledger.
+const LAST_WEBHOOK_RESOLUTION: Duration = minutes(1);
 
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
@@ -139,7 +139,7 @@ fn update_ledger(input: Input<'_>, fleet: &Fleet<'_>, ledger: &mut Ledger) {
     ledger.points.forget_old(now);
     ledger.clock.record_pass(fleet.holding_places().next().is_some(), now);
     let heard_at = records.jobs.values().filter_map(|job| job.heard_at).max();
-    if heard_at > ledger.last_webhook.map(|last| last + minutes(1)) {
+    if heard_at > ledger.last_webhook.map(|last| last + LAST_WEBHOOK_RESOLUTION) {
         ledger.last_webhook = heard_at;
     }
 }

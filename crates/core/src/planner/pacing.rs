@@ -11,7 +11,8 @@ use crate::model::allowance::{WRITE_POINTS, plannable};
 use crate::model::ledger::Ledger;
 use crate::model::repo::ScopeId;
 use crate::model::runner::RunnerState;
-use crate::time::{CLOCKS_DIFFER_BY, Time, minutes, seconds};
+use crate::time::{Time, minutes, seconds};
+use crate::timing::CLOCKS_DIFFER_BY;
 
 /// Reserving more than can launch at once would keep other functions from helping.
 const MAX_IN_FLIGHT_PER_SCOPE: usize = 20;

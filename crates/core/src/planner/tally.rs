@@ -40,7 +40,7 @@ pub fn tally(input: Input<'_>) -> BTreeMap<String, PoolTally> {
     let mut pools: BTreeMap<_, _> = input
         .config
         .pools_of(input.forge)
-        .map(|pool| (pool.name.clone(), PoolTally { cap: pool.max_runners(), ..PoolTally::default() }))
+        .map(|pool| (pool.name.clone(), PoolTally { cap: pool.max_runners, ..PoolTally::default() }))
         .collect();
     // A pause outlasts its pool, and would otherwise be lost without a word when the pool is renamed.
     let pause_state = &input.records.pause_state;

@@ -18,6 +18,7 @@ use crate::model::ledger::ActionKind;
 use crate::model::runner::{Cause, Purpose, RunnerState};
 use crate::planner::stop::StopReason;
 use crate::time::{Time, minutes, seconds};
+use crate::timing::UNEXPLAINED_EXIT_GRACE;
 
 /// Reading the repository and the runner, and deleting the runner.
 const REMOVAL_POINTS: u32 = WRITE_POINTS + 2;
@@ -96,7 +97,7 @@ fn runners_to_give_way(pool: &Pool, shortfall: &Shortfall, fleet: &Fleet<'_>, no
     for member in members().filter(|member| member.awaits_job() && !ids.contains(&member.id)) {
         without_job.entry(member.scope).or_default().push(member);
     }
-    let share = (pool.max_runners() as usize / 2).max(1);
+    let share = (pool.max_runners as usize / 2).max(1);
     if let Some(mut held) = without_job.into_values().find(|held| held.len() > share) {
         let excess = held.len() - share;
         held.retain(|member| member.runner.state() == RunnerState::Launched);
@@ -169,7 +170,7 @@ pub(super) fn clean_up(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
     let runner = member.runner;
     let Some(end) = &runner.progress.end else { return };
     if member.paired.is_some() {
-        return agenda.plan.plan_again_at(end.at + minutes(1));
+        return agenda.plan.plan_again_at(end.at + UNEXPLAINED_EXIT_GRACE);
     }
     if !agenda.plan.ledger.counted_ends.contains(&member.id) {
         return;

@@ -122,7 +122,7 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
     /// If the other failing scopes' trials are in the way of this one, the earliest time that they may not be.
     fn shared_turn(&self, breaker: &Breaker, spec: &Spec<'_>, ledger: &Ledger) -> Option<Time> {
         let pool = spec.route.pool;
-        let places = (pool.max_runners() as usize / PLACES_PER_CONNECT_TRIAL).max(1);
+        let places = (pool.max_runners as usize / PLACES_PER_CONNECT_TRIAL).max(1);
         match breaker.step {
             _ if !breaker.shares_trials() => None,
             Step::Register => self.next_slot(ledger.register_trial_at, REGISTER_TRIAL_SPACING),

@@ -43,7 +43,7 @@ fn sizes_are_read_as_people_write_them() {
 #[test]
 fn numbers_and_switches_may_be_in_quotes() {
     let pool = pool("max_runners = \"50\"\nspot = \"True\"");
-    assert_eq!((pool.max_runners(), pool.spot), (50, true));
+    assert_eq!((pool.max_runners, pool.spot), (50, true));
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn letter_case_does_not_matter_in_values_and_names() {
                 [pools.Linux]\nforge = \"GITHUB\"\nlabels = \"Fargate\"\narchitecture = \"ARM64\"\nidle_timeout = \"7M\"";
     let config = Config::parse("muster.toml", text).unwrap();
     assert!(config.forges["github"].lists(&Repo::new("ACME/widgets").unwrap()));
-    assert_eq!(config.pools["linux"].limits().idle(), minutes(7));
+    assert_eq!(config.pools["linux"].limits.idle(), minutes(7));
     assert!(config.pools["linux"].offers("aarch64"));
 }
 
@@ -174,7 +174,7 @@ fn a_number_that_stands_for_text_stays_as_it_was_typed() {
     let keys = "max_runners = 1_000\nenvironment = { PYTHON = 3.10, MODE = 0o755, CI = true }\nprewarm.tags = [1.10]";
     let pool = pool(keys);
     assert_eq!(Vec::from_iter(pool.environment.values()), ["true", "0o755", "3.10"]);
-    assert!(pool.prewarm.matches("refs/tags/1.10") && pool.max_runners() == 1000);
+    assert!(pool.prewarm.matches("refs/tags/1.10") && pool.max_runners == 1000);
     let digest = |keys: &str| Config::parse("muster.toml", &format!("{HEAD}{keys}")).unwrap().digest;
     assert_ne!(digest(keys), digest(&keys.replace("3.10", "3.1")));
 }
@@ -323,7 +323,7 @@ fn every_number_has_a_range() {
             assert!(error.key.ends_with(key), "{key} = {value}: {error}");
         }
     }
-    assert_eq!(pool("max_runners = 10_000").max_runners(), 10_000);
+    assert_eq!(pool("max_runners = 10_000").max_runners, 10_000);
     assert_eq!(error(&format!("{HEAD}max_runners = 10_001")).key, "pools.linux.max_runners");
 }
 
@@ -417,7 +417,7 @@ fn repositories_take_turns_unless_the_pool_says_otherwise() {
 
 #[test]
 fn a_runner_has_every_label_that_its_pool_offers() {
-    assert_eq!(pool("").runner_labels(), ["fargate", "self-hosted", "linux", "x64", "x86_64", "amd64"]);
+    assert_eq!(pool("").runner_labels, ["fargate", "self-hosted", "linux", "x64", "x86_64", "amd64"]);
     let config = github_with("[pools.arm]\nlabels = ['Linux', 'arm-ci', 'ARM-CI']\narchitecture = 'arm64'");
-    assert_eq!(config.pools["arm"].runner_labels(), ["Linux", "arm-ci", "self-hosted", "arm64", "aarch64"]);
+    assert_eq!(config.pools["arm"].runner_labels, ["Linux", "arm-ci", "self-hosted", "arm64", "aarch64"]);
 }

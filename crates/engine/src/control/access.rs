@@ -12,7 +12,7 @@ use muster_core::model::repo::{Repo, RepoInfo, Scope};
 use muster_core::model::runner::{Purpose, Runner, RunnerEvent};
 
 use crate::context::ForgeContext;
-use crate::error::Result;
+use crate::error::{Rejection, Result};
 use crate::forge::Api;
 use crate::recent::Recent;
 use crate::records::RecordStore;
@@ -79,7 +79,7 @@ impl AccessChecker {
         let repo = match self.current_repo(name, id).await {
             Ok(repo) => Some(repo),
             // It may have moved to an owner that the credential cannot see.
-            Err(error) if error.has_status(&[404]) => None,
+            Err(error) if error.is(Rejection::NotFound) => None,
             Err(error) => return Err(error),
         };
         for runner in runners {

@@ -10,7 +10,7 @@ use muster_core::time::Time;
 
 use crate::context::ForgeContext;
 use crate::control::AccessChecker;
-use crate::error::Result;
+use crate::error::{Rejection, Result};
 use crate::forge::{Api, Registered, log_listing};
 use crate::records::RecordStore;
 
@@ -109,7 +109,7 @@ impl Auditor {
             }
             match listing.gap {
                 Some(gap) if gap.is_postponement() => return Err(gap.into_error("jobs")),
-                gap => failure = gap.filter(|gap| !gap.has_status(&[404])),
+                gap => failure = gap.filter(|gap| !gap.is(Rejection::NotFound)),
             }
             seen = listing.items;
         }

@@ -18,15 +18,20 @@ use muster_core::model::ledger::Ledger;
 use muster_core::model::records::{Stored, key};
 use muster_core::planner::{Plan, plan};
 use muster_core::time::{Time, seconds};
+use muster_core::timing::LEASE;
 use tracing::Instrument;
 
 use super::executor::Next;
 use crate::context::ForgeContext;
 use crate::control::Executor;
 use crate::error::Result;
-use crate::ports::store::{LEASE, Lease, Put};
+use crate::ports::store::{Lease, Put};
 use crate::records::RecordStore;
 
+/// An invocation sleeps until a pass only if it will have this long left for it.
+const MIN_TIME_FOR_A_PASS: Duration = seconds(1);
+/// A pass that failed is tried again after this long.
+const RETRY_AFTER: Duration = seconds(1);
 const MAX_FAILED_PASSES: u32 = 3;
 /// Each pass reads the last seconds' writes again, so a pass for each event would cost the square of the load.
 /// The holder therefore keeps the lease for a moment after a long read, and takes what comes meanwhile in one pass.
@@ -143,7 +148,7 @@ impl ControlLoop {
                                     PlanFailure { since: self.context.now(), error: error.to_string() };
                                 steps.push(self.note_health(Some(failure)).boxed());
                             }
-                            alarm = Some(self.context.now() + seconds(1)).filter(|at| *at < until);
+                            alarm = Some(self.context.now() + RETRY_AFTER).filter(|at| *at < until);
                         }
                     }
                 }
@@ -194,7 +199,7 @@ impl ControlLoop {
         let others_alarm = plan.ledger.wake_at.filter(|at| *at > now && Some(*at) != alarm);
         plan.next_at = plan
             .next_at
-            .filter(|at| *at + seconds(1) < until && others_alarm.is_none_or(|others| others > *at));
+            .filter(|at| *at + MIN_TIME_FOR_A_PASS < until && others_alarm.is_none_or(|others| others > *at));
         if plan.next_at.is_some() || plan.ledger.wake_at == alarm {
             plan.ledger.wake_at = plan.next_at;
         }

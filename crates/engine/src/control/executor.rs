@@ -1,6 +1,7 @@
 //! Carries out a plan. Each action is safe to repeat, and the planner repeats those that fail.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
@@ -14,6 +15,9 @@ use crate::context::ForgeContext;
 use crate::control::{AccessChecker, Auditor, Janitor, Launcher, TaskTracker};
 use crate::error::Result;
 use crate::records::RecordStore;
+
+/// A job that cannot be read for this long is left to the scan.
+const GIVE_UP_REFRESH_AFTER: Duration = minutes(2);
 
 /// What the control loop should do once a step is over.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,7 +116,7 @@ impl Executor {
         if read.is_err()
             && job
                 .needs_refresh
-                .is_some_and(|needs_refresh| self.context.now() > needs_refresh.since + minutes(2))
+                .is_some_and(|needs_refresh| self.context.now() > needs_refresh.since + GIVE_UP_REFRESH_AFTER)
         {
             // The scan takes it from here.
             self.records.edit_job(job.id, |job| job.needs_refresh = None).await?;

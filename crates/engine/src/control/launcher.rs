@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use muster_core::model::records::{Stored, key};
 use muster_core::model::runner::{Cause, End, Runner, RunnerEvent, RunnerState, TaskObservation};
-use muster_core::time::minutes;
+use muster_core::timing::{RECONCILER_TIMEOUT, TASK_RECORDED_WITHIN};
 
 use crate::context::ForgeContext;
 use crate::control::{AccessChecker, Janitor};
-use crate::error::{CallError, Failure, Result};
+use crate::error::{CallError, Failure, Rejection, Result};
 use crate::forge::Api;
 use crate::ports::bucket::{Bucket, credential_key};
 use crate::ports::compute::{Compute, Launch};
@@ -27,9 +27,6 @@ const PAUSES_IF_UNANSWERED: [u64; 3] = [200, 700, 2000];
 /// A burst runs at ECS's full rate, so some calls are throttled. To give one up would hold back all the others.
 const PAUSES_IF_THROTTLED: [u64; 10] = [150, 150, 250, 250, 400, 400, 700, 700, 1000, 2000];
 const TRIES_THAT_SHOW_A_LOWER_RATE: usize = 4;
-
-/// By then an event or a sweep has put any task that an unanswered try started on the runner's record.
-const TASK_SHOWS_WITHIN: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum LaunchOutcome {
@@ -104,7 +101,7 @@ impl Launcher {
             let owners: BTreeSet<_> = self.context.forge.owner_patterns().collect();
             file += &format!("MUSTER_OWNERS={}\n", Vec::from_iter(owners).join("|"));
         }
-        if runner.limits.idle() < pool.limits().idle() {
+        if runner.limits.idle() < pool.limits.idle() {
             file += &format!("MUSTER_SHORT_IDLE_TIMEOUT={}\n", runner.limits.idle().as_secs());
         }
         let stored = self.bucket.put(&credential_key(self.context.name(), &runner.name), file.into()).await;
@@ -118,7 +115,7 @@ impl Launcher {
 
     pub async fn resume(&self, name: &str) -> Result<()> {
         // A sweep frees the place of a runner that has long had no task, so none may be started around that time.
-        let too_late = |runner: &Runner| runner.should_be_visible(self.context.now() + minutes(2));
+        let too_late = |runner: &Runner| runner.should_be_visible(self.context.now() + RECONCILER_TIMEOUT);
         match self.records.table.get::<Runner>(&key::runner(name)).await? {
             Some(record) if record.state() == RunnerState::Reserved && !too_late(&record) => {
                 match self.access.confirm_access(&mut record.value.clone()).await? {
@@ -164,7 +161,7 @@ impl Launcher {
                 (Launch::Refused(cause, error), _)
                     if !may_have_started
                         || (cause != Cause::Throttled
-                            && self.context.now() > record.reserved_at + TASK_SHOWS_WITHIN) =>
+                            && self.context.now() > record.reserved_at + TASK_RECORDED_WITHIN) =>
                 {
                     break (cause, error.to_string());
                 }
@@ -202,7 +199,7 @@ fn registration_failure(error: CallError) -> (Cause, String) {
     let cause = match error.failure {
         Failure::RateLimited(_) => Cause::RateLimited,
         // A 409 says that the name is taken, so an earlier try got through.
-        Failure::Refused if !error.has_status(&[409]) => Cause::RegistrationRefused,
+        Failure::Refused if !error.is(Rejection::Conflict) => Cause::RegistrationRefused,
         _ => Cause::RegistrationUnknown,
     };
     (cause, error.to_string())

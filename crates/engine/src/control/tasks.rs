@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::future::try_join;
-use muster_core::config::Pool;
 use muster_core::model::records::{Stored, key};
 use muster_core::model::repo::Scope;
-use muster_core::model::runner::{Cause, End, Lifecycle, Purpose, Runner, RunnerEvent};
+use muster_core::model::runner::{Cause, End, Lifecycle, Limits, Purpose, Runner, RunnerEvent};
+use muster_core::model::size::Size;
 use muster_core::planner::leftovers::is_lost;
 
 use crate::context::ForgeContext;
@@ -93,7 +93,7 @@ impl TaskTracker {
             task = task.observation.id,
             "adopting a task that the table does not know"
         );
-        let settings = self.context.config.pools.get(pool).cloned().unwrap_or_else(Pool::default);
+        let settings = self.context.config.pools.get(pool);
         let mut runner = Runner {
             name: name.into(),
             serial: 0,
@@ -101,10 +101,10 @@ impl TaskTracker {
             scope: Scope::Instance,
             repo_id: None,
             labels: Vec::new(),
-            size: settings.size,
+            size: settings.map_or(Size::default(), |pool| pool.size),
             spot: false,
             purpose: Purpose::Adopted,
-            limits: settings.limits(),
+            limits: settings.map_or(Limits::DEFAULT, |pool| pool.limits),
             reserved_at: task.created_at,
             skipped_seconds,
             progress: Lifecycle::default(),

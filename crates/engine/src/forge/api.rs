@@ -14,7 +14,7 @@ use super::adapter::Adapter;
 use super::http::{Client, Page};
 use super::wire::WireJob;
 use super::{As, Gap, Listing, Reply, Run, ScanBudget};
-use crate::error::Result;
+use crate::error::{Rejection, Result};
 use crate::ports::bucket::Bucket;
 use crate::ports::clock::Clock;
 use crate::ports::secrets::SecretCache;
@@ -91,7 +91,7 @@ impl Api {
         let url = self.client.url(&format!("/repos/{repo}/actions/jobs/{id}"));
         match self.client.fetch(&url, As::Owner(&scope), budget, Reply::json::<WireJob>).await {
             Ok(fetched) => Ok(Some(fetched.content.observation(repo))),
-            Err(error) if error.has_status(&[404, 410]) => Ok(None),
+            Err(error) if error.is_any(&[Rejection::NotFound, Rejection::Gone]) => Ok(None),
             Err(error) => Err(error),
         }
     }

@@ -14,7 +14,7 @@ use super::adapter::{Adapter, Registration};
 use super::http::{Call, Dialect, Paging, retrying};
 use super::wire::{LinkedJob, last_number, nullable};
 use super::{Api, As};
-use crate::error::{CallError, Failure, Result};
+use crate::error::{CallError, Failure, Rejection, Result};
 use crate::ports::secrets::Secret;
 use crate::recent::Recent;
 
@@ -48,7 +48,7 @@ impl Adapter for Gitea {
             paging: Paging::Numbered { page_size: 500 },
             visible_repos_path: "/repos/search",
             // A token without the `read:organization` scope gets a 403.
-            hidden_organization_statuses: &[403, 404],
+            hidden_organization: &[Rejection::Forbidden, Rejection::NotFound],
         }
     }
 
@@ -75,7 +75,7 @@ impl Adapter for Gitea {
                 .get(&format!("/repos/{}/actions/runs?limit=50&page={page}", link.repo), As::Owner(&scope))
                 .await
             {
-                Err(error) if error.has_status(&[404]) => return Ok(None),
+                Err(error) if error.is(Rejection::NotFound) => return Ok(None),
                 runs => runs?,
             };
             if let Some(run) =
@@ -100,7 +100,7 @@ impl Adapter for Gitea {
         let path = format!("/repos/{}/actions/jobs/{id}", link.repo);
         let linked: LinkedJob = match api.client.get(&path, As::Owner(&Scope::Repo(link.repo.clone()))).await
         {
-            Err(error) if error.has_status(&[400, 404]) => return Ok(None),
+            Err(error) if error.is_any(&[Rejection::BadRequest, Rejection::NotFound]) => return Ok(None),
             linked => linked?,
         };
         let is_linked =
@@ -143,10 +143,10 @@ impl Gitea {
         let id = identity
             .id
             .parse()
-            .map_err(|_| reply.error(Failure::Unknown, "the runner's id is not a number"))?;
+            .map_err(|_| reply.error(Failure::Malformed, "the runner's id is not a number"))?;
         if !identity.ephemeral {
             return Err(reply.error(
-                Failure::Unknown,
+                Failure::Malformed,
                 "Gitea did not make the runner ephemeral; Muster needs Gitea 1.25 or later",
             ));
         }

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::adapter::{Adapter, Registration};
 use super::http::{Dialect, Paging};
 use super::{Api, As, Registered, Reply};
-use crate::error::{Failure, Result};
+use crate::error::{Failure, Rejection, Result};
 use crate::ports::secrets::Secret;
 
 const DEFAULT_RUNNER_GROUP: u64 = 1;
@@ -26,7 +26,7 @@ impl Adapter for Github {
             headers: &[("accept", "application/vnd.github+json"), ("x-github-api-version", "2022-11-28")],
             paging: Paging::Linked { page_size: 100 },
             visible_repos_path: "/user/repos",
-            hidden_organization_statuses: &[404],
+            hidden_organization: &[Rejection::NotFound],
         }
     }
 
@@ -42,7 +42,7 @@ impl Adapter for Github {
         let reply = api.client.send(Method::POST, &path, As::Owner(&runner.scope), Some(&request)).await?;
         let Generated { runner, encoded_jit_config: credential } = reply.json()?;
         if !credential.expose().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=-_".contains(&byte)) {
-            return Err(reply.error(Failure::Unknown, "the JIT config is not base64"));
+            return Err(reply.error(Failure::Malformed, "the JIT config is not base64"));
         }
         Ok(Registration { id: runner.id, credential })
     }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::http::{AppTokens, no_token};
 use super::wire::Installation;
 use super::{Api, As, Gap, Listing, Reply, Repository, ScanBudget};
-use crate::error::{CallError, Failure, Result};
+use crate::error::{CallError, Failure, Rejection, Result};
 
 const SHORT_PAUSE: Duration = minutes(5);
 
@@ -118,7 +118,7 @@ impl Api {
         let by_name = self.identify(name, None, None).await;
         let is_elsewhere = |id: &u64| match &by_name {
             Ok(found) => found.id.is_some_and(|other| other != *id),
-            Err(error) => error.has_status(&[404]),
+            Err(error) => error.is(Rejection::NotFound),
         };
         match id.filter(is_elsewhere) {
             Some(id) => self.identify(name, Some(id), None).await,
@@ -228,8 +228,8 @@ impl Api {
     async fn repos_of(&self, owner: &str, budget: Option<&ScanBudget>) -> Found {
         let of_org =
             self.client.list(&format!("/orgs/{owner}/repos"), As::Owner(&Scope::Instance), budget).await;
-        let may_be_elsewhere = self.client.dialect.hidden_organization_statuses;
-        if !of_org.gap.as_ref().is_some_and(|gap| gap.has_status(may_be_elsewhere)) {
+        let may_be_elsewhere = self.client.dialect.hidden_organization;
+        if !of_org.gap.as_ref().is_some_and(|gap| gap.is_any(may_be_elsewhere)) {
             return self.found(of_org);
         }
         let budget = budget.map(|budget| budget.with_overdraft(1));

@@ -11,7 +11,7 @@ use muster_core::planner::stop::Removal;
 
 use super::http::{Call, retrying};
 use super::{Api, As, Gap, Listing, Registered, Registration, ScanBudget};
-use crate::error::Result;
+use crate::error::{Rejection, Result};
 
 /// Each costs a call, so a repository with more live runs counts as one whose jobs cannot be listed.
 const MAX_RUNS_SEARCHED: usize = 30;
@@ -64,7 +64,7 @@ impl Api {
         if let Some(id) = id {
             match self.client.get::<Registered>(&format!("{path}/{id}"), As::Owner(scope)).await {
                 Ok(found) if found.name == name => return Ok(vec![found]),
-                Err(error) if !error.has_status(&[404]) => return Err(error),
+                Err(error) if !error.is(Rejection::NotFound) => return Err(error),
                 _ => {}
             }
         }
@@ -97,10 +97,10 @@ impl Api {
             budget,
         };
         let Err(error) = retrying(|| self.client.call(call)).await else { return Ok(Removal::Gone) };
-        if error.has_status(&[422]) {
+        if error.is(Rejection::Unprocessable) {
             return Ok(Removal::Busy);
         }
-        if error.has_status(&[404])
+        if error.is(Rejection::NotFound)
             && self
                 .find_runner(scope, name, None)
                 .await

@@ -5,6 +5,7 @@ use muster_core::model::job::{JobObservation, JobState};
 use muster_core::model::repo::Scope;
 
 use super::Unanswered;
+use crate::error::Rejection;
 use crate::forge::wire::{LinkedJob, last_number};
 use crate::forge::{As, Listing};
 use crate::services::ForgeServices;
@@ -31,7 +32,7 @@ pub(super) async fn locate_jobs(
         services.api.client.list(&path, As::Owner(&Scope::Repo(link.repo.clone())), None).await;
     match listing.gap {
         Some(gap) if listing.items.is_empty() => {
-            Err(if gap.has_status(&[404]) { not_found("run", link) } else { gap.into() })
+            Err(if gap.is(Rejection::NotFound) { not_found("run", link) } else { gap.into() })
         }
         _ => Ok(listing.filter_map(|linked| {
             Some((linked.html_url.as_deref().and_then(last_number), linked.job.observation(&link.repo)))

@@ -13,7 +13,7 @@ use wildmatch::WildMatch;
 
 use super::Unanswered;
 use crate::Engine;
-use crate::error::{CallError, Failure};
+use crate::error::{CallError, Failure, Rejection};
 use crate::forge::{As, Gap, Listing, Registered};
 use crate::services::ForgeServices;
 
@@ -96,8 +96,9 @@ pub(super) async fn find_leftovers(
                 continue;
             }
             // The owner is a person, and has no such list.
-            Some(gap) if !list.used && matches!(list.scope, Scope::Org(_)) && gap.has_status(&[404]) => {}
-            Some(gap) if !list.used && gap.has_status(&[403, 404]) => {
+            Some(gap) if !list.used && matches!(list.scope, Scope::Org(_)) && gap.is(Rejection::NotFound) => {
+            }
+            Some(gap) if !list.used && gap.is_any(&[Rejection::Forbidden, Rejection::NotFound]) => {
                 found.forbidden.push(list.scope.clone())
             }
             gap => found.problems.extend(gap.map(|gap| gap.to_string())),
@@ -205,7 +206,7 @@ async fn remove_leftover(services: &ForgeServices, runner: &Leftover) -> Result<
         {
             return Err(Unanswered("it has come online".into()));
         }
-        Err(error) if !error.has_status(&[404]) => return Err(error.into()),
+        Err(error) if !error.is(Rejection::NotFound) => return Err(error.into()),
         _ => {}
     }
     match services.api.deregister(&runner.scope, runner.id, &runner.name, None).await? {

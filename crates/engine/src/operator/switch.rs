@@ -1,5 +1,7 @@
 //! Pausing, draining and resuming.
 
+use std::time::Duration;
+
 use muster_core::model::ledger::Ledger;
 use muster_core::model::notes::PauseState;
 use muster_core::model::records::key;
@@ -12,6 +14,9 @@ use super::Unanswered;
 use crate::Engine;
 use crate::error::Result;
 use crate::services::ForgeServices;
+
+/// The operator waits while the change is acted on, so planning stops after this long.
+const PLAN_FOR: Duration = seconds(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -84,7 +89,7 @@ async fn switch_on_forge(services: &ForgeServices, pool: &str, to: Position) -> 
         // So that a lost event does not keep the operator waiting for the schedule.
         services.tasks.sweep_tasks().await?;
     }
-    services.control_loop.run_until_idle(services.context.now() + seconds(2)).await;
+    services.control_loop.run_until_idle(services.context.now() + PLAN_FOR).await;
     if to == Position::Draining && services.scheduled_run.is_drained().await? {
         services.janitor.empty_bucket().await?;
     }

@@ -1,6 +1,7 @@
 //! Why a job waits: the forge's word, the table's, and the planner's reason.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use muster_core::explain::verdict::{Case, Verdict, judge, refused};
 use muster_core::link::Link;
@@ -21,6 +22,11 @@ use crate::Deployment;
 use crate::error::Result;
 use crate::forge::Repository;
 use crate::services::ForgeServices;
+
+/// A runner that did not get the job has been cleaned up this long after the job's start.
+const RUNNER_CLOSED_WITHIN: Duration = minutes(15);
+/// The timeline has the runners that were launched for a job in this last part of its wait.
+const RUNNERS_SHOWN_FOR: Duration = hours(2);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Why {
@@ -143,8 +149,8 @@ async fn past_runners(
             services.context.now()
         };
         let places = Place::closed_within(
-            record.first_seen.max(waited_until - hours(2)),
-            waited_until.max(record.first_seen) + minutes(15),
+            record.first_seen.max(waited_until - RUNNERS_SHOWN_FOR),
+            waited_until.max(record.first_seen) + RUNNER_CLOSED_WITHIN,
         );
         for item in services.records.table.range(places).await? {
             if let Record::Runner(runner) = item.value

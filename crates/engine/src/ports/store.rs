@@ -1,12 +1,12 @@
 //! The table, as the engine needs it. Each forge has its own partition.
 
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use muster_core::model::job::{Job, JobState};
 use muster_core::model::records::{Item, Kind, Place, Record, Stored};
-use muster_core::time::{CLOCKS_DIFFER_BY, Time, seconds};
+use muster_core::time::Time;
+use muster_core::timing::{CLOCKS_DIFFER_BY, LEASE};
 
 use crate::error::{CallError, Failure, Result};
 
@@ -30,8 +30,6 @@ pub struct Lease {
     /// Counts requests for the lease. If it has moved by the release, there is something new to plan.
     pub marks: u64,
 }
-
-pub const LEASE: Duration = seconds(10);
 
 /// The ends of the leases that are in force. One that ends later was taken before the clock was set back.
 pub fn leases_in_force(now: Time) -> RangeInclusive<Time> {
@@ -117,7 +115,12 @@ impl Table {
                 Put::Conflict(instead) => current = instead,
             }
         }
-        Err(CallError::new(Failure::Refused, "update", &self.forge, "other writers kept changing the record"))
+        Err(CallError::new(
+            Failure::Contended,
+            "update",
+            &self.forge,
+            "other writers kept changing the record",
+        ))
     }
 
     /// Edits the record under `key`, starting from its default if there is none.

@@ -11,7 +11,8 @@ use futures::future::{try_join, try_join_all};
 use muster_core::model::ledger::Ledger;
 use muster_core::model::records::{Place, Records, Stored, key};
 use muster_core::planner::Input;
-use muster_core::time::{Time, minutes, seconds};
+use muster_core::time::{Time, minutes};
+use muster_core::timing::WRITE_LAG;
 use tokio::sync::MutexGuard;
 
 use super::RecordStore;
@@ -19,8 +20,6 @@ use crate::context::ForgeContext;
 use crate::error::Result;
 use crate::ports::store::Table;
 
-/// A write is stamped before it is sent, and given up on sooner than this.
-const WRITE_LAG: Duration = seconds(5);
 /// Bounds the harm of a write that landed later still.
 const FULL_READ_EVERY: Duration = minutes(10);
 /// So many jobs put off the next full read by as long again, or a backlog would multiply the reading.

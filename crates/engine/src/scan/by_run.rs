@@ -8,7 +8,7 @@ use super::attempt::{Attempt, CALLS_PER_STEP};
 use super::findings::{Intake, RunState};
 use super::rotation::{Depth, Work};
 use super::runs::{OpenJob, Runs};
-use crate::error::{CallError, Failure};
+use crate::error::{CallError, Failure, Rejection};
 use crate::forge::wire::parse_time;
 use crate::forge::{Gap, NewestRuns, ScanBudget, log_listing};
 
@@ -26,7 +26,7 @@ pub(super) async fn visit(attempt: &Attempt<'_>, key: ScopeId, name: &Repo, dept
     let mut visit = Visit { attempt, key, name, jobs: attempt.start.jobs.of(key, name), newest: None };
     let found = if attempt.scan.forge().lists(name) { visit.read_newest(depth).await } else { Ok(()) };
     // If the repository is gone, the runs of the table's jobs are still asked for, which closes those.
-    if found.as_ref().is_err_and(|gap| !gap.has_status(&[404])) {
+    if found.as_ref().is_err_and(|gap| !gap.is(Rejection::NotFound)) {
         return found;
     }
     if visit.newest.is_none() {
@@ -189,7 +189,7 @@ impl Visit<'_> {
         let budget = attempt.budget.with_overdraft(CALLS_PER_STEP);
         match attempt.scanner.api.run(self.name, id, Some(&budget)).await {
             Ok(run) if run.status == "completed" => Ok(RunState::Over),
-            Err(error) if !error.has_status(&[404]) => Err(error.into()),
+            Err(error) if !error.is(Rejection::NotFound) => Err(error.into()),
             _ => Ok(RunState::MayBeLive),
         }
     }

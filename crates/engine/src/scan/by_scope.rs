@@ -8,6 +8,7 @@ use super::attempt::Attempt;
 use super::findings::RunState;
 use super::rotation::Work;
 use super::turn::Turn;
+use crate::error::Rejection;
 use crate::forge::Gap;
 
 pub(super) async fn visit(attempt: &Attempt<'_>, key: ScopeId, name: &Repo) -> Result<(), Gap> {
@@ -26,7 +27,8 @@ pub(super) async fn list_wide_scope(attempt: &Attempt<'_>, scope: &Scope) -> Res
     let expected = attempt.start.jobs.all().filter(|job| scope.contains(&job.repo)).collect();
     let listed = list_live_jobs(attempt, &Work::WideJobs(scope.clone()), scope, expected).await;
     let mut memory = attempt.scan.memory();
-    let is_denied = listed.as_ref().is_err_and(|gap| gap.has_status(&[403, 404]));
+    let is_denied =
+        listed.as_ref().is_err_and(|gap| gap.is_any(&[Rejection::Forbidden, Rejection::NotFound]));
     memory.wide_scope(scope).is_denied = is_denied;
     if is_denied {
         memory.wide_scope(scope).jobs.note_flaw(None);

@@ -5,7 +5,7 @@ use muster_core::time::Time;
 
 use super::attempt::{Attempt, CALLS_PER_STEP};
 use super::inventory::key_of;
-use crate::error::{Failure, Result};
+use crate::error::{Failure, Rejection, Result};
 use crate::forge::{Gap, Source};
 
 impl Attempt<'_> {
@@ -30,7 +30,7 @@ impl Attempt<'_> {
             self.with_repo(key, |repo| repo.needs_lookup = false);
         }
         match answer {
-            Err(gap) if gap.has_status(&[404]) => {
+            Err(gap) if gap.is(Rejection::NotFound) => {
                 self.scan.memory().inventory.note_gone(key, self.scan.forge(), self.now());
                 Ok(())
             }
@@ -52,7 +52,7 @@ impl Attempt<'_> {
     /// Whether the error says that the token will never be shown a job or run of this repository again.
     pub(super) fn is_out_of_sight(&self, repo: &Repo, gap: &Gap) -> bool {
         let is_refusal = matches!(gap, Gap::Failed { error, .. } if error.failure == Failure::Refused);
-        gap.has_status(&[404, 410]) || (is_refusal && !self.scan.forge().lists(repo))
+        gap.is_any(&[Rejection::NotFound, Rejection::Gone]) || (is_refusal && !self.scan.forge().lists(repo))
     }
 
     async fn correct_jobs(

@@ -1,6 +1,7 @@
 //! Recording what a scan's listings show.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use muster_core::model::job::{Job, JobObservation, JobState, LEFT_BEHIND};
@@ -13,6 +14,8 @@ use super::inventory::key_of;
 use crate::error::Result;
 use crate::forge::{Gap, Listing, ScanBudget, log_listing};
 
+/// A repository is visited in every pass for this long after a job that no webhook announced.
+const ACTIVE_AFTER_LOST_WEBHOOK: Duration = hours(1);
 const REPOS_AT_ONCE: usize = 4;
 const WRITES_AT_ONCE: usize = 16;
 const READS_AT_ONCE: usize = 4;
@@ -158,7 +161,9 @@ impl Attempt<'_> {
                 self.scan.memory().unheard.add(job.id, self.now());
             }
             // Where one webhook went missing, more may.
-            self.with_repo(key_of(repo.id, &repo.name), |repo| repo.keep_active(self.now() + hours(1)));
+            self.with_repo(key_of(repo.id, &repo.name), |repo| {
+                repo.keep_active(self.now() + ACTIVE_AFTER_LOST_WEBHOOK)
+            });
         }
         Ok(())
     }

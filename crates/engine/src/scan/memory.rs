@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use muster_core::model::repo::Scope;
-use muster_core::time::{CLOCKS_DIFFER_BY, Time, minutes};
+use muster_core::time::{Time, minutes};
+use muster_core::timing::CLOCKS_DIFFER_BY;
 use serde::{Deserialize, Serialize};
 
 use super::Scanner;

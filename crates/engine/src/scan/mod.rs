@@ -23,12 +23,12 @@ mod unannounced;
 mod workers;
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use muster_core::config::Forge;
 use muster_core::model::notes::{ScanClaim, ScanReport};
 use muster_core::model::records::{Stored, key};
-use muster_core::time::{CLOCKS_DIFFER_BY, Time, seconds};
+use muster_core::time::Time;
+use muster_core::timing::{CLOCKS_DIFFER_BY, MAX_SCAN_TIME, SCAN_WIND_UP};
 
 use self::findings::Findings;
 use self::inventory::key_of;
@@ -43,11 +43,6 @@ use crate::forge::{Api, ScanBudget};
 use crate::lock;
 use crate::ports::bucket::Bucket;
 use crate::records::RecordStore;
-
-/// Leaves the next minute's scan a clear start.
-const MAX_SCAN_TIME: Duration = seconds(45);
-/// For the last calls to end and the results to be stored.
-const WIND_UP: Duration = seconds(5);
 
 /// One scan of one forge.
 struct Scan<'a> {
@@ -119,7 +114,7 @@ impl Scanner {
     }
 
     async fn claim_scan(&self, until: Time) -> Result<Option<Stored<ScanReport>>> {
-        let claim = Some(ScanClaim { holder: fastrand::u64(..1 << 63), until: until + WIND_UP });
+        let claim = Some(ScanClaim { holder: fastrand::u64(..1 << 63), until: until + SCAN_WIND_UP });
         let claimed = |old: Option<&Stored<ScanReport>>| {
             let report = old.map(|old| old.value.clone()).unwrap_or_default();
             let is_held = report.claim.is_some_and(|claim| is_in_force(claim, self.context.now()));
@@ -131,7 +126,7 @@ impl Scanner {
 
 /// A claim that reaches further ahead than any scan lasts was made before the clock was set back.
 fn is_in_force(claim: ScanClaim, now: Time) -> bool {
-    now < claim.until && claim.until <= now + MAX_SCAN_TIME + WIND_UP + CLOCKS_DIFFER_BY
+    now < claim.until && claim.until <= now + MAX_SCAN_TIME + SCAN_WIND_UP + CLOCKS_DIFFER_BY
 }
 
 impl Scan<'_> {

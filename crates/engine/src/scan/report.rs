@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use muster_core::model::notes::ScanReport;
-use muster_core::time::{CLOCKS_DIFFER_BY, Time};
+use muster_core::time::Time;
+use muster_core::timing::CLOCKS_DIFFER_BY;
 
 use super::inventory::RepoMemory;
 use super::memory::Memory;

@@ -7,16 +7,13 @@ use muster_core::config::Forge;
 use muster_core::forge::JobListing;
 use muster_core::model::repo::{Scope, ScopeId};
 use muster_core::time::{Time, minutes, seconds};
+use muster_core::timing::{FULL_ROTATION, ROTATION};
 
 use super::inventory::{RepoMemory, SourceMemory};
 use super::memory::Memory;
 use super::turn::{Pass, Turn};
 use crate::forge::{LIVE_RUN_STATUSES, Source};
 
-/// The rotation's aim, where the allowance lets it. A stale list can hide a job from one visit, and two visits and
-/// a boot must fit in ten minutes.
-const ROTATION: Duration = minutes(4);
-const FULL_ROTATION: Duration = minutes(30);
 const DISCOVER_EVERY: Duration = minutes(4);
 /// A refusal is paid for, where an unchanged list is free.
 const MIN_INDIRECT_PERIOD: Duration = seconds(30);

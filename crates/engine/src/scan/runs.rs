@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use muster_core::model::job::{Job, JobState};
-use muster_core::time::{CLOCKS_DIFFER_BY, Time, hours, minutes, seconds};
+use muster_core::time::{Time, hours, minutes, seconds};
+use muster_core::timing::{CLOCKS_DIFFER_BY, MAX_MOVING_RUN_INTERVAL};
 use serde::{Deserialize, Serialize};
 
 use super::rotation::{Depth, MAX_BACKOFF};
@@ -16,6 +17,10 @@ use super::turn::{Backoff, Pass};
 use crate::forge::wire::parse_time;
 use crate::forge::{LIVE_RUN_STATUSES, NewestRuns, Run};
 
+/// A run that has no job is listed at least this often.
+const MAX_EMPTY_INTERVAL: Duration = hours(6);
+/// A run that has open jobs is listed at least this often.
+const MAX_QUIET_INTERVAL: Duration = hours(1);
 /// Beyond this many, a repository's oldest runs are not followed.
 pub(super) const MAX_RUNS: usize = 5000;
 /// A matrix has at most 256 jobs.
@@ -26,8 +31,6 @@ const MAX_ROUTINE_PER_VISIT: usize = 20;
 
 /// A new run's jobs appear over a few seconds.
 const RUN_FILLS_WITHIN: Duration = seconds(20);
-/// Shorter than the rotation, so that each visit to a quiet repository finds such a run due.
-const MAX_MOVING_INTERVAL: Duration = minutes(3);
 /// However many runs a repository has waiting, they cost it one call in this time.
 const INTERVAL_PER_WAITING_RUN: Duration = seconds(15);
 const MIN_WATCHED_INTERVAL: Duration = seconds(270);
@@ -135,14 +138,14 @@ impl RunMemory {
     fn interval(&self, waiting_runs: usize) -> Duration {
         let quiet = seconds(self.quiet_seconds);
         match self.activity {
-            Activity::Moving => (quiet / 4).min(MAX_MOVING_INTERVAL),
+            Activity::Moving => (quiet / 4).min(MAX_MOVING_RUN_INTERVAL),
             Activity::Waiting => {
                 let longest = INTERVAL_PER_WAITING_RUN * waiting_runs as u32;
-                quiet.min(longest.clamp(MAX_MOVING_INTERVAL, hours(1)))
+                quiet.min(longest.clamp(MAX_MOVING_RUN_INTERVAL, MAX_QUIET_INTERVAL))
             }
-            Activity::Watched => (quiet / 2).clamp(MIN_WATCHED_INTERVAL, hours(1)),
+            Activity::Watched => (quiet / 2).clamp(MIN_WATCHED_INTERVAL, MAX_QUIET_INTERVAL),
             // It is about to get its jobs, or it is a ghost that will never have one.
-            Activity::Empty => (quiet / 4).min(hours(6)),
+            Activity::Empty => (quiet / 4).min(MAX_EMPTY_INTERVAL),
         }
     }
 

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use muster_aws::Resources;
-use muster_engine::Deployment;
 use muster_engine::ports::secrets::ForgeSecrets;
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::host::TaskHost;
@@ -52,7 +51,7 @@ impl Builder {
             aws: None,
             instances: Some(1),
             lambda_slots: Slots::default(),
-            forge_timeout: Deployment::FORGE_TIMEOUT,
+            forge_timeout: FORGE_CALL_TIMEOUT,
         }
     }
 

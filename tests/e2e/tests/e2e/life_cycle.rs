@@ -98,7 +98,7 @@ async fn leave_an_orphan(world: &World, deployment: &str) -> String {
         size: pool.size,
         spot: false,
         purpose: Purpose::Warm,
-        limits: pool.limits(),
+        limits: pool.limits,
         reserved_at: now,
         skipped_seconds: 0,
         progress: Progress::default().into(),

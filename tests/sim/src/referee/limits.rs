@@ -37,10 +37,10 @@ impl State {
         let count = in_pool.clone().count() as u32;
         let in_scope =
             in_pool.filter(|task| task.scope().is_some() && task.scope() == launched.scope()).count() as u32;
-        self.figures.launches_to_the_cap += u64::from(count == pool.max_runners());
+        self.figures.launches_to_the_cap += u64::from(count == pool.max_runners);
 
         let fits = |pool: &Pool| {
-            count <= pool.max_runners() && pool.max_runners_per_repo.is_none_or(|cap| in_scope <= cap)
+            count <= pool.max_runners && pool.max_runners_per_repo.is_none_or(|cap| in_scope <= cap)
         };
         let mut retired = self.referee.limits.retired_pools.iter();
         if !fits(pool)

@@ -92,7 +92,7 @@ impl State {
                 continue;
             }
             let mut taken = self.places_taken(rule);
-            let mut room = rule.pool.max_runners().saturating_sub(taken.values().sum());
+            let mut room = rule.pool.max_runners.saturating_sub(taken.values().sum());
             for job in self.in_order_of_service(rule, line) {
                 let taken = taken.entry(Some(Scope::Repo(job.repo))).or_insert(0);
                 if room > 0 && rule.pool.max_runners_per_repo.is_none_or(|cap| *taken < cap) {

@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::time::seconds;
+use crate::time::{hours, minutes, seconds};
 
 /// A pool's timeouts in seconds. Each runner keeps its own, since the pool may change or go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits(u64, u64, u64);
 
 impl Limits {
-    pub fn new(boot: Duration, idle: Duration, job: Duration) -> Self {
+    pub const DEFAULT: Self = Self::new(minutes(2), minutes(5), hours(6));
+
+    pub const fn new(boot: Duration, idle: Duration, job: Duration) -> Self {
         Self(boot.as_secs(), idle.as_secs(), job.as_secs())
     }
 

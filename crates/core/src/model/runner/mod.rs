@@ -16,7 +16,8 @@ pub use self::names::RunnerNames;
 use crate::model::repo::Scope;
 use crate::model::size::Size;
 use crate::text::stable_hash;
-use crate::time::{Time, minutes, seconds};
+use crate::time::{Time, seconds};
+use crate::timing::TASK_VISIBLE_WITHIN;
 
 /// Why a runner was launched. The forge may give it any matching job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,9 +61,6 @@ pub struct Runner {
     #[serde(default)]
     pub progress: Lifecycle,
 }
-
-/// How long ECS may go on denying a task that exists.
-const TASK_VISIBLE_WITHIN: Duration = minutes(10);
 
 /// An exit this soon after the start shows that the runner did not wait for a job.
 const PROMPT_EXIT: Duration = seconds(10);

@@ -15,12 +15,14 @@ use serde::{Deserialize, Serialize};
 
 use super::client::retrying;
 use super::{As, Client, Reply, ScanBudget};
-use crate::error::{CallError, Failure, Result};
+use crate::error::{CallError, Failure, Rejection, Result};
 use crate::forge::wire::Installation;
 use crate::lock;
 use crate::ports::bucket::{Bucket, cache_prefix};
 use crate::ports::secrets::{App, Secret};
 
+/// A token that expires sooner than this is replaced, so that it outlasts the invocation that uses it.
+const MIN_TOKEN_LIFE: Duration = minutes(2);
 /// A token this young is not replaced. It is also the first interval between spares.
 const NEW_FOR: Duration = seconds(5);
 /// So a permission that is granted after hours of refusals is in use within this time.
@@ -103,7 +105,7 @@ struct Slot {
 impl Slot {
     fn can_use(&self, token: &Token, app: u64, now: Time) -> bool {
         token.app == app
-            && token.expires_at > now + minutes(2)
+            && token.expires_at > now + MIN_TOKEN_LIFE
             && self.installation.is_none_or(|id| id == token.installation)
     }
 
@@ -313,7 +315,7 @@ impl<'c> AppTokens<'c> {
         };
         async move {
             match ask("orgs").await {
-                Err(error) if error.has_status(&[404]) => ask("users").await,
+                Err(error) if error.is(Rejection::NotFound) => ask("users").await,
                 answer => answer,
             }
         }
@@ -347,6 +349,6 @@ impl<'c> AppTokens<'c> {
 }
 
 pub(in crate::forge) fn no_token(error: &CallError) -> CallError {
-    let advice = if error.has_status(&[404]) { " (is the App installed there?)" } else { "" };
+    let advice = if error.is(Rejection::NotFound) { " (is the App installed there?)" } else { "" };
     error.while_getting(&format!("an installation token{advice}"))
 }

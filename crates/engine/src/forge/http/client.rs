@@ -18,7 +18,7 @@ use super::credentials::Credential;
 use super::limits::RateLimits;
 use super::pager::{Pager, Paging};
 use super::{EtagCache, Listed, Listing, ScanBudget};
-use crate::error::{CallError, Failure, Result};
+use crate::error::{CallError, Failure, Rejection, Result};
 use crate::ports::bucket::Bucket;
 use crate::ports::clock::Clock;
 use crate::ports::secrets::{Secret, SecretCache};
@@ -52,8 +52,8 @@ pub(in crate::forge) struct Dialect {
     pub paging: Paging,
     /// The list of every repository that a token can see.
     pub visible_repos_path: &'static str,
-    /// These statuses of an organisation's list leave open that the owner's repositories are in that other list.
-    pub hidden_organization_statuses: &'static [u16],
+    /// These refusals of an organisation's list leave open that the owner's repositories are in that other list.
+    pub hidden_organization: &'static [Rejection],
 }
 
 pub struct Client {
@@ -98,12 +98,12 @@ impl Reply {
     /// The error quotes nothing of the reply, which may hold a credential.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         if self.response.body().iter().filter(|byte| **byte == b',').count() > MAX_JSON_VALUES {
-            return Err(self.error(Failure::Unknown, &format!("{REPLY_TOO_LARGE} {MAX_JSON_VALUES} values")));
+            return Err(self.error(Failure::TooLarge, &format!("{REPLY_TOO_LARGE} {MAX_JSON_VALUES} values")));
         }
         serde_json::from_slice(self.response.body()).map_err(|error| {
             let (size, line, column) = (self.response.body().len(), error.line(), error.column());
             self.error(
-                Failure::Unknown,
+                Failure::Malformed,
                 &format!("the reply's {size} bytes are not the JSON expected (line {line}, column {column})"),
             )
         })
@@ -251,7 +251,9 @@ impl Client {
             None => self.timeout,
         };
         let response = match tokio::time::timeout(timeout, self.transport.send(request)).await {
-            Ok(sent) => sent.map_err(|why| failed(Failure::Unknown, &why))?,
+            Ok(Ok(response)) => response,
+            Ok(Err(why)) if why.starts_with(REPLY_TOO_LARGE) => return Err(failed(Failure::TooLarge, &why)),
+            Ok(Err(why)) => return Err(failed(Failure::Unknown, &why)),
             // The forge was not given its full time, so this says nothing against it.
             Err(_) if timeout < self.timeout => {
                 return Err(failed(Failure::Yielded, "no answer before the scan's end"));
@@ -318,8 +320,7 @@ pub(in crate::forge) async fn retrying<T, F: Future<Output = Result<T>>>(
                 .with_max_times(2),
         )
         .adjust(|error: &CallError, backoff| match error.failure {
-            Failure::Unknown if error.body.starts_with(REPLY_TOO_LARGE) => None,
-            Failure::Unknown => backoff,
+            Failure::Unknown | Failure::Malformed => backoff,
             Failure::RateLimited(wait) if wait <= MAX_RETRY_WAIT => backoff.map(|backoff| wait + backoff / 4),
             _ => None,
         })

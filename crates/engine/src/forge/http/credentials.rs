@@ -10,7 +10,7 @@ use super::app::{AppTokens, Token, app_jwt};
 use super::client::Call;
 use super::limits::Payer;
 use super::{As, Client, Reply};
-use crate::error::{CallError, Failure, Result};
+use crate::error::{CallError, Failure, Rejection, Result};
 use crate::ports::secrets::{ForgeSecrets, RECHECK_AFTER, Secret, TRUST_FOR};
 
 /// How long a call waits for a new installation token to become valid.
@@ -50,12 +50,15 @@ impl Client {
             Err(error) => error,
         };
         let may_be_replaced = match &credential.installation {
-            Some((scope, token)) if refusal.has_status(&[404]) => {
+            Some((scope, token)) if refusal.is(Rejection::NotFound) => {
                 AppTokens(self).has_other_installation(scope, token).await
             }
             // Each JWT is new, so only one that was not accepted is worth replacing.
-            _ if matches!(call.caller, As::App) => refusal.has_status(&[401]),
-            _ => refusal.has_status(&[401, 403]) || matches!(refusal.failure, Failure::RateLimited(_)),
+            _ if matches!(call.caller, As::App) => refusal.is(Rejection::Unauthorized),
+            _ => {
+                refusal.is_any(&[Rejection::Unauthorized, Rejection::Forbidden])
+                    || matches!(refusal.failure, Failure::RateLimited(_))
+            }
         };
         if !may_be_replaced {
             return Err(refusal);
@@ -63,7 +66,7 @@ impl Client {
         match self.call_with_another(call, &credential, &refusal).await {
             Ok(Some(outcome)) => outcome,
             // After a 401 the lack of another credential is the cause. Any other refusal speaks for itself.
-            Err(error) if refusal.has_status(&[401, 404]) => Err(error),
+            Err(error) if refusal.is_any(&[Rejection::Unauthorized, Rejection::NotFound]) => Err(error),
             Ok(None) | Err(_) => Err(refusal),
         }
     }
@@ -79,18 +82,23 @@ impl Client {
         if current.secret.expose() != refused.secret.expose() {
             return Ok(Some(self.call_once_valid(call, &current).await));
         }
-        let Some((scope, token)) = refused.installation.as_ref().filter(|_| refusal.has_status(&[401, 403]))
+        let Some((scope, token)) = refused
+            .installation
+            .as_ref()
+            .filter(|_| refusal.is_any(&[Rejection::Unauthorized, Rejection::Forbidden]))
         else {
             return Ok(None);
         };
         let Some(spare) =
-            AppTokens(self).spare_token(scope, token, call.url, refusal.has_status(&[401])).await?
+            AppTokens(self).spare_token(scope, token, call.url, refusal.is(Rejection::Unauthorized)).await?
         else {
             return Ok(None);
         };
         let outcome = self.call_once_valid(call, &Credential::of_installation(scope, spare.clone())).await;
         let did_better = outcome.as_ref().err().is_none_or(|error| {
-            error.failure == Failure::Refused && error.status != refusal.status && error.status != Some(401)
+            error.failure == Failure::Refused
+                && error.status != refusal.status
+                && !error.is(Rejection::Unauthorized)
         });
         if did_better {
             AppTokens(self).adopt_token(scope, spare).await;
@@ -101,7 +109,7 @@ impl Client {
     /// A 401 for an installation token that is only seconds old is no refusal: the token may not be valid yet.
     async fn call_once_valid(&self, call: Call<'_>, credential: &Credential<'_>) -> Result<Reply> {
         let is_too_early = |outcome: &Result<Reply>| {
-            outcome.as_ref().is_err_and(|error| error.has_status(&[401]))
+            outcome.as_ref().is_err_and(|error| error.is(Rejection::Unauthorized))
                 && credential.installation.as_ref().is_some_and(|(_, token)| token.is_new(self.clock.now()))
         };
         let mut outcome = self.call_with(call, credential).await;

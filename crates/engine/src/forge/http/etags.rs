@@ -6,7 +6,8 @@ use std::time::Duration;
 use http::{Method, StatusCode};
 use muster_core::model::repo::Repo;
 use muster_core::text::truncated;
-use muster_core::time::{CLOCKS_DIFFER_BY, Time, minutes};
+use muster_core::time::{Time, minutes};
+use muster_core::timing::{CLOCKS_DIFFER_BY, ETAG_LIFETIME};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
@@ -23,8 +24,6 @@ const MAX_CACHE_BYTES: usize = 12 << 20;
 const MAX_ENTRY_BYTES: usize = MAX_CACHE_BYTES / 3;
 /// What an entry takes beside its text.
 const ENTRY_OVERHEAD_BYTES: usize = 100;
-/// Longer than the slowest rotation takes.
-const KEEP_UNUSED_FOR: Duration = minutes(40);
 const RESUME_WITHIN: Duration = minutes(10);
 /// A shorter ETag could be a version number, which means nothing at another address.
 const MIN_DIGEST_CHARS: usize = 16;
@@ -91,7 +90,7 @@ struct Cached<T> {
 
 impl EtagCache {
     pub fn forget_unused(&mut self, now: Time) {
-        self.retain(|_, entry| entry.was_used_within(KEEP_UNUSED_FOR, now));
+        self.retain(|_, entry| entry.was_used_within(ETAG_LIFETIME, now));
     }
 
     /// For when another repository has taken the name.

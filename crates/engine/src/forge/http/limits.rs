@@ -13,6 +13,8 @@ use sha2::{Digest, Sha256};
 use super::Reply;
 use crate::lock;
 
+/// GitHub asks for a wait of at least this long after a refusal that names no time.
+const DEFAULT_BLOCK: Duration = minutes(1);
 const MINUTE_MILLIS: i64 = 60_000;
 
 /// The account that a call is charged to, and the credential that it is made with.
@@ -149,7 +151,7 @@ impl RateLimits {
             _ => false,
         };
         let until_reset = self.reset_time(reply).filter(|_| exhausted).map(|at| at.since(now));
-        let wait = number(reply, "retry-after").map(seconds).or(until_reset).unwrap_or(minutes(1));
+        let wait = number(reply, "retry-after").map(seconds).or(until_reset).unwrap_or(DEFAULT_BLOCK);
         limited.then(|| wait.clamp(seconds(1), MAX_BLOCK))
     }
 }

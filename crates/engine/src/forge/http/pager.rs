@@ -15,9 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::etags::Fetched;
 use super::{As, Client, Reply, ScanBudget};
-use crate::error::{CallError, Failure, Result};
+use crate::error::{CallError, Failure, Rejection, Result};
 use crate::forge::wire::nullable;
-use crate::ports::transport::REPLY_TOO_LARGE;
 
 /// These two stop a server whose pages never end. A scan holds up to two dozen listings at once in a function of
 /// 256 MB, and 10,000 jobs fit.
@@ -75,8 +74,13 @@ pub enum Gap {
 }
 
 impl Gap {
-    pub fn has_status(&self, statuses: &[u16]) -> bool {
-        matches!(self, Self::Failed { error, .. } if error.has_status(statuses))
+    /// Whether a page was refused for one of these reasons.
+    pub fn is_any(&self, rejections: &[Rejection]) -> bool {
+        matches!(self, Self::Failed { error, .. } if error.is_any(rejections))
+    }
+
+    pub fn is(&self, rejection: Rejection) -> bool {
+        self.is_any(&[rejection])
     }
 
     /// For a caller that has no use for a part of the list of `what`.
@@ -262,7 +266,7 @@ fn bytes_of(row: &impl Serialize) -> usize {
 
 /// Whether the failure may be one of the page's size.
 fn wants_smaller_pages(error: &CallError) -> bool {
-    matches!(error.status, Some(502 | 504)) || error.body.starts_with(REPLY_TOO_LARGE)
+    matches!(error.status, Some(502 | 504)) || error.failure == Failure::TooLarge
 }
 
 /// One reading of one list.
