@@ -6,40 +6,40 @@ use std::time::Duration;
 
 use muster_core::time::{minutes, seconds};
 
-/// Shares are from 0 to 1.
+/// The timings and fault rates of the models. Each `f64` is a probability from 0 to 1.
 #[derive(Clone, Debug)]
 pub struct Conditions {
-    /// From RunTask until the runner is online.
+    /// The time from RunTask until the runner is online.
     pub boot_time: Range<Duration>,
-    /// From a container's exit until ECS reports its task as stopped.
+    /// The time from a container's exit until ECS reports its task as stopped.
     pub stop_time: Range<Duration>,
-    /// Drawn so that short jobs are the commonest.
+    /// A job's duration is drawn from this range so that short jobs are the commonest.
     pub job_time: Range<Duration>,
-    /// After which somebody approves a waiting job. `None` leaves that to the script.
+    /// The time after which somebody approves a waiting job. `None` leaves approvals to the script.
     pub approval_time: Option<Range<Duration>>,
     /// Whether the reconciler is invoked each minute.
     pub schedule: bool,
     /// Keeps webhooks for [`World::take_held`](crate::World::take_held).
     pub hold_webhooks: bool,
-    /// How long a job may wait with room in its pool, or a useless task or credential be kept, without an excuse.
+    /// How long a job may wait with room in its pool, or an unneeded task or credential be kept, without an excuse.
     pub deadline: Duration,
 
     pub webhooks_dropped: f64,
     pub webhooks_doubled: f64,
-    /// Held back for up to a minute, so that later ones overtake them.
+    /// These webhooks are held back for up to a minute, so that later ones overtake them.
     pub webhooks_reordered: f64,
     pub events_lost: f64,
     pub events_doubled: f64,
     pub events_reordered: f64,
     pub boots_failing: f64,
     pub invocations_dying: f64,
-    /// For longer than the planner's lease.
+    /// These invocations stall for longer than the planner's lease.
     pub invocations_stalling: f64,
-    /// Of all calls to AWS and the forges. The call has taken effect.
+    /// This share of all calls to AWS and the forges takes effect, but its reply is lost.
     pub replies_lost: f64,
-    /// Other writes come between two pages.
+    /// The page size of a table query. Other writes can come between two pages.
     pub items_per_page: usize,
-    /// How long ECS may deny a new task.
+    /// How long ECS may claim that a new task does not exist.
     pub tasks_invisible_for: Duration,
     /// Fargate allows 20, and 5 in some regions.
     pub run_tasks_per_second: usize,
@@ -57,16 +57,16 @@ pub enum Outage {
     Lambda,
     DynamoDb,
     S3,
-    /// The API and the events. Tasks work on.
+    /// ECS answers no call and sends no event. Running tasks continue.
     Ecs,
     /// No image can be pulled.
     Registry,
-    /// No Spot capacity. That is no excuse for a job to wait.
+    /// Fargate has no Spot capacity. That is no excuse for a job to wait.
     Spot,
 }
 
 impl Default for Conditions {
-    /// No faults.
+    /// The default conditions have no faults.
     fn default() -> Self {
         Self {
             boot_time: seconds(30)..seconds(60),
@@ -97,7 +97,7 @@ impl Default for Conditions {
 }
 
 impl Conditions {
-    /// Every fault that comes by chance.
+    /// Returns conditions in which every random fault occurs.
     pub fn faulty() -> Self {
         Self {
             webhooks_dropped: 0.05,
@@ -142,7 +142,7 @@ pub(crate) fn log_scale(range: &Range<Duration>, position: f64) -> Duration {
     range.start.mul_f64(range.end.div_duration_f64(range.start).powf(position))
 }
 
-/// When the copies of one message arrive: there may be none, or two.
+/// Draws the delay of each copy of one message. There may be no copy, or two.
 pub(crate) fn arrivals(lost: f64, doubled: f64, reordered: f64) -> Vec<Duration> {
     if chance(lost) {
         return Vec::new();

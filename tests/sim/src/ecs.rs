@@ -13,9 +13,9 @@ use muster_engine::ports::compute::{Compute, Launch, Task};
 use muster_sandbox::forge::{JobId, RunnerId, Scope};
 use tokio::sync::Notify;
 
-use crate::conditions::{Outage, arrivals, between};
+use crate::conditions::{Conditions, Outage, arrivals, between};
 use crate::link::{Fault, Link, Service};
-use crate::referee::Promise;
+use crate::referee::{self, Promise};
 use crate::task::Misbehaviour;
 use crate::world::State;
 
@@ -27,7 +27,7 @@ const FOREIGN_TASK: &str = "arn:aws:ecs:us-east-1:123456789012:task/muster/forei
 
 pub(crate) type TaskId = usize;
 
-/// A runner as its forge has it.
+/// A runner's registration on its forge.
 #[derive(Clone, Debug)]
 pub(crate) struct Registration {
     pub id: RunnerId,
@@ -35,15 +35,15 @@ pub(crate) struct Registration {
     pub labels: Vec<String>,
 }
 
-/// A task as it really is.
+/// The true state of a task, which may differ from what Muster has recorded.
 #[derive(Clone, Debug)]
 pub struct SimTask {
-    /// As RunTask was given it.
+    /// The runner that was passed to RunTask.
     pub runner: Runner,
-    /// What ECS says of it.
+    /// The task as the ECS API describes it.
     pub ecs: EcsTask,
     pub launched_at: Time,
-    /// Set once it has come online.
+    /// The runner's id on the forge, which is set once the runner is online.
     pub registration: Option<RunnerId>,
     pub job: Option<JobId>,
     pub job_started_at: Option<Time>,
@@ -52,15 +52,15 @@ pub struct SimTask {
     pub(crate) site: usize,
     /// What the forge had under the runner's name at the launch.
     pub(crate) registered_as: Option<Registration>,
-    /// The runner's reservation, in the true time.
+    /// When the runner was reserved, by the true clock and not the engine's.
     pub(crate) reserved_at: Time,
     /// Whether the reconciler has handled the event of its start.
     pub(crate) start_heard: bool,
-    /// It misbehaves, or the table has lost it, so that Muster has reason not to count on it.
+    /// Whether the task misbehaves or has lost its record, so that Muster has reason not to count on it.
     pub(crate) is_doubtful: bool,
-    /// The start script ended it before the first step of the job that it took.
+    /// Whether the start script ended the task before the first step of the job that it took.
     pub refused_its_job: bool,
-    pub(crate) bell: Arc<Notify>,
+    pub(crate) wakeup: Arc<Notify>,
     visible_at: Time,
 }
 
@@ -69,7 +69,7 @@ impl SimTask {
         self.ecs.stopped_at.is_some()
     }
 
-    /// From the image pull until ECS reports it stopped. `None` until then.
+    /// Returns the time from the image pull until the task stopped, or `None` if it has not stopped.
     pub fn billed_time(&self) -> Option<Duration> {
         Some(Time::from(self.ecs.stopped_at?).since(self.billed_from()))
     }
@@ -90,15 +90,15 @@ impl SimTask {
 #[derive(Default)]
 pub(crate) struct Cluster {
     pub tasks: BTreeMap<TaskId, SimTask>,
-    /// Those that have not stopped.
+    /// The tasks that have not stopped.
     live: BTreeSet<TaskId>,
     /// RunTask's first answer to each client token: the task, or why there is none.
     answers: HashMap<String, Result<TaskId, &'static str>>,
     recent_calls: VecDeque<Time>,
     last_id: TaskId,
-    /// For the next tasks, with how many it is for.
+    /// The misbehaviours of the next tasks, each with the number of tasks that it applies to.
     pub misbehaviours: VecDeque<(usize, Misbehaviour)>,
-    /// For every task of a repository's runners, by its name.
+    /// The misbehaviour of every task of a repository, by the repository's name.
     pub lasting_misbehaviours: BTreeMap<String, Misbehaviour>,
 }
 
@@ -135,6 +135,17 @@ impl Cluster {
         *tasks -= 1;
         Some(*misbehaviour)
     }
+
+    fn check_capacity(&self, runner: &Runner, conditions: &Conditions) -> Result<(), &'static str> {
+        let cpu = || self.live().map(|task| task.runner.size.cpu).sum::<u32>() + runner.size.cpu;
+        if runner.spot && conditions.is_down(Outage::Spot) {
+            Err("Capacity is unavailable at this time. Please try again later")
+        } else if conditions.vcpu_quota.is_some_and(|vcpus| cpu() > vcpus * 1024) {
+            Err("You’ve reached the limit on the number of vCPUs you can run concurrently")
+        } else {
+            Ok(())
+        }
+    }
 }
 
 fn is_forgotten(task: &SimTask, now: Time) -> bool {
@@ -164,114 +175,105 @@ fn not_started(fault: Fault) -> Launch {
     }
 }
 
-impl State {
-    fn run_task(&mut self, forge: &str, runner: &Runner) -> Launch {
-        if self.cluster.is_throttled(self.conditions.run_tasks_per_second, self.clock.now()) {
-            return not_started(Fault::Refuse("ThrottlingException: Rate exceeded"));
+fn run_task(state: &mut State, forge: &str, runner: &Runner) -> Launch {
+    if state.cluster.is_throttled(state.conditions.run_tasks_per_second, state.clock.now()) {
+        return not_started(Fault::Refuse("ThrottlingException: Rate exceeded"));
+    }
+    let answer = match state.cluster.answers.get(&runner.name) {
+        Some(first) => *first,
+        None => {
+            state.cluster.check_capacity(runner, &state.conditions).map(|()| start_task(state, forge, runner))
         }
-        let answer = match self.cluster.answers.get(&runner.name) {
-            Some(first) => *first,
-            None => self.check_capacity(runner).map(|()| self.start_task(forge, runner)),
-        };
-        self.cluster.answers.insert(runner.name.clone(), answer);
-        answer.map_or_else(declined, |id| Launch::Started(format!("{ARN_PREFIX}{id}")))
-    }
+    };
+    state.cluster.answers.insert(runner.name.clone(), answer);
+    answer.map_or_else(declined, |id| Launch::Started(format!("{ARN_PREFIX}{id}")))
+}
 
-    fn check_capacity(&self, runner: &Runner) -> Result<(), &'static str> {
-        let cpu = || self.cluster.live().map(|task| task.runner.size.cpu).sum::<u32>() + runner.size.cpu;
-        if runner.spot && self.conditions.is_down(Outage::Spot) {
-            Err("Capacity is unavailable at this time. Please try again later")
-        } else if self.conditions.vcpu_quota.is_some_and(|vcpus| cpu() > vcpus * 1024) {
-            Err("You’ve reached the limit on the number of vCPUs you can run concurrently")
-        } else {
-            Ok(())
-        }
-    }
+fn start_task(state: &mut State, forge: &str, runner: &Runner) -> TaskId {
+    state.cluster.last_id += 1;
+    let id = state.cluster.last_id;
+    let now = state.clock.now();
+    let site = state.site_named(forge);
+    let task = SimTask {
+        runner: runner.clone(),
+        ecs: EcsTask {
+            task_arn: format!("{ARN_PREFIX}{id}"),
+            group: group(forge, runner),
+            last_status: "PENDING".into(),
+            created_at: Some(now.timestamp()),
+            ..EcsTask::default()
+        },
+        launched_at: now,
+        registration: None,
+        job: None,
+        job_started_at: None,
+        stop_reason: None,
+        site,
+        registered_as: state.sites[site].registration_of(&runner.name),
+        reserved_at: now - state.engine_clock.now().since(runner.reserved_at),
+        start_heard: false,
+        is_doubtful: false,
+        refused_its_job: false,
+        wakeup: Arc::default(),
+        visible_at: now + between(&(Duration::ZERO..state.conditions.tasks_invisible_for)),
+    };
+    state.cluster.tasks.insert(id, task);
+    state.cluster.live.insert(id);
+    referee::judge_launch(state, id);
+    let misbehaviour = lasting_misbehaviour(state, id).or_else(|| state.cluster.next_misbehaviour());
+    tokio::spawn(crate::task::run(state.world(), id, misbehaviour));
+    id
+}
 
-    fn start_task(&mut self, forge: &str, runner: &Runner) -> TaskId {
-        self.cluster.last_id += 1;
-        let (id, now) = (self.cluster.last_id, self.clock.now());
-        let site = self.site_named(forge);
-        let task = SimTask {
-            runner: runner.clone(),
-            ecs: EcsTask {
-                task_arn: format!("{ARN_PREFIX}{id}"),
-                group: group(forge, runner),
-                last_status: "PENDING".into(),
-                created_at: Some(now.timestamp()),
-                ..EcsTask::default()
-            },
-            launched_at: now,
-            registration: None,
-            job: None,
-            job_started_at: None,
-            stop_reason: None,
-            site,
-            registered_as: self.sites[site].registration_of(&runner.name),
-            reserved_at: now - self.engine_clock.now().since(runner.reserved_at),
-            start_heard: false,
-            is_doubtful: false,
-            refused_its_job: false,
-            bell: Arc::default(),
-            visible_at: now + between(&(Duration::ZERO..self.conditions.tasks_invisible_for)),
-        };
-        self.cluster.tasks.insert(id, task);
-        self.cluster.live.insert(id);
-        self.judge_launch(id);
-        let misbehaviour = self.lasting_misbehaviour(id).or_else(|| self.cluster.next_misbehaviour());
-        tokio::spawn(crate::task::live(self.world(), id, misbehaviour));
-        id
-    }
+fn lasting_misbehaviour(state: &State, id: TaskId) -> Option<Misbehaviour> {
+    let task = &state.cluster.tasks[&id];
+    let forge = &state.sites[task.site].forge;
+    let Scope::Repo(repo) = task.scope()? else { return None };
+    state.cluster.lasting_misbehaviours.get(&forge.repo(repo).full_name).copied()
+}
 
-    fn lasting_misbehaviour(&self, id: TaskId) -> Option<Misbehaviour> {
-        let task = &self.cluster.tasks[&id];
-        let forge = &self.sites[task.site].forge;
-        let Scope::Repo(repo) = task.scope()? else { return None };
-        self.cluster.lasting_misbehaviours.get(&forge.repo(repo).full_name).copied()
+fn describe_task(state: &State, arn: &str) -> Option<EcsTask> {
+    let now = state.clock.now();
+    if arn == FOREIGN_TASK {
+        return Some(EcsTask {
+            task_arn: arn.into(),
+            group: foreign_group(&state.sites[0].name),
+            last_status: "PENDING".into(),
+            created_at: Some(Time(0).timestamp()),
+            ..EcsTask::default()
+        });
     }
+    let task = state.cluster.tasks.get(&id_of(arn)?)?;
+    (task.visible_at <= now && !is_forgotten(task, now)).then(|| task.ecs.clone())
+}
 
-    fn describe_task(&self, arn: &str) -> Option<EcsTask> {
-        let now = self.clock.now();
-        if arn == FOREIGN_TASK {
-            return Some(EcsTask {
-                task_arn: arn.into(),
-                group: foreign_group(&self.sites[0].name),
-                last_status: "PENDING".into(),
-                created_at: Some(Time(0).timestamp()),
-                ..EcsTask::default()
-            });
-        }
-        let task = self.cluster.tasks.get(&id_of(arn)?)?;
-        (task.visible_at <= now && !is_forgotten(task, now)).then(|| task.ecs.clone())
+fn stop_task(state: &mut State, arn: &str, reason: &str) {
+    let Some(id) = id_of(arn) else {
+        return referee::breach(state, Promise::Trespassed, format!("StopTask on {arn}"));
+    };
+    if state.cluster.live.contains(&id) && state.cluster.task(id).stop_reason.is_none() {
+        referee::judge_ending(state, id, reason);
+        let task = state.cluster.task(id);
+        task.stop_reason = Some(reason.into());
+        task.wakeup.notify_one();
     }
+}
 
-    fn stop_task(&mut self, arn: &str, reason: &str) {
-        let Some(id) = id_of(arn) else {
-            return self.breach(Promise::Trespassed, format!("StopTask on {arn}"));
-        };
-        if self.cluster.live.contains(&id) && self.cluster.task(id).stop_reason.is_none() {
-            self.judge_ending(id, reason);
-            let task = self.cluster.task(id);
-            task.stop_reason = Some(reason.into());
-            task.bell.notify_one();
-        }
-    }
-
-    /// Sends the reconciler the task's present state.
-    pub fn send_task_event(&mut self, id: TaskId) {
-        let conditions = &self.conditions;
-        let lost = if conditions.is_down(Outage::Ecs) { 1.0 } else { conditions.events_lost };
-        for delay in arrivals(lost, conditions.events_doubled, conditions.events_reordered) {
-            let (world, event) = (self.world(), self.cluster.tasks[&id].ecs.clone());
-            tokio::spawn(async move {
-                tokio::time::sleep(delay).await;
-                if world.handle_task_event(&event).await
-                    && let Some(task) = world.state().cluster.tasks.get_mut(&id)
-                {
-                    task.start_heard = true;
-                }
-            });
-        }
+/// Sends the reconciler the task's present state.
+pub fn send_task_event(state: &mut State, id: TaskId) {
+    let conditions = &state.conditions;
+    let lost = if conditions.is_down(Outage::Ecs) { 1.0 } else { conditions.events_lost };
+    for delay in arrivals(lost, conditions.events_doubled, conditions.events_reordered) {
+        let world = state.world();
+        let event = state.cluster.tasks[&id].ecs.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(delay).await;
+            if world.handle_task_event(&event).await
+                && let Some(task) = world.state().cluster.tasks.get_mut(&id)
+            {
+                task.start_heard = true;
+            }
+        });
     }
 }
 
@@ -279,19 +281,19 @@ impl State {
 impl Compute for Link {
     async fn run(&self, forge: &str, runner: &Runner) -> Launch {
         let describe = || format!("ecs:RunTask {}", runner.pool);
-        let called = self.call(Service::Ecs, describe, |state| state.run_task(forge, runner)).await;
+        let called = self.call(Service::Ecs, describe, |state| run_task(state, forge, runner)).await;
         let launch = called.unwrap_or_else(not_started);
         if let Launch::Declined(cause, _) | Launch::Refused(cause, _) = &launch {
             let mut state = self.world.state();
             let site = state.site_named(forge);
-            state.judge_refused_launch(site, runner, *cause == Cause::Throttled);
+            referee::judge_refused_launch(&mut state, site, runner, *cause == Cause::Throttled);
         }
         launch
     }
 
     async fn describe(&self, arns: &[String]) -> Result<Vec<Task>> {
         self.aws(Service::Ecs, "ecs:DescribeTasks", "muster", |state| {
-            let tasks = arns.iter().filter_map(|arn| state.describe_task(arn));
+            let tasks = arns.iter().filter_map(|arn| describe_task(state, arn));
             tasks.map(|task| task.to_task(state.engine_clock.now())).collect()
         })
         .await
@@ -308,6 +310,6 @@ impl Compute for Link {
     }
 
     async fn stop(&self, arn: &str, reason: &str) -> Result<()> {
-        self.aws(Service::Ecs, "ecs:StopTask", arn, |state| state.stop_task(arn, reason)).await
+        self.aws(Service::Ecs, "ecs:StopTask", arn, |state| stop_task(state, arn, reason)).await
     }
 }

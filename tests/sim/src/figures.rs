@@ -1,4 +1,4 @@
-//! What is measured, as opposed to judged.
+//! Measurements for the report. The referee's verdict does not depend on them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -12,6 +12,7 @@ use muster_sandbox::forge::{Change, Delivery, Event, JobId, Kind, RepoId};
 
 use crate::ecs::SimTask;
 use crate::forges::Site;
+use crate::referee;
 use crate::world::State;
 
 /// A repository is active if a webhook about one of our jobs came from it this recently.
@@ -40,11 +41,11 @@ impl Samples {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Figures {
-    /// From queueing to start, for each job that Muster owed a runner.
+    /// The time from queueing to start, for each job that Muster owed a runner.
     pub waits: Samples,
-    /// Those of the repositories that never have a lasting fault.
+    /// The waits in the repositories that never have a lasting fault.
     pub healthy_waits: Samples,
-    /// These are the waits under an ideal dispatcher, which launches at the instant of queueing.
+    /// Boot times are the waits under an ideal dispatcher, which launches the moment that a job is queued.
     pub boots: Samples,
     pub longest_neglect: Duration,
     pub tasks: u64,
@@ -61,10 +62,10 @@ pub struct Figures {
     /// Writes that DynamoDB refused because their partition had used its units for that second.
     pub throttled_writes: u64,
 
-    /// From the queueing of a GitHub job whose webhook was dropped until the table has it or it starts.
+    /// The time until a GitHub job whose webhook was dropped reaches the table or starts.
     pub found_in_active_repos: Samples,
     pub found_in_any_repo: Samples,
-    /// The worst that a scan reported.
+    /// The longest time to find a job that any scan reported as its bound.
     pub reported_bound: Duration,
     /// The most reads that counted against GitHub's allowance between two of its resets.
     pub most_paid_reads_in_an_hour: u64,
@@ -89,81 +90,80 @@ impl Figures {
     }
 }
 
-/// Measurements under way.
+/// The measurements that have begun and are not yet in [`Figures`].
 #[derive(Default)]
-pub(crate) struct Stopwatch {
-    /// Since when, and whether the repository was active then.
+pub(crate) struct Measurements {
+    /// For each job whose webhook was lost, when that was and whether its repository was active then.
     unannounced: HashMap<(usize, JobId), (Time, bool)>,
     last_heard_from: HashMap<(usize, RepoId), Time>,
-    /// By when their allowance is reset, which tells both the hours and the installations apart.
+    /// Paid reads are counted by their rate limit's reset time, which tells hours and installations apart.
     paid_reads: HashMap<http::HeaderValue, u64>,
 }
 
-impl State {
-    pub fn note_webhook(&mut self, site: usize, delivery: &Delivery, arrives: bool) {
-        let forge = &self.sites[site].forge;
-        let Some(job) = forge.job(delivery.job).filter(|_| forge.kind() == Kind::GitHub) else { return };
-        let (now, repo, owed) = (self.clock.now(), (site, job.repo), self.is_owed_a_runner(site, job.id));
-        let on_our_runner = job.runner.as_ref().is_some_and(|(_, name)| self.sites[site].is_ours(name));
-        if arrives && (owed || on_our_runner) {
-            self.stopwatch.last_heard_from.insert(repo, now);
-        } else if !arrives && owed && self.conditions.is_healthy() {
-            let active = self.stopwatch.last_heard_from.get(&repo).is_some_and(|at| now < *at + ACTIVE_FOR);
-            self.stopwatch.unannounced.insert((site, job.id), (now, active));
-        }
+pub fn note_webhook(state: &mut State, site: usize, delivery: &Delivery, arrives: bool) {
+    let forge = &state.sites[site].forge;
+    let Some(job) = forge.job(delivery.job).filter(|_| forge.kind() == Kind::GitHub) else { return };
+    let now = state.clock.now();
+    let repo = (site, job.repo);
+    let owed = referee::is_owed_a_runner(state, site, job.id);
+    let on_our_runner = job.runner.as_ref().is_some_and(|(_, name)| state.sites[site].is_ours(name));
+    if arrives && (owed || on_our_runner) {
+        state.measurements.last_heard_from.insert(repo, now);
+    } else if !arrives && owed && state.conditions.is_healthy() {
+        let active = state.measurements.last_heard_from.get(&repo).is_some_and(|at| now < *at + ACTIVE_FOR);
+        state.measurements.unannounced.insert((site, job.id), (now, active));
     }
+}
 
-    pub fn note_found(&mut self, site: usize, job: JobId) {
-        if let Some((since, active)) = self.stopwatch.unannounced.remove(&(site, job)) {
-            let time = self.clock.now().since(since);
-            self.figures.found_in_any_repo.add(time);
-            if active {
-                self.figures.found_in_active_repos.add(time);
-            }
+pub fn note_found(state: &mut State, site: usize, job: JobId) {
+    if let Some((since, active)) = state.measurements.unannounced.remove(&(site, job)) {
+        let time = state.clock.now().since(since);
+        state.figures.found_in_any_repo.add(time);
+        if active {
+            state.figures.found_in_active_repos.add(time);
         }
     }
+}
 
-    pub fn note_left_queue(&mut self, site: usize, event: &Event, wait: Duration) {
-        if matches!(event.change, Change::Started { .. }) {
-            self.figures.waits.add(wait);
-            let Site { forge, troubled, .. } = &self.sites[site];
-            if forge.job(event.job).is_some_and(|job| !troubled.contains(&job.repo)) {
-                self.figures.healthy_waits.add(wait);
-            }
-            self.note_found(site, event.job);
+pub fn note_left_queue(state: &mut State, site: usize, event: &Event, wait: Duration) {
+    if matches!(event.change, Change::Started { .. }) {
+        state.figures.waits.add(wait);
+        let Site { forge, faulty_repos, .. } = &state.sites[site];
+        if forge.job(event.job).is_some_and(|job| !faulty_repos.contains(&job.repo)) {
+            state.figures.healthy_waits.add(wait);
         }
-        self.stopwatch.unannounced.remove(&(site, event.job));
+        note_found(state, site, event.job);
     }
+    state.measurements.unannounced.remove(&(site, event.job));
+}
 
-    pub fn note_call(&mut self, method: &Method, response: &Response<Bytes>) {
-        let headers = response.headers();
-        let Some(reset) = headers.get("x-ratelimit-reset") else { return };
-        let is_used_up = headers.get("x-ratelimit-remaining").is_some_and(|left| left == "0");
-        let is_limited =
-            response.status() == StatusCode::FORBIDDEN && (is_used_up || headers.contains_key("retry-after"));
-        let figures = &mut self.figures;
-        match (is_limited, method == Method::GET) {
-            (true, true) => figures.refused_reads += 1,
-            (true, false) => figures.refused_writes += 1,
-            (false, true) if response.status() != StatusCode::NOT_MODIFIED => {
-                let paid = self.stopwatch.paid_reads.entry(reset.clone()).or_default();
-                *paid += 1;
-                figures.most_paid_reads_in_an_hour = figures.most_paid_reads_in_an_hour.max(*paid);
-            }
-            (false, _) => {}
+pub fn note_call(state: &mut State, method: &Method, response: &Response<Bytes>) {
+    let headers = response.headers();
+    let Some(reset) = headers.get("x-ratelimit-reset") else { return };
+    let is_used_up = headers.get("x-ratelimit-remaining").is_some_and(|left| left == "0");
+    let is_limited =
+        response.status() == StatusCode::FORBIDDEN && (is_used_up || headers.contains_key("retry-after"));
+    let figures = &mut state.figures;
+    match (is_limited, method == Method::GET) {
+        (true, true) => figures.refused_reads += 1,
+        (true, false) => figures.refused_writes += 1,
+        (false, true) if response.status() != StatusCode::NOT_MODIFIED => {
+            let paid = state.measurements.paid_reads.entry(reset.clone()).or_default();
+            *paid += 1;
+            figures.most_paid_reads_in_an_hour = figures.most_paid_reads_in_an_hour.max(*paid);
         }
+        (false, _) => {}
     }
+}
 
-    pub fn note_metrics(&mut self, metrics: Metrics) {
-        self.metrics = Some(metrics);
-        let figures = &mut self.figures;
-        for partition in self.table.values() {
-            if let Some(Record::ScanReport(report)) = partition.get(key::SCAN).map(|item| &item.value) {
-                figures.reported_bound =
-                    figures.reported_bound.max(Duration::from_secs(report.bound_seconds));
-            }
+pub fn note_metrics(state: &mut State, metrics: Metrics) {
+    state.metrics = Some(metrics);
+    let figures = &mut state.figures;
+    for partition in state.table.values() {
+        if let Some(Record::ScanReport(report)) = partition.get(key::SCAN).map(|item| &item.value) {
+            figures.reported_bound = figures.reported_bound.max(Duration::from_secs(report.bound_seconds));
         }
-        let cached = self.bucket.iter().filter(|(key, _)| key.starts_with("cache/"));
-        figures.scan_memory_bytes = figures.scan_memory_bytes.max(cached.map(|(_, body)| body.len()).sum());
     }
+    let cached = state.bucket.iter().filter(|(key, _)| key.starts_with("cache/"));
+    figures.scan_memory_bytes = figures.scan_memory_bytes.max(cached.map(|(_, body)| body.len()).sum());
 }

@@ -1,4 +1,4 @@
-//! The sandbox's forges, wired in: their API as the engine's transport, their webhooks, and their hosted runners.
+//! Connects the sandbox's forge models to the engine: their API, their webhooks and their hosted runners.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -11,7 +11,6 @@ use aws_lc_rs::signature::KeyPair as _;
 use base64::Engine as _;
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
-use jiff::Timestamp;
 use muster_core::config::{self, ForgeKind};
 use muster_core::model::runner::RunnerNames;
 use muster_core::time::{Time, seconds};
@@ -23,8 +22,9 @@ use tokio::time::sleep;
 
 use crate::conditions::{Outage, arrivals, log_scale};
 use crate::ecs::{Registration, TaskId};
+use crate::figures;
 use crate::link::{Fault, Link, Service};
-use crate::referee::Promise;
+use crate::referee::{self, Promise};
 use crate::world::{DEPLOYMENT, State, World};
 
 /// A job with this label runs on the forge's own runners.
@@ -32,11 +32,11 @@ pub const HOSTED: &str = "ubuntu-latest";
 
 const APP_ID: u64 = 42;
 
-/// It differs from one process to the next, and nothing that is simulated depends on it.
+/// The App's key differs from one process to the next, but nothing that is simulated depends on it.
 static APP_KEY: LazyLock<KeyPair> =
     LazyLock::new(|| KeyPair::generate(KeySize::Rsa2048).expect("an RSA key can be generated"));
 
-/// One forge of the config.
+/// One forge of the config, with what the simulation tracks about it.
 pub(crate) struct Site {
     pub name: String,
     pub forge: Forge,
@@ -46,14 +46,14 @@ pub(crate) struct Site {
     pub held: Vec<Delivery>,
     /// How the names of this deployment's runners begin.
     our_prefix: String,
-    /// Whether Muster calls it as an App, and not with a personal token.
+    /// Whether Muster calls the forge as an App, and not with a personal token.
     pub uses_app: bool,
     /// The repositories whose lists of runs and jobs are never answered.
     pub hanging_lists: BTreeSet<RepoId>,
     /// The repositories in which nobody approves a waiting job.
     pub unattended: BTreeSet<RepoId>,
-    /// The repositories whose waits are left out of the healthy ones'.
-    pub troubled: BTreeSet<RepoId>,
+    /// The repositories that ever have a lasting fault. Their waits do not count as healthy ones.
+    pub faulty_repos: BTreeSet<RepoId>,
     url: String,
 }
 
@@ -76,7 +76,7 @@ impl Site {
             uses_app: false,
             hanging_lists: BTreeSet::new(),
             unattended: BTreeSet::new(),
-            troubled: BTreeSet::new(),
+            faulty_repos: BTreeSet::new(),
             url: format!("{url}/"),
         }
     }
@@ -91,7 +91,7 @@ impl Site {
         Some(Registration { id: runner.id, scope: runner.scope, labels: runner.labels.clone() })
     }
 
-    /// Returns the App's side of it.
+    /// Installs the App on `owner`, and returns the credentials that Muster needs to call as the App.
     pub fn install_app(&mut self, owner: &str) -> muster_engine::ports::secrets::App {
         self.forge.settings.app = Some(App::from_der(APP_ID, APP_KEY.public_key().as_ref()));
         self.forge.install_app(owner);
@@ -101,136 +101,134 @@ impl Site {
         let pem = format!("-----BEGIN PRIVATE KEY-----\n{key}\n-----END PRIVATE KEY-----");
         muster_engine::ports::secrets::App { id: APP_ID, private_key: pem.into() }
     }
-}
 
-impl World {
-    /// Does something on a forge, and lets its consequences loose.
-    pub(crate) fn act<T>(&self, site: usize, action: impl FnOnce(&mut Forge, Timestamp) -> T) -> T {
-        let mut state = self.state();
-        let result = action(&mut state.sites[site].forge, self.now().timestamp());
-        state.pump(site);
-        result
+    /// Returns whether the forge lets Muster's credential see and manage the repository's runners.
+    pub fn can_manage_runners(&self, repo: RepoId) -> bool {
+        !self.forge.repo(repo).is_broken() && (!self.uses_app || self.forge.app_manages_runners(repo))
     }
 
-    async fn approve(self, site: usize, run: RunId, after: Duration) {
-        sleep(after).await;
-        self.act(site, |forge, now| forge.approve(run, now));
-    }
-
-    async fn run_hosted(self, site: usize, job: JobId) {
-        sleep(seconds(5)).await;
-        if self.act(site, |forge, now| forge.start_hosted(job, now)) {
-            let time = self.state().job_time(site, job);
-            sleep(time).await;
-            self.act(site, |forge, now| forge.finish_job(job, Conclusion::Success, now));
-        }
+    fn hangs(&self, request: &Request<Bytes>) -> bool {
+        !self.hanging_lists.is_empty()
+            && match self.forge.classify(request) {
+                (Call::ListRuns | Call::ListJobs, Some(Scope::Repo(repo))) => {
+                    self.hanging_lists.contains(&repo)
+                }
+                _ => false,
+            }
     }
 }
 
-impl State {
-    pub fn site_named(&self, forge: &str) -> usize {
-        let position = self.sites.iter().position(|site| site.name == forge);
-        position.unwrap_or_else(|| panic!("the config has no forge {forge}"))
-    }
+async fn approve(world: World, site: usize, run: RunId, after: Duration) {
+    sleep(after).await;
+    world.act(site, |forge, now| forge.approve(run, now));
+}
 
-    /// Passes on what has happened on a forge to the referee, the runners and the webhook function.
-    pub fn pump(&mut self, site: usize) {
-        for repo in self.sites[site].forge.take_changed_repos() {
-            self.note_repo_change(site, repo, self.clock.now());
-        }
-        for event in self.sites[site].forge.take_events() {
-            self.note_job_event(site, &event);
-            let Site { forge, connected, unattended, .. } = &self.sites[site];
-            let Some(job) = forge.job(event.job) else { continue };
-            tracing::info!(job = job.id, run = job.run, runner = ?job.runner, change = ?event.change, "on the forge");
-            let ring = |task: &TaskId| self.cluster.tasks[task].bell.notify_one();
-            match event.change {
-                Change::Queued if job.spec.labels.iter().any(|label| label == HOSTED) => {
-                    tokio::spawn(self.world().run_hosted(site, job.id));
-                }
-                Change::Queued | Change::Offered => {
-                    let scopes = forge.repo(job.repo).scopes();
-                    let idle = forge
-                        .runners()
-                        .filter(|runner| runner.job.is_none() && scopes.contains(&runner.scope));
-                    idle.filter_map(|runner| connected.get(&runner.id)).for_each(ring);
-                }
-                Change::Finished(_) => {
-                    job.runner.iter().filter_map(|(id, _)| connected.get(id)).for_each(ring)
-                }
-                Change::Waiting => {
-                    if let Some(times) = &self.conditions.approval_time
-                        && !unattended.contains(&job.repo)
-                    {
-                        tokio::spawn(self.world().approve(site, job.run, log_scale(times, fastrand::f64())));
-                    }
-                }
-                Change::Started { .. } => {}
+async fn run_hosted(world: World, site: usize, job: JobId) {
+    sleep(seconds(5)).await;
+    if world.act(site, |forge, now| forge.start_hosted(job, now)) {
+        let time = job_time(&world.state(), site, job);
+        sleep(time).await;
+        world.act(site, |forge, now| forge.finish_job(job, Conclusion::Success, now));
+    }
+}
+
+/// Returns the time that the script set for the job, or else draws one.
+pub fn job_time(state: &State, site: usize, job: JobId) -> Duration {
+    let scripted = state.sites[site].job_times.get(&job).copied();
+    scripted
+        .unwrap_or_else(|| log_scale(&state.conditions.job_time, fastrand::f64().midpoint(fastrand::f64())))
+}
+
+/// Passes on what has happened on a forge to the referee, the runners and the webhook function.
+pub fn dispatch_events(state: &mut State, site: usize) {
+    for repo in state.sites[site].forge.take_changed_repos() {
+        referee::note_repo_change(state, site, repo, state.clock.now());
+    }
+    for event in state.sites[site].forge.take_events() {
+        referee::note_job_event(state, site, &event);
+        let Site { forge, connected, unattended, .. } = &state.sites[site];
+        let Some(job) = forge.job(event.job) else { continue };
+        tracing::info!(job = job.id, run = job.run, runner = ?job.runner, change = ?event.change, "on the forge");
+        let wake = |task: &TaskId| state.cluster.tasks[task].wakeup.notify_one();
+        match event.change {
+            Change::Queued if job.spec.labels.iter().any(|label| label == HOSTED) => {
+                tokio::spawn(run_hosted(state.world(), site, job.id));
             }
-        }
-        for delivery in self.sites[site].forge.take_deliveries() {
-            self.send_webhook(site, delivery);
-        }
-    }
-
-    pub fn send_webhook(&mut self, site: usize, delivery: Delivery) {
-        let conditions = &self.conditions;
-        if conditions.hold_webhooks {
-            return self.sites[site].held.push(delivery);
-        }
-        let down = conditions.is_down(Outage::Webhooks) || conditions.is_down(Outage::Forges);
-        let dropped = if down { 1.0 } else { conditions.webhooks_dropped };
-        let arrivals = arrivals(dropped, conditions.webhooks_doubled, conditions.webhooks_reordered);
-        self.note_webhook(site, &delivery, !arrivals.is_empty());
-        for delay in arrivals {
-            let (world, forge, delivery) = (self.world(), self.sites[site].name.clone(), delivery.clone());
-            tokio::spawn(async move {
-                sleep(delay).await;
-                world.invoke_webhook(&forge, delivery, None).await;
-            });
-        }
-    }
-
-    fn site_of(&self, request: &Request<Bytes>) -> Option<usize> {
-        let url = request.uri().to_string();
-        self.sites.iter().position(|site| url.starts_with(&site.url))
-    }
-
-    fn hangs(&self, site: usize, request: &Request<Bytes>) -> bool {
-        let Site { forge, hanging_lists, .. } = &self.sites[site];
-        !hanging_lists.is_empty()
-            && matches!(forge.classify(request), (Call::ListRuns | Call::ListJobs, Some(Scope::Repo(repo))) if hanging_lists.contains(&repo))
-    }
-
-    /// `None` if the forge never answers.
-    fn serve(&mut self, site: usize, request: &Request<Bytes>) -> Option<Response<Bytes>> {
-        if self.hangs(site, request) {
-            return None;
-        }
-        let last_segment = || request.uri().path().rsplit('/').next()?.parse().ok();
-        let doomed = (request.method() == Method::DELETE).then(last_segment).flatten();
-        let doomed = doomed.and_then(|id| self.sites[site].forge.runner(id));
-        let doomed = doomed.map(|runner| (runner.id, runner.name.clone()));
-
-        let response = self.sites[site].forge.handle(request, self.clock.now().timestamp());
-        if let Some((id, name)) = doomed.filter(|_| response.status().is_success()) {
-            self.note_deregistered(site, id, &name);
-        }
-        self.note_call(request.method(), &response);
-        self.pump(site);
-        Some(response)
-    }
-
-    fn note_deregistered(&mut self, site: usize, id: RunnerId, name: &str) {
-        if !self.sites[site].is_ours(name) {
-            self.breach(Promise::Trespassed, format!("runner {name} was deregistered"));
-        }
-        if let Some(&task) = self.sites[site].connected.get(&id) {
-            if self.sites[site].forge.kind() == Kind::Gitea {
-                self.judge_ending(task, "its runner was deregistered");
+            Change::Queued | Change::Offered => {
+                let scopes = forge.repo(job.repo).scopes();
+                let idle =
+                    forge.runners().filter(|runner| runner.job.is_none() && scopes.contains(&runner.scope));
+                idle.filter_map(|runner| connected.get(&runner.id)).for_each(wake);
             }
-            self.cluster.task(task).bell.notify_one();
+            Change::Finished(_) => job.runner.iter().filter_map(|(id, _)| connected.get(id)).for_each(wake),
+            Change::Waiting => {
+                if let Some(times) = &state.conditions.approval_time
+                    && !unattended.contains(&job.repo)
+                {
+                    tokio::spawn(approve(state.world(), site, job.run, log_scale(times, fastrand::f64())));
+                }
+            }
+            Change::Started { .. } => {}
         }
+    }
+    for delivery in state.sites[site].forge.take_deliveries() {
+        send_webhook(state, site, delivery);
+    }
+}
+
+pub fn send_webhook(state: &mut State, site: usize, delivery: Delivery) {
+    let conditions = &state.conditions;
+    if conditions.hold_webhooks {
+        return state.sites[site].held.push(delivery);
+    }
+    let down = conditions.is_down(Outage::Webhooks) || conditions.is_down(Outage::Forges);
+    let dropped = if down { 1.0 } else { conditions.webhooks_dropped };
+    let arrivals = arrivals(dropped, conditions.webhooks_doubled, conditions.webhooks_reordered);
+    figures::note_webhook(state, site, &delivery, !arrivals.is_empty());
+    for delay in arrivals {
+        let world = state.world();
+        let forge = state.sites[site].name.clone();
+        let delivery = delivery.clone();
+        tokio::spawn(async move {
+            sleep(delay).await;
+            world.invoke_webhook(&forge, delivery, None).await;
+        });
+    }
+}
+
+fn site_of(sites: &[Site], request: &Request<Bytes>) -> Option<usize> {
+    let url = request.uri().to_string();
+    sites.iter().position(|site| url.starts_with(&site.url))
+}
+
+/// Returns the forge's response to a request, or `None` if the forge never answers.
+fn serve(state: &mut State, site: usize, request: &Request<Bytes>) -> Option<Response<Bytes>> {
+    if state.sites[site].hangs(request) {
+        return None;
+    }
+    let last_segment = || request.uri().path().rsplit('/').next()?.parse().ok();
+    let to_delete = (request.method() == Method::DELETE).then(last_segment).flatten();
+    let to_delete = to_delete.and_then(|id| state.sites[site].forge.runner(id));
+    let to_delete = to_delete.map(|runner| (runner.id, runner.name.clone()));
+
+    let response = state.sites[site].forge.handle(request, state.clock.now().timestamp());
+    if let Some((id, name)) = to_delete.filter(|_| response.status().is_success()) {
+        note_deregistered(state, site, id, &name);
+    }
+    figures::note_call(state, request.method(), &response);
+    dispatch_events(state, site);
+    Some(response)
+}
+
+fn note_deregistered(state: &mut State, site: usize, id: RunnerId, name: &str) {
+    if !state.sites[site].is_ours(name) {
+        referee::breach(state, Promise::Trespassed, format!("runner {name} was deregistered"));
+    }
+    if let Some(&task) = state.sites[site].connected.get(&id) {
+        if state.sites[site].forge.kind() == Kind::Gitea {
+            referee::judge_ending(state, task, "its runner was deregistered");
+        }
+        state.cluster.task(task).wakeup.notify_one();
     }
 }
 
@@ -238,8 +236,8 @@ impl State {
 impl Transport for Link {
     async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
         let describe = || format!("{} {}", request.method(), request.uri());
-        let site = self.world.state().site_of(&request).ok_or("no such host")?;
-        let response = match self.call(Service::Forge, describe, |state| state.serve(site, &request)).await {
+        let site = site_of(&self.world.state().sites, &request).ok_or("no such host")?;
+        let response = match self.call(Service::Forge, describe, |state| serve(state, site, &request)).await {
             Ok(Some(response)) | Err(Fault::Reply(response)) => response,
             Ok(None) => {
                 sleep(Service::Forge.timeout()).await;
@@ -252,7 +250,7 @@ impl Transport for Link {
             }
             Err(_) => return Err("connection reset".into()),
         };
-        self.world.state().judge_answer(site, &request, response.status());
+        referee::judge_answer(&mut self.world.state(), site, &request, response.status());
         Ok(response)
     }
 }

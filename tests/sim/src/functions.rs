@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use muster_aws::ecs::EcsTask;
 use muster_core::time::{Time, minutes, seconds};
+use muster_engine::webhook::delivery;
 use muster_engine::{Answer, Deployment, Engine};
 use muster_sandbox::forge::Delivery;
 use tokio::sync::oneshot;
@@ -15,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::conditions::{Conditions, Outage, chance, millis};
 use crate::link::{Fault, Link};
 use crate::world::{DEPLOYMENT, World};
+use crate::{figures, referee};
 
 const WIND_DOWN: Duration = seconds(30);
 const KEPT_WARM: Duration = minutes(7);
@@ -44,9 +46,9 @@ struct Instance {
 
 #[derive(Default)]
 pub(crate) struct Functions {
-    /// The most recently used last.
+    /// The idle instances of each function, with the most recently used one last.
     warm: [Vec<Instance>; 2],
-    fates: [Fates; 3],
+    fault_schedules: [FaultSchedule; 3],
 }
 
 impl Functions {
@@ -57,32 +59,33 @@ impl Functions {
 
 /// Spreads deaths and stalls over all the calls of one trigger's invocations.
 #[derive(Default)]
-struct Fates {
-    /// One that an invocation ends too soon to meet passes to a later one, so that the share holds.
-    owed: Vec<Fault>,
+struct FaultSchedule {
+    /// If an invocation ends before its fault is due, a later one gets the fault, so that the rate holds.
+    pending: Vec<Fault>,
     usual_calls: u32,
 }
 
-impl Fates {
+impl FaultSchedule {
     fn draw(&mut self, conditions: &Conditions) -> Option<(u32, Fault)> {
         if chance(conditions.invocations_dying) {
-            self.owed.push(if fastrand::bool() { Fault::DieBefore } else { Fault::DieAfter });
+            self.pending.push(if fastrand::bool() { Fault::DieBefore } else { Fault::DieAfter });
         }
         if chance(conditions.invocations_stalling) {
-            self.owed.push(Fault::Stall(millis(10_000..25_000)));
+            self.pending.push(Fault::Stall(millis(10_000..25_000)));
         }
-        self.owed.pop().map(|fate| (fastrand::u32(..=self.usual_calls), fate))
+        self.pending.pop().map(|fault| (fastrand::u32(..=self.usual_calls), fault))
     }
 }
 
 impl World {
-    /// An instance that is no part of Lambda's, for an operator's requests.
+    /// Returns an engine outside the simulated Lambda, for an operator's requests.
     pub fn engine(&self) -> Arc<Engine> {
         self.new_instance().engine
     }
 
     fn new_instance(&self) -> Instance {
-        let (link, config) = (Link::new(self), self.config());
+        let link = Link::new(self);
+        let config = self.config();
         let engine = Arc::new(Engine::new(config, Deployment::new(DEPLOYMENT, "muster"), link.ports()));
         Instance { engine, link, last_used: self.now() }
     }
@@ -100,7 +103,7 @@ impl World {
         self.new_instance()
     }
 
-    /// The handler is given the time after which it starts no new pass. `None` if it did not finish.
+    /// Gives the handler the time after which it may start no new pass. Returns `None` if it did not finish.
     async fn invoke<T, F: Future<Output = T>>(
         &self,
         trigger: Trigger,
@@ -112,9 +115,9 @@ impl World {
         let (function, time_limit) = trigger.function();
         let Instance { engine, link, .. } = self.instance(function).await;
         link.calls.store(0, Relaxed);
-        *link.fate.lock().unwrap() = {
+        *link.scheduled_fault.lock().unwrap() = {
             let state = &mut *self.state();
-            state.functions.fates[trigger as usize].draw(&state.conditions)
+            state.functions.fault_schedules[trigger as usize].draw(&state.conditions)
         };
 
         let started_at = self.now();
@@ -128,13 +131,13 @@ impl World {
         let mut state = self.state();
         state.figures.invocations += 1;
         state.figures.function_time += self.now().since(started_at);
-        let fates = &mut state.functions.fates[trigger as usize];
-        fates.owed.extend(link.fate.lock().unwrap().take().map(|(_, fate)| fate));
+        let schedule = &mut state.functions.fault_schedules[trigger as usize];
+        schedule.pending.extend(link.scheduled_fault.lock().unwrap().take().map(|(_, fault)| fault));
         match &finished {
             None => state.figures.deaths += 1,
             Some(None) => state.figures.timeouts += 1,
             Some(Some(_)) => {
-                fates.usual_calls = link.calls.load(Relaxed);
+                schedule.usual_calls = link.calls.load(Relaxed);
                 if Arc::ptr_eq(&engine.config, &state.config) {
                     state.functions.warm[function].push(Instance { engine, link, last_used: self.now() });
                 }
@@ -150,15 +153,12 @@ impl World {
         reply: Option<oneshot::Sender<Answer>>,
     ) {
         self.invoke(Trigger::Webhook, |engine, until| async move {
-            let request = muster_engine::webhook::delivery::Delivery {
-                headers: &delivery.headers,
-                body: &delivery.body,
-            };
+            let request = delivery::Delivery { headers: &delivery.headers, body: &delivery.body };
             let reply = |answer: Answer| {
                 if answer.status.is_success() {
                     let mut state = self.state();
                     let site = state.site_named(forge);
-                    state.note_acknowledged(site, &delivery);
+                    referee::note_acknowledged(&mut state, site, &delivery);
                 }
                 reply.map(|reply| reply.send(answer));
             };
@@ -189,12 +189,12 @@ impl World {
     /// Invokes the reconciler as the schedule does, and waits for it to end.
     pub async fn reconcile(&self) {
         self.invoke(Trigger::Schedule, |engine, until| async move {
-            engine.reconcile(until, |metrics| self.state().note_metrics(metrics)).await;
+            engine.reconcile(until, |metrics| figures::note_metrics(&mut self.state(), metrics)).await;
         })
         .await;
     }
 
-    pub(crate) async fn keep_schedule(self) {
+    pub(crate) async fn run_schedule(self) {
         loop {
             let world = self.clone();
             tokio::spawn(async move {

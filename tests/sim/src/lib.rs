@@ -27,7 +27,7 @@ pub use self::ecs::SimTask;
 pub use self::figures::{Figures, Samples};
 pub use self::forges::HOSTED;
 pub use self::link::Fault;
-pub use self::preset::{Preset, Trial};
+pub use self::preset::{LongRun, Preset};
 pub use self::referee::{Breach, Promise};
 pub use self::report::Report;
 pub use self::task::Misbehaviour;

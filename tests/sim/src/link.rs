@@ -1,4 +1,4 @@
-//! The way from one function instance to the outside. Latency, outages, lost replies and deaths happen here.
+//! The network between one function instance and the services. It adds latency and injects faults.
 
 use std::future::pending;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -18,13 +18,13 @@ use crate::world::{State, World};
 /// What [`World::inject`] does to a call.
 #[derive(Clone)]
 pub enum Fault {
-    /// A server error, with no effect.
+    /// The call gets a server error, and has no effect.
     Fail,
-    /// It takes effect and the connection breaks. For DynamoDB, the SDK then sends it again.
+    /// The call takes effect and the connection breaks. For DynamoDB, the SDK then sends it again.
     LoseReply,
-    /// It takes effect, and no answer comes in the time that the caller allows.
+    /// The call takes effect, and no answer comes in the time that the caller allows.
     TimeOut,
-    /// It takes effect, and the answer comes this much later.
+    /// The call takes effect, and the answer comes this much later.
     Stall(Duration),
     DieBefore,
     DieAfter,
@@ -34,11 +34,11 @@ pub enum Fault {
     Refuse(&'static str),
     /// RunTask answers 200 with no task and this reason.
     Decline(&'static str),
-    /// This happens first, and then the call goes as usual.
+    /// This closure runs first, and then the call proceeds as usual.
     Before(Arc<dyn Fn(&World) + Send + Sync>),
 }
 
-pub(crate) struct Rule {
+pub(crate) struct InjectedFault {
     pub needle: String,
     pub remaining: usize,
     pub fault: Fault,
@@ -71,7 +71,7 @@ impl Service {
         }
     }
 
-    /// As the adapters set it. The engine times a forge itself, and gives up sooner than this.
+    /// Returns the timeout that the real adapter sets. For a forge, the engine's own timeout is shorter.
     pub fn timeout(self) -> Duration {
         seconds(match self {
             Self::Forge => 60,
@@ -83,10 +83,10 @@ impl Service {
 
 pub(crate) struct Link {
     pub world: World,
-    /// Calls in this invocation so far.
+    /// How many calls this invocation has made so far.
     pub calls: AtomicU32,
-    /// What befalls this invocation, and at which call.
-    pub fate: Mutex<Option<(u32, Fault)>>,
+    /// The number of the call at which this invocation dies or stalls, and the fault that it gets.
+    pub scheduled_fault: Mutex<Option<(u32, Fault)>>,
     pub died: Notify,
     dead: AtomicBool,
 }
@@ -96,7 +96,7 @@ impl Link {
         Arc::new(Self {
             world: world.clone(),
             calls: AtomicU32::new(0),
-            fate: Mutex::new(None),
+            scheduled_fault: Mutex::new(None),
             died: Notify::new(),
             dead: AtomicBool::new(false),
         })
@@ -114,7 +114,7 @@ impl Link {
         }
     }
 
-    /// The error is the mishap that kept the answer away.
+    /// Applies `effect` after the service's latency. The error is the fault that prevented an answer.
     pub async fn call<T>(
         &self,
         service: Service,
@@ -148,7 +148,7 @@ impl Link {
         Ok(answer)
     }
 
-    /// A call to AWS, with the error that the adapter would give.
+    /// Calls AWS, and turns a fault into the error that the real adapter would return.
     pub async fn aws<T>(
         &self,
         service: Service,
@@ -162,8 +162,8 @@ impl Link {
 
     fn fault(&self, service: Service, describe: impl Fn() -> String) -> Option<Fault> {
         let number = self.calls.fetch_add(1, Relaxed);
-        if let Some((_, fate)) = self.fate.lock().unwrap().take_if(|(at, _)| *at == number) {
-            return Some(fate);
+        if let Some((_, fault)) = self.scheduled_fault.lock().unwrap().take_if(|(at, _)| *at == number) {
+            return Some(fault);
         }
         let mut state = self.world.state();
         if let Some(calls) = &mut state.calls {
@@ -172,9 +172,9 @@ impl Link {
         if state.conditions.is_down(service.outage()) {
             return Some(Fault::Fail);
         }
-        if !state.rules.is_empty() {
+        if !state.injected.is_empty() {
             let call = describe();
-            let mut armed = state.rules.iter_mut().filter(|rule| rule.remaining > 0);
+            let mut armed = state.injected.iter_mut().filter(|rule| rule.remaining > 0);
             if let Some(rule) = armed.find(|rule| call.contains(&rule.needle)) {
                 rule.remaining -= 1;
                 return Some(rule.fault.clone());

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use muster_sim::{Preset, Trial};
+use muster_sim::{LongRun, Preset};
 
 /// Runs the real engine through simulated days of 20,000 jobs, and exits 1 if a promise is broken
 #[derive(Parser)]
@@ -35,16 +35,9 @@ struct Arguments {
 fn main() -> ExitCode {
     let Arguments { preset, seed, days, hours, repos, without_bad_repos, never_full, log } =
         Arguments::parse();
-    let report = Trial {
-        preset,
-        seed,
-        repos: repos.into(),
-        hours: hours.unwrap_or(u64::from(days) * 24),
-        without_bad_repos,
-        never_full,
-        log,
-    }
-    .run();
+    let hours = hours.unwrap_or(u64::from(days) * 24);
+    let report =
+        LongRun { preset, seed, repos: repos.into(), hours, without_bad_repos, never_full, log }.run();
     print!("{report}");
     if report.breaches.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -74,7 +74,7 @@ const FAULTS_ON_GITEA: &[LastingFault] = &[
     LastingFault::Runners(Misbehaviour::ClaimsAJob),
 ];
 
-/// One rank in each ten. Of every three, one is a multiple of five, and so on Gitea.
+/// One rank in each ten is bad. A third of those are multiples of five, which puts them on Gitea.
 pub fn is_bad(rank: usize) -> bool {
     rank % 10 == if rank / 10 % 3 == 1 { 5 } else { 3 }
 }
@@ -83,9 +83,9 @@ pub fn owner_of(rank: usize) -> &'static str {
     if rank % 90 == 23 { SECOND_OWNER } else { OWNER }
 }
 
-/// What a repository is going through.
+/// A repository's present fault, and what has to be undone when it ends.
 #[derive(Default)]
-struct Episode {
+struct ActiveFault {
     fault: Option<LastingFault>,
     /// The name that the repository has moved to, if a new one has taken its own.
     renamed_to: Option<String>,
@@ -98,13 +98,13 @@ pub(crate) struct BadRepo {
     forge: &'static str,
     name: String,
     rank: usize,
-    episode: Mutex<Episode>,
-    /// Its own, so that what the healthy repositories push does not depend on it.
+    active: Mutex<ActiveFault>,
+    /// The repository has its own generator, so that its faults do not change what the others push.
     rng: Mutex<Rng>,
 }
 
 impl BadRepo {
-    /// The repository exists already.
+    /// The repository must already exist on the forge.
     pub fn new(world: &World, forge: &'static str, name: &str, rank: usize, seed: u64) -> Arc<Self> {
         let rng = Rng::with_seed(seed ^ ((rank as u64) << 32));
         let repo = Self {
@@ -112,15 +112,15 @@ impl BadRepo {
             forge,
             name: name.into(),
             rank,
-            episode: Mutex::default(),
+            active: Mutex::default(),
             rng: rng.into(),
         };
-        repo.mark_as_troubled();
+        repo.mark_as_faulty();
         Arc::new(repo)
     }
 
-    /// Has one fault after another, with a short time of health between, and is healthy again by `end`.
-    pub async fn suffer_until(self: Arc<Self>, end: Time, seed: u64) {
+    /// Causes one fault after another, with a short healthy time between them. The last is over by `end`.
+    pub async fn cause_faults_until(self: Arc<Self>, end: Time, seed: u64) {
         let faults = match self.forge {
             _ if owner_of(self.rank) == SECOND_OWNER => &[LastingFault::PermissionLost],
             "github" => FAULTS_ON_GITHUB,
@@ -146,9 +146,9 @@ impl BadRepo {
         }
     }
 
-    /// Starts a run of these jobs, in the way that the present fault has it.
+    /// Starts a run of these jobs, which the present fault may alter.
     pub fn push(&self, jobs: Vec<JobSpec>) -> RunId {
-        let fault = self.episode().fault;
+        let fault = self.active().fault;
         let spec = match fault {
             Some(LastingFault::JobsWithheld) => RunSpec::new(jobs.into_iter().map(JobSpec::withheld)),
             Some(LastingFault::ApprovalsPileUp) => RunSpec::new(jobs.into_iter().map(JobSpec::gated)),
@@ -156,7 +156,7 @@ impl BadRepo {
             Some(LastingFault::Concurrency) => RunSpec::new(jobs).concurrency("deploy"),
             _ => RunSpec::new(jobs),
         };
-        let renamed_to = self.episode().renamed_to.clone().filter(|_| self.rng().bool());
+        let renamed_to = self.active().renamed_to.clone().filter(|_| self.rng().bool());
         let (run, _) = self.world.push(self.forge, renamed_to.as_ref().unwrap_or(&self.name), spec);
         match fault {
             Some(LastingFault::RunsFailAtStartup) => {
@@ -167,7 +167,7 @@ impl BadRepo {
                 | LastingFault::ApprovalsPileUp
                 | LastingFault::MaxParallel
                 | LastingFault::Concurrency,
-            ) => self.episode().slow_runs.push(run),
+            ) => self.active().slow_runs.push(run),
             _ => {}
         }
         let world = self.world.clone();
@@ -180,24 +180,21 @@ impl BadRepo {
     }
 
     async fn begin(&self, fault: LastingFault, number: usize) {
-        self.episode().fault = Some(fault);
+        self.active().fault = Some(fault);
         self.switch(fault, true);
         match fault {
             LastingFault::Transferred => {
                 self.on_forge(|forge| forge.transfer_repo(&self.name, UNLISTED_OWNER))
             }
             LastingFault::Renamed { to_excluded } => {
-                let name = format!(
-                    "{}-{}-{number}",
-                    if to_excluded { EXCLUDED_PREFIX } else { "former" },
-                    self.rank
-                );
+                let prefix = if to_excluded { EXCLUDED_PREFIX } else { "former" };
+                let name = format!("{prefix}-{}-{number}", self.rank);
                 self.on_forge(|forge| {
                     forge.rename_repo(&self.name, &name);
                     forge.add_repo(self.name.as_str());
                 });
-                self.mark_as_troubled();
-                self.episode().renamed_to = Some(format!("{OWNER}/{name}"));
+                self.mark_as_faulty();
+                self.active().renamed_to = Some(format!("{OWNER}/{name}"));
             }
             LastingFault::ApprovalsPileUp => {
                 for _ in 0..PILE_OF_APPROVALS {
@@ -210,10 +207,10 @@ impl BadRepo {
     }
 
     fn end(&self, fault: LastingFault) {
-        let Episode { renamed_to, slow_runs, .. } = std::mem::take(&mut *self.episode());
+        let ActiveFault { renamed_to, slow_runs, .. } = std::mem::take(&mut *self.active());
         self.switch(fault, false);
         self.world.forge(self.forge, |forge, now| {
-            // The newest first, so that no run is released only to be cancelled.
+            // The newest run is cancelled first, so that no run is released only to be cancelled.
             slow_runs.into_iter().rev().for_each(|run| forge.cancel(run, now));
             if let Some(name) = renamed_to {
                 forge.remove_repo(&name, now);
@@ -241,11 +238,11 @@ impl BadRepo {
         }
     }
 
-    fn mark_as_troubled(&self) {
+    fn mark_as_faulty(&self) {
         let mut state = self.world.state();
         let site = state.site_named(self.forge);
         let site = &mut state.sites[site];
-        site.troubled.insert(site.forge.repo_id(&self.name));
+        site.faulty_repos.insert(site.forge.repo_id(&self.name));
     }
 
     async fn pass(&self, times: &Range<Duration>, end: Time) {
@@ -257,8 +254,8 @@ impl BadRepo {
         self.world.forge(self.forge, |forge, _| action(forge));
     }
 
-    fn episode(&self) -> MutexGuard<'_, Episode> {
-        self.episode.lock().expect("nothing panics while it holds the episode")
+    fn active(&self) -> MutexGuard<'_, ActiveFault> {
+        self.active.lock().expect("nothing panics while it holds the lock")
     }
 
     fn rng(&self) -> MutexGuard<'_, Rng> {

@@ -41,11 +41,11 @@ pub enum Preset {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Trial {
+pub struct LongRun {
     pub preset: Preset,
     pub seed: u64,
     pub repos: usize,
-    /// Of pushing. The world then gets time to settle.
+    /// For how many hours runs are pushed. The world then gets time to settle.
     pub hours: u64,
     /// In [`Preset::Neighbours`], leaves out the bad repositories. The others push what they would have.
     pub without_bad_repos: bool,
@@ -124,7 +124,7 @@ fn neighbours_config(redeployed: bool, never_full: bool) -> String {
     )
 }
 
-impl Trial {
+impl LongRun {
     pub fn run(self) -> Report {
         simulate(self.seed, &self.preset.config(self.never_full), async |world| {
             let _log = self.log.then(|| world.show_log());
@@ -137,10 +137,10 @@ impl Trial {
             faults.spawn(self.redeploy(world.clone()));
             for hour in 1..=self.hours {
                 workload.work_until(beginning + hours(hour)).await;
-                world.forget_the_past();
+                world.expire_old_data();
             }
             faults.join_all().await;
-            workload.go_home();
+            workload.finish();
             Report::of(self, world.settle().await, world)
         })
     }
@@ -180,7 +180,7 @@ impl Trial {
         }
     }
 
-    /// One in each half of a day, or of a shorter run. The kinds take turns. In a short run they are cut to a
+    /// Causes an outage in each half of a day or of a shorter run, each kind in turn. A short run cuts them to a
     /// third of the time, since an outage excuses much of what the referee judges.
     async fn cause_outages(self, world: World) {
         let alongside: &[Outage] = match self.preset {
@@ -188,7 +188,8 @@ impl Trial {
             Preset::Options => &[Outage::Spot],
             _ => return,
         };
-        let (mut rng, period) = (Rng::with_seed(!self.seed), hours(self.hours.min(24)) / 2);
+        let mut rng = Rng::with_seed(!self.seed);
+        let period = hours(self.hours.min(24)) / 2;
         let kinds = OUTAGES.iter().cycle().skip(self.seed as usize % OUTAGES.len());
         for kind in kinds.take(hours(self.hours).div_duration_f64(period) as usize) {
             let length = OUTAGE.min(period / 3);

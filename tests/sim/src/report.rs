@@ -4,13 +4,13 @@ use std::fmt;
 
 use muster_sandbox::forge::{Call, Usage};
 
-use crate::{Breach, Figures, Promise, Samples, Trial, World};
+use crate::{Breach, Figures, LongRun, Promise, Samples, World};
 
-/// Of each kind.
+/// The report lists at most this many breaches of each promise.
 const BREACHES_SHOWN: usize = 10;
 
 pub struct Report {
-    pub trial: Trial,
+    pub run: LongRun,
     pub breaches: Vec<Breach>,
     pub figures: Figures,
     /// Every call to GitHub, and how many of its jobs ran on our runners.
@@ -18,12 +18,12 @@ pub struct Report {
 }
 
 impl Report {
-    pub(crate) fn of(trial: Trial, breaches: Vec<Breach>, world: &World) -> Self {
+    pub(crate) fn of(run: LongRun, breaches: Vec<Breach>, world: &World) -> Self {
         let github = world.forge("github", |github, _| {
             let runners = github.jobs().filter_map(|job| job.runner.as_ref());
             (github.usage(), runners.filter(|(_, name)| name.starts_with("muster-")).count())
         });
-        Self { trial, breaches, figures: world.figures(), github }
+        Self { run, breaches, figures: world.figures(), github }
     }
 
     fn breaches_of(&self, promise: Promise) -> impl Iterator<Item = &Breach> {
@@ -53,7 +53,8 @@ fn spread(samples: &Samples) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Trial { preset, seed, repos, hours, .. }, figures) = (self.trial, &self.figures);
+        let LongRun { preset, seed, repos, hours, .. } = self.run;
+        let figures = &self.figures;
         writeln!(f, "{preset:?}, seed {seed}, {repos} repositories, {hours} hours")?;
         for promise in Promise::ALL {
             row(f, &format!("{promise:?}"), self.breaches_of(promise).count())?;
@@ -68,20 +69,14 @@ impl fmt::Display for Report {
         row(f, "Wait under an ideal dispatcher", spread(&figures.boots))?;
         row(f, "Longest wait with room and no excuse", format!("{:?}", figures.longest_neglect))?;
         let Figures { invocations, deaths, timeouts, function_time, .. } = figures;
-        row(
-            f,
-            "Invocations",
-            format!("{invocations}: {deaths} died, {timeouts} timed out, {function_time:.0?} in all"),
-        )?;
+        let outcomes = format!("{deaths} died, {timeouts} timed out, {function_time:.0?} in all");
+        row(f, "Invocations", format!("{invocations}: {outcomes}"))?;
         row(f, "Lost webhook found, active repository", spread(&figures.found_in_active_repos))?;
         row(f, "Lost webhook found, any repository", spread(&figures.found_in_any_repo))?;
         row(f, "Worst bound that a scan reported", format!("{:?}", figures.reported_bound))?;
         row(f, "Most paid reads in one hour", figures.most_paid_reads_in_an_hour)?;
-        row(
-            f,
-            "Refused by a rate limit",
-            format!("{} reads, {} writes", figures.refused_reads, figures.refused_writes),
-        )?;
+        let refused = format!("{} reads, {} writes", figures.refused_reads, figures.refused_writes);
+        row(f, "Refused by a rate limit", refused)?;
         row(f, "Throttled by DynamoDB", format!("{} writes", figures.throttled_writes))?;
         row(f, "The scan's memory", format!("{} KB", figures.scan_memory_bytes / 1000))?;
         self.write_calls(f)?;

@@ -12,23 +12,28 @@ use muster_core::model::ledger::Ledger;
 use muster_core::model::records::{Item, Kind, Records, key};
 use muster_core::model::runner::RunnerNames;
 use muster_core::planner::{Input, Plan, plan};
-use muster_core::time::{Time, hours, seconds};
+use muster_core::time::{Time, hours, minutes, seconds};
 use muster_engine::metrics::Metrics;
 use muster_engine::ports::store::Store;
 use muster_engine::{Answer, Ports};
 use muster_sandbox::forge::{Delivery, Forge, JobId, RepoId, RunId, RunSpec, WEBHOOK_SECRET};
 
-use crate::forges::Site;
-use crate::link::{Link, Rule};
-use crate::referee::Rules;
-use crate::{Conditions, DEPLOYMENT, Fault, Figures, Misbehaviour, SimTask, World};
+use crate::forges::{self, Site};
+use crate::link::{InjectedFault, Link};
+use crate::referee::{self, Rules};
+use crate::{Breach, Conditions, DEPLOYMENT, Fault, Figures, Misbehaviour, SimTask, World};
+
+/// Picks one of a forge's sets of repositories.
+type RepoSet = fn(&mut Site) -> &mut BTreeSet<RepoId>;
+
+const SETTLES_WITHIN: Duration = hours(3);
 
 impl World {
     pub async fn pass(&self, time: Duration) {
         tokio::time::sleep(time).await;
     }
 
-    /// Looks each second, and returns how long it took. Panics if that is over `limit`.
+    /// Checks the condition each second, and returns how long it took to hold. Panics after `limit`.
     pub async fn until(&self, what: &str, limit: Duration, mut holds: impl FnMut(&Self) -> bool) -> Duration {
         let since = self.now();
         while !holds(self) {
@@ -42,10 +47,10 @@ impl World {
         change(&mut self.state().conditions);
     }
 
-    /// Plays `mishap` on the next `times` calls whose description contains `needle`. Descriptions are like
+    /// Injects `fault` into the next `times` calls whose description contains `needle`. Descriptions are like
     /// `GET https://api.github.com/...`, `ecs:RunTask POOL`, `s3:PutObject KEY` and `dynamodb:PutItem ledger`.
     pub fn inject(&self, needle: &str, times: usize, fault: Fault) {
-        self.state().rules.push(Rule { needle: needle.into(), remaining: times, fault });
+        self.state().injected.push(InjectedFault { needle: needle.into(), remaining: times, fault });
     }
 
     /// Begins a new list for [`Self::calls`].
@@ -53,7 +58,7 @@ impl World {
         self.state().calls = Some(Vec::new());
     }
 
-    /// When each call arrived whose description contains `needle`.
+    /// Returns the arrival time of each call whose description contains `needle`.
     pub fn calls(&self, needle: &str) -> Vec<Time> {
         let state = self.state();
         let calls = state.calls.as_ref().expect("record_calls comes first");
@@ -84,13 +89,7 @@ impl World {
         self.set_membership(forge, repo, ignore, |site| &mut site.unattended);
     }
 
-    fn set_membership(
-        &self,
-        forge: &str,
-        repo: &str,
-        is_member: bool,
-        set: fn(&mut Site) -> &mut BTreeSet<RepoId>,
-    ) {
+    fn set_membership(&self, forge: &str, repo: &str, is_member: bool, set: RepoSet) {
         let mut state = self.state();
         let site = state.site_named(forge);
         let site = &mut state.sites[site];
@@ -110,7 +109,7 @@ impl World {
     /// Takes back what is left of [`Self::inject`] and [`Self::misbehave`].
     pub fn heal(&self) {
         let mut state = self.state();
-        state.rules.clear();
+        state.injected.clear();
         state.cluster.misbehaviours.clear();
     }
 
@@ -138,7 +137,7 @@ impl World {
         let state = self.state();
         let site = &state.sites[site];
         let deleted = site.connected.iter().filter(|(id, _)| site.forge.runner(**id).is_none());
-        deleted.for_each(|(_, task)| state.cluster.tasks[task].bell.notify_one());
+        deleted.for_each(|(_, task)| state.cluster.tasks[task].wakeup.notify_one());
         result
     }
 
@@ -170,11 +169,15 @@ impl World {
         headers.insert("x-github-event", HeaderValue::from_static("push"));
         headers.insert("x-hub-signature-256", signature.expect("hex digits make a header"));
         let repo = repo.id;
-        state.note_push(site, repo, git_ref);
-        state.send_webhook(site, Delivery { job: 0, action: "push", headers, body: body.into() });
+        referee::note_push(&mut state, site, repo, git_ref);
+        forges::send_webhook(
+            &mut state,
+            site,
+            Delivery { job: 0, action: "push", headers, body: body.into() },
+        );
     }
 
-    /// How long this job takes, if it has not started yet.
+    /// Sets how long this job takes, if it has not started yet.
     pub fn set_job_time(&self, forge: &str, job: JobId, time: Duration) {
         let mut state = self.state();
         let site = state.site_named(forge);
@@ -206,11 +209,11 @@ impl World {
         let mut state = self.state();
         state.config = crate::world::parse(config);
         let rules = Rules::new(&state.config, config);
-        state.adopt_rules(rules);
+        referee::adopt_rules(&mut state, rules);
         state.functions.retire_instances();
     }
 
-    /// The webhooks that [`Conditions::hold_webhooks`] has kept back.
+    /// Removes and returns the webhooks that [`Conditions::hold_webhooks`] has held back.
     pub fn take_held(&self, forge: &str) -> Vec<Delivery> {
         let mut state = self.state();
         let site = state.site_named(forge);
@@ -220,7 +223,9 @@ impl World {
     /// Returns the answer, unless the function died first. The function then goes on to launch.
     pub async fn deliver(&self, forge: &str, delivery: &Delivery) -> Option<Answer> {
         let (reply, answer) = tokio::sync::oneshot::channel();
-        let (world, forge, delivery) = (self.clone(), forge.to_owned(), delivery.clone());
+        let world = self.clone();
+        let forge = forge.to_owned();
+        let delivery = delivery.clone();
         tokio::spawn(async move { world.invoke_webhook(&forge, delivery, Some(reply)).await });
         answer.await.ok()
     }
@@ -230,7 +235,7 @@ impl World {
         self.state().wrap_store = Arc::new(wrap);
     }
 
-    /// The outside, as a function has it.
+    /// Returns the simulated services, as a new function instance would see them.
     pub fn ports(&self) -> Ports {
         Link::new(self).ports()
     }
@@ -239,17 +244,17 @@ impl World {
         self.state().config.clone()
     }
 
-    /// In order of launch.
+    /// Returns the tasks in order of launch.
     pub fn tasks(&self) -> Vec<SimTask> {
         self.state().cluster.tasks.values().cloned().collect()
     }
 
-    /// The record under one of [`muster_core::model::records::key`]'s keys.
+    /// Returns the record under one of [`muster_core::model::records::key`]'s keys.
     pub fn record<T: Kind>(&self, forge: &str, key: &str) -> Option<T> {
         self.state().partition(forge).get(key)?.value.clone().try_into().ok()
     }
 
-    /// Every record, in no order.
+    /// Returns every record of the forge, in no particular order.
     pub fn records(&self, forge: &str) -> Vec<Item> {
         self.state().partition(forge).items().cloned().collect()
     }
@@ -265,9 +270,10 @@ impl World {
         state.functions.retire_instances();
     }
 
-    /// What the planner makes of the live records now, which gives each job's reason to wait.
+    /// Runs the planner on the live records. The plan gives each job's reason to wait.
     pub fn plan(&self, forge: &str) -> Plan {
-        let (config, mut records) = (self.config(), Records::default());
+        let config = self.config();
+        let mut records = Records::default();
         self.state().partition(forge).live().for_each(|item| records.absorb(item.clone()));
         plan(Input {
             config: &config,
@@ -280,7 +286,7 @@ impl World {
         })
     }
 
-    /// The last that the reconciler reported.
+    /// Returns the metrics that the reconciler last reported.
     pub fn metrics(&self) -> Option<Metrics> {
         self.state().metrics.clone()
     }
@@ -290,9 +296,36 @@ impl World {
     }
 
     /// Bounds a long run's memory, as ECS and the table's TTL do.
-    pub fn forget_the_past(&self) {
-        let (mut state, now) = (self.state(), self.now());
+    pub fn expire_old_data(&self) {
+        let mut state = self.state();
+        let now = self.now();
         state.cluster.forget_stopped(now);
         state.table.values_mut().for_each(|partition| partition.expire(now - hours(24)));
+    }
+
+    /// Lets the jobs finish and Muster tidy up, and returns every breach since the world began. Whatever is
+    /// left after three hours is a breach too.
+    pub async fn settle(&self) -> Vec<Breach> {
+        let deadline = self.now() + SETTLES_WITHIN;
+        while self.now() < deadline && !referee::unfinished(&self.state()).is_empty() {
+            self.pass(minutes(1)).await;
+        }
+        let unfinished = referee::unfinished(&self.state());
+        for (promise, what) in unfinished {
+            referee::breach(&mut self.state(), promise, what);
+        }
+        self.breaches()
+    }
+
+    /// Returns the breaches that the referee has seen so far.
+    pub fn breaches(&self) -> Vec<Breach> {
+        self.state().referee.breaches.clone()
+    }
+
+    /// Muster owes this queued job no runner for a reason that only the script knows, such as a paused pool.
+    pub fn excuse(&self, forge: &str, job: JobId) {
+        let mut state = self.state();
+        let site = state.site_named(forge);
+        referee::excuse(&mut state, site, job);
     }
 }

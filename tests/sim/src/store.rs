@@ -12,11 +12,12 @@ use muster_engine::error::Result;
 use muster_engine::ports::store::{Advance, Lease, Put, Store, leases_in_force};
 
 use crate::conditions::millis;
+use crate::figures;
 use crate::link::{Fault, Link, Service};
 use crate::world::State;
 use crate::write_capacity::{Rejection, WriteCapacity, size_of};
 
-/// As the adapter configures the SDK.
+/// The real adapter configures the SDK with these retry limits.
 const ATTEMPTS: u32 = 8;
 const MAX_BACKOFF: Duration = seconds(1);
 
@@ -29,10 +30,10 @@ type Entry = (Place, String);
 
 #[derive(Default)]
 pub(crate) struct Partition {
-    /// Each with the `put` that wrote it, by which a repeat knows its own write.
+    /// Each item is kept with the id of the `put` that wrote it, so that a retry recognises its own write.
     items: HashMap<String, (Item, u64)>,
     index: BTreeSet<Entry>,
-    /// Its holder, and until when.
+    /// The holder of the planner's lease, and when the lease expires.
     lease: Option<(u64, Time)>,
     marks: u64,
     capacity: WriteCapacity,
@@ -57,7 +58,7 @@ impl Partition {
         self.after((Place::Live(Time(0)), String::new()), Place::Live(Time(i64::MAX)))
     }
 
-    /// What the table's TTL does.
+    /// Removes the records that were closed before `cutoff`, as the table's TTL does.
     pub fn expire(&mut self, cutoff: Time) {
         let old = (*Place::closed_within(Time(0), cutoff).start(), String::new())..;
         for (_, key) in self.index.extract_if(old, |_| true) {
@@ -117,18 +118,12 @@ impl Partition {
     }
 }
 
-impl State {
-    pub fn partition(&mut self, forge: &str) -> &mut Partition {
-        self.table.get_mut(forge).unwrap_or_else(|| panic!("the config has no forge {forge}"))
-    }
-
-    /// Times how long a job whose webhook was lost took to reach the table. No promise is judged by it.
-    fn note_written(&mut self, forge: &str, record: &Record) {
-        if let Record::Job(job) = record
-            && job.state == JobState::Queued
-        {
-            self.note_found(self.site_named(forge), job.id);
-        }
+/// Times how long a job whose webhook was lost took to reach the table. No promise is judged by it.
+fn note_written(state: &mut State, forge: &str, record: &Record) {
+    if let Record::Job(job) = record
+        && job.state == JobState::Queued
+    {
+        figures::note_found(state, state.site_named(forge), job.id);
     }
 }
 
@@ -196,7 +191,7 @@ impl Store for Link {
         self.write("dynamodb:PutItem", &item.key(), forge, size_of(&item), |state| {
             let put = state.partition(forge).put(&item, writer);
             if matches!(put, Put::Written(_)) {
-                state.note_written(forge, &item);
+                note_written(state, forge, &item);
             }
             put
         })

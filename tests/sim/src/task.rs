@@ -1,4 +1,4 @@
-//! The life of one task: Fargate's boot, the start script, and the runner program. `docs/runners.md` is the model.
+//! Models one task: its boot on Fargate, the start script and the runner, as `docs/runners.md` describes them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,28 +11,29 @@ use muster_engine::ports::bucket::credential_key;
 use muster_sandbox::forge::{Conclusion, Credential, Gone, JobId, Kind, RunnerId};
 use tokio::sync::Notify;
 
-use crate::conditions::{Outage, between, chance, log_scale, millis};
-use crate::ecs::TaskId;
+use crate::conditions::{Outage, between, chance, millis};
+use crate::ecs::{self, TaskId};
 use crate::world::World;
+use crate::{forges, referee};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Misbehaviour {
     None,
-    /// Comes online after exactly this long.
+    /// The runner comes online after exactly this long.
     BootsIn(Duration),
-    /// Stays pending until it is stopped.
+    /// The task stays pending until it is stopped.
     NeverStarts,
     PullFails,
     NoAddresses,
     TooOld,
     NeverOnline,
-    /// Comes online, and dies without a word before it takes a job.
+    /// The runner comes online, and is killed before it takes a job.
     DiesIdle,
-    /// Comes online, and within a second exits as if it had run a job.
+    /// The runner comes online, and within a second exits as if it had run a job.
     ClaimsAJob,
-    /// A GitHub runner that stays up after its registration is deleted, until its idle backstop.
+    /// A GitHub runner stays up after its registration is deleted, until its idle backstop.
     IgnoresDeregistration,
-    /// Is online, and takes no job.
+    /// The runner is online, but takes no job.
     Deaf,
     /// The start script hangs, so that only StopTask ends it.
     Hangs,
@@ -56,7 +57,7 @@ const BOOT_FAILURES: [Misbehaviour; 4] = [
     Misbehaviour::NeverStarts,
 ];
 
-/// From the container's start until the runner is online.
+/// The time from the container's start until the runner is online.
 const CONNECTING: Duration = seconds(3);
 const NEVER: Time = Time(i64::MAX);
 
@@ -74,28 +75,29 @@ struct Environment {
     owners: Option<String>,
 }
 
-struct Life {
+struct Lifecycle {
     world: World,
     id: TaskId,
     site: usize,
     kind: Kind,
     limits: Limits,
-    bell: Arc<Notify>,
+    wakeup: Arc<Notify>,
     misbehaviour: Misbehaviour,
     interrupted_at: Time,
 }
 
-pub(crate) async fn live(world: World, id: TaskId, scripted: Option<Misbehaviour>) {
-    let life = Life::new(world, id, scripted);
-    life.world.state().cluster.task(id).is_doubtful = !life.misbehaviour.can_take_a_job();
-    let (Ok(ending) | Err(ending)) = life.run().await;
-    life.end(ending).await;
+pub(crate) async fn run(world: World, id: TaskId, scripted: Option<Misbehaviour>) {
+    let lifecycle = Lifecycle::new(world, id, scripted);
+    lifecycle.world.state().cluster.task(id).is_doubtful = !lifecycle.misbehaviour.can_take_a_job();
+    let (Ok(ending) | Err(ending)) = lifecycle.run().await;
+    lifecycle.end(ending).await;
 }
 
-impl Life {
+impl Lifecycle {
     fn new(world: World, id: TaskId, scripted: Option<Misbehaviour>) -> Self {
         let state = world.state();
-        let (task, conditions) = (&state.cluster.tasks[&id], &state.conditions);
+        let task = &state.cluster.tasks[&id];
+        let conditions = &state.conditions;
         let misbehaviour = scripted.unwrap_or_else(|| {
             if conditions.is_down(Outage::Registry) {
                 Misbehaviour::PullFails
@@ -113,7 +115,7 @@ impl Life {
             site: task.site,
             kind: state.sites[task.site].forge.kind(),
             limits: task.runner.limits,
-            bell: task.bell.clone(),
+            wakeup: task.wakeup.clone(),
             misbehaviour,
             interrupted_at: match misbehaviour {
                 Misbehaviour::InterruptedAfter(time) => task.launched_at + time,
@@ -122,7 +124,7 @@ impl Life {
         }
     }
 
-    /// An error is an end that came from outside or too early.
+    /// Returns an error if the task is ended from outside, or ends before it has a job.
     async fn run(&self) -> Result<Ending, Ending> {
         let environment = self.boot().await?;
         let registration = self.connect(environment.credential.as_ref()).await?;
@@ -133,13 +135,13 @@ impl Life {
         self.work(registration, job).await
     }
 
-    /// Until the time comes or the bell rings.
-    async fn doze(&self, until: Time) -> Result<(), Ending> {
-        let alarm = until.min(self.interrupted_at);
+    /// Waits until the given time or a wake-up. Returns an error if the task was stopped or interrupted.
+    async fn wait_until(&self, until: Time) -> Result<(), Ending> {
+        let wake_at = until.min(self.interrupted_at);
         tokio::select! {
             biased;
-            () = self.bell.notified() => {}
-            () = self.world.clock.sleep_until(alarm), if alarm != NEVER => {}
+            () = self.wakeup.notified() => {}
+            () = self.world.clock.sleep_until(wake_at), if wake_at != NEVER => {}
         }
         if self.world.state().cluster.task(self.id).stop_reason.is_some() {
             return Err(Ending::Stopped);
@@ -150,7 +152,7 @@ impl Life {
     async fn sleep(&self, time: Duration) -> Result<(), Ending> {
         let until = self.world.now() + time;
         while self.world.now() < until {
-            self.doze(until).await?;
+            self.wait_until(until).await?;
         }
         Ok(())
     }
@@ -175,8 +177,9 @@ impl Life {
             file.ok_or(Ending::FailedToStart("ResourceInitializationError: failed to download env files"))?;
         let environment = Environment::read(file, self.kind);
         let task = &mut state.cluster.task(self.id).ecs;
-        (task.last_status, task.started_at) = ("RUNNING".into(), Some(self.world.now().timestamp()));
-        state.send_task_event(self.id);
+        task.last_status = "RUNNING".into();
+        task.started_at = Some(self.world.now().timestamp());
+        ecs::send_task_event(&mut state, self.id);
         Ok(environment)
     }
 
@@ -222,13 +225,14 @@ impl Life {
                 _ if self.world.now() >= deadline => return Err(Ending::Exit(80)),
                 _ => {}
             }
-            self.doze(deadline).await?;
+            self.wait_until(deadline).await?;
             self.sleep(millis(reaction.clone()).min(deadline.since(self.world.now()))).await?;
         }
     }
 
     fn fetch(&self, registration: RunnerId, environment: &Environment) -> Result<Option<JobId>, Gone> {
-        let (mut state, now) = (self.world.state(), self.world.now());
+        let mut state = self.world.state();
+        let now = self.world.now();
         let forge = &mut state.sites[self.site].forge;
         let job = match self.misbehaviour {
             Misbehaviour::Deaf => forge.runner(registration).map(|_| None).ok_or(Gone)?,
@@ -241,22 +245,25 @@ impl Life {
                 .is_some_and(|job| environment.refuses(&forge.repo(job.repo).full_name));
         let task = state.cluster.task(self.id);
         task.refused_its_job = is_refused;
-        (task.job, task.job_started_at) = (job, job.map(|_| now));
-        state.pump(self.site);
+        task.job = job;
+        task.job_started_at = job.map(|_| now);
+        forges::dispatch_events(&mut state, self.site);
         Ok(job)
     }
 
     async fn work(&self, registration: RunnerId, job: JobId) -> Result<Ending, Ending> {
-        let time = self.world.state().job_time(self.site, job);
+        let time = forges::job_time(&self.world.state(), self.site, job);
         let until = self.world.now() + time.min(self.limits.job());
         while self.world.now() < until {
-            self.doze(until).await?;
+            self.wait_until(until).await?;
             // An older Gitea runner never hears that its job was cancelled, which leaves it to Muster to stop the
             // task. Muster can prove nothing about a deleted repository, so there the start script has to notice.
             let state = self.world.state();
             let forge = &state.sites[self.site].forge;
             let repo_is_deleted = forge.job(job).is_some_and(|job| forge.repo(job.repo).removed);
-            if (self.kind == Kind::GitHub || repo_is_deleted) && !state.is_working(self.id) {
+            if (self.kind == Kind::GitHub || repo_is_deleted)
+                && !state.has_running_job(&state.cluster.tasks[&self.id])
+            {
                 return Ok(Ending::Exit(0));
             }
         }
@@ -282,10 +289,11 @@ impl Life {
 
         let mut state = self.world.state();
         let task = &mut state.cluster.task(self.id).ecs;
-        (task.last_status, task.stopped_at) = ("STOPPED".into(), Some(self.world.now().timestamp()));
+        task.last_status = "STOPPED".into();
+        task.stopped_at = Some(self.world.now().timestamp());
         state.cluster.note_stopped(self.id);
-        state.note_task_stopped(self.id);
-        state.send_task_event(self.id);
+        referee::note_task_stopped(&mut state, self.id);
+        ecs::send_task_event(&mut state, self.id);
     }
 
     fn note_stopping(&self, ending: Ending) {
@@ -305,15 +313,6 @@ impl Life {
         task.ecs.stop_code = Some(stop_code.into());
         task.ecs.stopped_reason = Some(reason.into());
         task.ecs.containers = vec![Container { name: CONTAINER.into(), exit_code, reason: None }];
-    }
-}
-
-impl crate::world::State {
-    pub fn job_time(&self, site: usize, job: JobId) -> Duration {
-        let scripted = self.sites[site].job_times.get(&job).copied();
-        scripted.unwrap_or_else(|| {
-            log_scale(&self.conditions.job_time, fastrand::f64().midpoint(fastrand::f64()))
-        })
     }
 }
 

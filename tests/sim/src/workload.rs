@@ -1,4 +1,4 @@
-//! What people do all day: push, approve, cancel and run again.
+//! The simulated users, who push, approve, cancel and rerun.
 
 use std::f64::consts::TAU;
 use std::ops::Range;
@@ -37,32 +37,32 @@ pub struct Habits {
 /// What becomes of the tenth of the repositories that [`neighbours`] calls bad.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum BadRepos {
-    /// They are like the rest.
+    /// The bad repositories behave like all others.
     Healthy,
     Faulty,
-    /// They do not exist, and what they would push is dropped.
+    /// The bad repositories do not exist, and what they would push is dropped.
     Absent,
 }
 
-struct Home {
+struct Repository {
     forge: &'static str,
     name: String,
-    /// `None` if the repository is absent.
+    /// A month-old run that may be run again, or `None` if the repository is absent.
     old_run: Option<RunId>,
     bad: Option<Arc<BadRepo>>,
-    /// Its share of the runs and that of all before it.
+    /// The sum of this repository's share of the runs and the shares of all before it.
     weight_so_far: f64,
 }
 
 pub struct Workload {
     world: World,
     habits: Habits,
-    homes: Vec<Home>,
-    /// Its own, so that a change to the engine does not change what is pushed.
+    repos: Vec<Repository>,
+    /// The workload has its own generator, so that a change to the engine does not change what is pushed.
     rng: Rng,
     mean_gap: Duration,
     /// Reruns and cancellations that are yet to come.
-    intentions: JoinSet<()>,
+    follow_ups: JoinSet<()>,
 }
 
 impl Workload {
@@ -77,26 +77,26 @@ impl Workload {
             conditions.approval_time = Some(seconds(1)..hours(3));
         });
         let mut weight_so_far = 0.0;
-        let homes = (1..=habits.repos).map(|rank| {
+        let repos = (1..=habits.repos).map(|rank| {
             let forge = if habits.gitea && rank % 5 == 0 { "gitea" } else { "github" };
-            let lot = if neighbours::is_bad(rank) { bad_repos } else { BadRepos::Healthy };
-            let owner = if lot == BadRepos::Healthy { OWNER } else { neighbours::owner_of(rank) };
+            let treatment = if neighbours::is_bad(rank) { bad_repos } else { BadRepos::Healthy };
+            let owner = if treatment == BadRepos::Healthy { OWNER } else { neighbours::owner_of(rank) };
             let name = format!("{owner}/repo-{rank}");
-            let old_run = (lot != BadRepos::Absent).then(|| make_history(world, forge, &name, rank));
-            let bad = (lot == BadRepos::Faulty).then(|| BadRepo::new(world, forge, &name, rank, seed));
+            let old_run = (treatment != BadRepos::Absent).then(|| make_history(world, forge, &name, rank));
+            let bad = (treatment == BadRepos::Faulty).then(|| BadRepo::new(world, forge, &name, rank, seed));
             weight_so_far += 1.0 / rank as f64;
-            Home { forge, name, old_run, bad, weight_so_far }
+            Repository { forge, name, old_run, bad, weight_so_far }
         });
-        let (homes, rng) = (homes.collect(), Rng::with_seed(seed));
         let mut workload = Self {
             world: world.clone(),
             habits,
-            homes,
-            rng,
+            repos: repos.collect(),
+            rng: Rng::with_seed(seed),
             mean_gap: Duration::ZERO,
-            intentions: JoinSet::new(),
+            follow_ups: JoinSet::new(),
         };
-        let (runs, mut jobs) = (20_000, 0);
+        let runs = 20_000;
+        let mut jobs = 0;
         for _ in 0..runs {
             jobs += workload.draw_jobs().iter().filter(|job| job.labels[0] != HOSTED).count();
         }
@@ -111,11 +111,8 @@ impl Workload {
 
     /// Lets the bad repositories have their faults until `end`.
     pub(crate) fn cause_lasting_faults(&self, end: Time, seed: u64) -> JoinSet<()> {
-        self.homes
-            .iter()
-            .filter_map(|home| home.bad.clone())
-            .map(|repo| repo.suffer_until(end, seed))
-            .collect()
+        let bad_repos = self.repos.iter().filter_map(|repo| repo.bad.clone());
+        bad_repos.map(|repo| repo.cause_faults_until(end, seed)).collect()
     }
 
     /// Keeps pushing until `end`.
@@ -123,15 +120,15 @@ impl Workload {
         while self.world.now() < end {
             // Noon in Tokyo is nearly six times as busy as midnight, so even a short run has a busy morning.
             let day = self.world.now().0 as f64 / hours(24).as_millis() as f64;
-            let bustle = 1.0 + 0.7 * ((day - 3.0 / 24.0) * TAU).cos();
-            self.world.pass(self.mean_gap.mul_f64(-(1.0 - self.rng.f64()).ln() / bustle)).await;
+            let load = 1.0 + 0.7 * ((day - 3.0 / 24.0) * TAU).cos();
+            self.world.pass(self.mean_gap.mul_f64(-(1.0 - self.rng.f64()).ln() / load)).await;
             self.start_run();
         }
-        while self.intentions.try_join_next().is_some() {}
+        while self.follow_ups.try_join_next().is_some() {}
     }
 
-    /// Nothing more is pushed, cancelled or run again. What waits for approval gets it.
-    pub fn go_home(self) {
+    /// Ends the workload, with its pending reruns and cancellations, and approves every job that is waiting.
+    pub fn finish(self) {
         self.world.set(|conditions| conditions.approval_time = Some(seconds(1)..seconds(1)));
         for forge in self.world.config().forges.keys() {
             self.world.forge(forge, |forge, now| {
@@ -143,12 +140,12 @@ impl Workload {
     }
 
     fn start_run(&mut self) {
-        let pick = self.rng.f64() * self.homes.last().map_or(0.0, |home| home.weight_so_far);
-        let home = self.homes.partition_point(|home| home.weight_so_far < pick);
+        let pick = self.rng.f64() * self.repos.last().map_or(0.0, |repo| repo.weight_so_far);
+        let position = self.repos.partition_point(|repo| repo.weight_so_far < pick);
         let jobs = self.draw_jobs();
         // All else about the run is drawn from a fork, so that a run which is dropped changes no other.
         let mut rng = self.rng.fork();
-        let Home { forge, ref name, old_run, ref bad, .. } = self.homes[home];
+        let Repository { forge, ref name, old_run, ref bad, .. } = self.repos[position];
         let Some(old_run) = old_run else { return };
         let world = &self.world;
         if self.habits.extras {
@@ -166,8 +163,9 @@ impl Workload {
 
         let mut sometimes = |share: f64, delays, action: fn(&mut _, RunId, _), run| {
             if rng.f64() < share {
-                let (world, delay) = (world.clone(), log_scale(&delays, rng.f64()));
-                self.intentions.spawn(async move {
+                let world = world.clone();
+                let delay = log_scale(&delays, rng.f64());
+                self.follow_ups.spawn(async move {
                     world.pass(delay).await;
                     world.forge(forge, |forge, now| action(forge, run, now));
                 });
@@ -181,7 +179,7 @@ impl Workload {
         }
     }
 
-    /// Mostly small runs. One in a thousand is a matrix of 65 to 256 jobs.
+    /// Draws the jobs of a run. Most runs are small, and one in a thousand is a matrix of 65 to 256 jobs.
     fn draw_jobs(&mut self) -> Vec<JobSpec> {
         let rng = &mut self.rng;
         let hosted = JobSpec::new("lint", &[HOSTED]);
@@ -214,7 +212,7 @@ impl Workload {
     }
 }
 
-/// Returns a month-old run. Some repositories also get a ghost.
+/// Creates a repository with past runs, and returns the oldest. Some also get a queued run with no jobs.
 fn make_history(world: &World, forge: &str, repo: &str, rank: usize) -> RunId {
     let days = |count: i64| SignedDuration::from_hours(24 * count);
     let finished = RunSpec::matrix(1, &["self-hosted", "fargate"]).first_finished(1);

@@ -5,24 +5,25 @@ use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use muster_core::config::Config;
 use muster_core::time::Time;
 use muster_engine::metrics::Metrics;
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::secrets::{ForgeSecrets, Secrets};
 use muster_engine::ports::store::Store;
-use muster_sandbox::forge::{TOKEN, WEBHOOK_SECRET};
+use muster_sandbox::forge::{Forge, JobState, TOKEN, WEBHOOK_SECRET};
 use tracing::subscriber::DefaultGuard;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
 
 use crate::conditions::Conditions;
-use crate::ecs::Cluster;
-use crate::figures::{Figures, Stopwatch};
-use crate::forges::Site;
+use crate::ecs::{Cluster, SimTask};
+use crate::figures::{Figures, Measurements};
+use crate::forges::{self, Site};
 use crate::functions::Functions;
-use crate::link::Rule;
-use crate::referee::{Referee, Rules};
+use crate::link::InjectedFault;
+use crate::referee::{self, Referee, Rules};
 use crate::store::{Partition, Table};
 
 /// The simulated stack's [`Deployment::id`](muster_engine::Deployment::id).
@@ -33,11 +34,11 @@ const BEGINNING: Time = Time(1_767_571_200_000);
 
 type WrapStore = dyn Fn(Arc<dyn Store>) -> Arc<dyn Store> + Send + Sync;
 
-/// A handle. Clones share the world.
+/// A handle to the simulated world, which all of its clones share.
 #[derive(Clone)]
 pub struct World {
     pub(crate) clock: Clock,
-    /// What the engine's instances read. A script may step it away from the true time.
+    /// The clock that the engine's instances read. A script may step it away from the true time.
     pub(crate) engine_clock: Clock,
     state: Arc<Mutex<State>>,
 }
@@ -48,8 +49,8 @@ pub(crate) struct State {
     pub config: Arc<Config>,
     pub secrets: Secrets,
     pub conditions: Conditions,
-    pub rules: Vec<Rule>,
-    /// Kept only if a script asks.
+    pub injected: Vec<InjectedFault>,
+    /// The log of calls is kept only if a script asks for it.
     pub calls: Option<Vec<(Time, String)>>,
     pub sites: Vec<Site>,
     pub table: Table,
@@ -58,7 +59,7 @@ pub(crate) struct State {
     pub cluster: Cluster,
     pub functions: Functions,
     pub referee: Referee,
-    pub stopwatch: Stopwatch,
+    pub measurements: Measurements,
     pub figures: Figures,
     pub metrics: Option<Metrics>,
     itself: Weak<Mutex<State>>,
@@ -71,11 +72,11 @@ pub fn simulate<T>(seed: u64, config: &str, script: impl AsyncFnOnce(&World) -> 
     runtime.expect("a runtime without I/O can be built").block_on(async {
         let world = World::new(parse(config));
         let rules = Rules::new(&world.config(), config);
-        world.state().adopt_rules(rules);
-        tokio::spawn(world.clone().keep_schedule());
-        tokio::spawn(world.clone().keep_watch());
+        referee::adopt_rules(&mut world.state(), rules);
+        tokio::spawn(world.clone().run_schedule());
+        tokio::spawn(referee::run(world.clone()));
         let result = script(&world).await;
-        // They hold the world that holds them.
+        // The instances and the world refer to each other, so neither would be freed otherwise.
         world.state().functions.retire_instances();
         result
     })
@@ -100,7 +101,7 @@ impl World {
                 engine_clock,
                 secrets: Secrets::new(config.forges.keys().map(|name| (name.clone(), secrets.clone()))),
                 conditions: Conditions::default(),
-                rules: Vec::new(),
+                injected: Vec::new(),
                 calls: None,
                 sites: config.forges.values().map(Site::new).collect(),
                 table: config.forges.keys().map(|name| (name.clone(), Partition::default())).collect(),
@@ -109,7 +110,7 @@ impl World {
                 cluster: Cluster::default(),
                 functions: Functions::default(),
                 referee: Referee::default(),
-                stopwatch: Stopwatch::default(),
+                measurements: Measurements::default(),
                 figures: Figures::default(),
                 metrics: None,
                 config,
@@ -133,8 +134,16 @@ impl World {
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        // There is one thread, so waiting would be for ever.
+        // There is only one thread, so waiting for the lock would be a deadlock.
         self.state.try_lock().expect("the world is not used inside its own closures, nor after a panic")
+    }
+
+    /// Runs `action` on a forge, and dispatches the events and webhooks that it causes.
+    pub(crate) fn act<T>(&self, site: usize, action: impl FnOnce(&mut Forge, Timestamp) -> T) -> T {
+        let mut state = self.state();
+        let result = action(&mut state.sites[site].forge, self.now().timestamp());
+        forges::dispatch_events(&mut state, site);
+        result
     }
 }
 
@@ -151,5 +160,20 @@ impl State {
             engine_clock: self.engine_clock,
             state: self.itself.upgrade().expect("a state lives in its world"),
         }
+    }
+
+    pub fn site_named(&self, forge: &str) -> usize {
+        let position = self.sites.iter().position(|site| site.name == forge);
+        position.unwrap_or_else(|| panic!("the config has no forge {forge}"))
+    }
+
+    pub fn partition(&mut self, forge: &str) -> &mut Partition {
+        self.table.get_mut(forge).unwrap_or_else(|| panic!("the config has no forge {forge}"))
+    }
+
+    pub fn has_running_job(&self, task: &SimTask) -> bool {
+        task.job.and_then(|job| self.sites[task.site].forge.job(job)).is_some_and(|job| {
+            job.state == JobState::Running && job.runner.as_ref().map(|(id, _)| *id) == task.registration
+        })
     }
 }

@@ -40,7 +40,7 @@ impl WriteCapacity {
     }
 }
 
-/// The length of its JSON, which is a little more than DynamoDB counts.
+/// Returns the length of the record's JSON, which is a little more than DynamoDB counts.
 pub(crate) fn size_of(record: &Record) -> usize {
     let mut counter = ByteCounter(0);
     serde_json::to_writer(&mut counter, record).expect("a record can be written as JSON");

@@ -1,11 +1,11 @@
 //! Quick seeds: a busy hour of each preset. `muster-sim` runs whole days.
 
 use muster_core::time::{minutes, seconds};
-use muster_sim::{Preset, Report, Trial};
+use muster_sim::{LongRun, Preset, Report};
 
-fn trial(preset: Preset, seed: u64, repos: usize) -> Report {
+fn run_an_hour(preset: Preset, seed: u64, repos: usize) -> Report {
     let report =
-        Trial { preset, seed, repos, hours: 1, without_bad_repos: false, never_full: false, log: false }
+        LongRun { preset, seed, repos, hours: 1, without_bad_repos: false, never_full: false, log: false }
             .run();
     assert!(report.breaches.is_empty() && report.figures.waits.count() > 500, "{report}");
     report
@@ -13,7 +13,7 @@ fn trial(preset: Preset, seed: u64, repos: usize) -> Report {
 
 #[test]
 fn without_faults_each_job_gets_one_runner_as_soon_as_an_ideal_dispatcher_would_give_it() {
-    let report = trial(Preset::Calm, 1, 30);
+    let report = run_an_hour(Preset::Calm, 1, 30);
     let figures = &report.figures;
 
     assert_eq!(figures.tasks, figures.waits.count() as u64, "{report}");
@@ -22,7 +22,7 @@ fn without_faults_each_job_gets_one_runner_as_soon_as_an_ideal_dispatcher_would_
 
 #[test]
 fn faults_cost_few_runners_and_little_time() {
-    let report = trial(Preset::Faults, 1, 30);
+    let report = run_an_hour(Preset::Faults, 1, 30);
 
     assert!(report.figures.deaths > 0 && report.figures.runners_per_job() <= 1.03, "{report}");
     assert!(report.figures.waits.within(0.99) <= seconds(180), "{report}");
@@ -32,20 +32,21 @@ fn faults_cost_few_runners_and_little_time() {
 fn the_promises_hold_through_every_kind_of_outage() {
     // The seed picks the first of a run's two kinds. The seventh kind is in the last test.
     for seed in [0, 2, 4] {
-        trial(Preset::Storm, seed, 15);
+        run_an_hour(Preset::Storm, seed, 15);
     }
 }
 
 #[test]
 fn the_promises_hold_with_every_option_on() {
-    trial(Preset::Options, 1, 15);
+    run_an_hour(Preset::Options, 1, 15);
 }
 
 #[test]
 fn the_promises_hold_beside_repositories_with_lasting_faults() {
-    let report = trial(Preset::Neighbours, 1, 200);
-    let alone = Trial { without_bad_repos: true, ..report.trial }.run();
-    let (beside, alone) = (&report.figures.healthy_waits, &alone.figures.waits);
+    let report = run_an_hour(Preset::Neighbours, 1, 200);
+    let alone = LongRun { without_bad_repos: true, ..report.run }.run();
+    let beside = &report.figures.healthy_waits;
+    let alone = &alone.figures.waits;
 
     assert!(beside.count() < report.figures.waits.count(), "{report}");
     assert!(beside.count().abs_diff(alone.count()) < alone.count() / 50, "{report}");
@@ -54,7 +55,7 @@ fn the_promises_hold_beside_repositories_with_lasting_faults() {
 
 #[test]
 fn three_hundred_repositories_are_scanned_within_githubs_limits() {
-    let report = trial(Preset::Github, 1, 300);
+    let report = run_an_hour(Preset::Github, 1, 300);
     let figures = &report.figures;
 
     assert!(figures.refused_reads == 0 && figures.most_paid_reads_in_an_hour <= 12_500 / 2, "{report}");
@@ -64,7 +65,7 @@ fn three_hundred_repositories_are_scanned_within_githubs_limits() {
 
 #[test]
 fn a_seed_decides_everything() {
-    let [once, again] = [6, 6].map(|seed| trial(Preset::Storm, seed, 15));
+    let [once, again] = [6, 6].map(|seed| run_an_hour(Preset::Storm, seed, 15));
 
     assert!(once.figures == again.figures);
     assert_eq!(once.to_string(), again.to_string());

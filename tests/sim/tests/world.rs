@@ -262,8 +262,8 @@ fn a_large_matrix_is_launched_where_ecs_allows_five_launches_a_second() {
         assert!(tasks.windows(6).all(|six| six[5].launched_at >= six[0].launched_at + seconds(1)));
         assert_eq!(tasks.len(), 100);
         // Five a second is 20 s at best. A launch that is given up costs a registration.
-        let (took, registrations) =
-            (tasks[99].launched_at.since(tasks[0].launched_at), world.calls("/Register").len());
+        let took = tasks[99].launched_at.since(tasks[0].launched_at);
+        let registrations = world.calls("/Register").len();
         assert!(took < seconds(30) && registrations <= 110, "{registrations} registrations in {took:?}");
     });
 }

@@ -9,7 +9,7 @@ use muster_sandbox::forge::{JobId, RepoId, Scope};
 
 use super::eligibility::PoolRule;
 use super::excuses::Duty;
-use super::{OLD_CONFIG_LASTS, Promise, ROUND};
+use super::{OLD_CONFIG_LASTS, Promise, ROUND, breach};
 use crate::ecs::TaskId;
 use crate::world::State;
 
@@ -23,9 +23,9 @@ const REVOCATION_GRACE: Duration = minutes(3);
 #[derive(Clone, Copy)]
 struct Ban {
     since: Time,
-    /// [`Access::downtime`] at that moment.
+    /// The value of [`Access::downtime`] when the ban began.
     downtime_then: Duration,
-    /// False if the repository was forbidden from the start, so that no launch can have been meant for it.
+    /// This is false if the repository was forbidden from the start, so that no launch can have been for it.
     was_allowed: bool,
 }
 
@@ -43,100 +43,98 @@ pub(super) struct Access {
     downtime: Duration,
 }
 
-impl State {
-    pub(super) fn note_downtime(&mut self) {
-        if self.outage_excuses(Duty::Revoke) {
-            self.referee.access.downtime += ROUND;
+pub(super) fn note_downtime(state: &mut State) {
+    if Duty::Revoke.is_excused(&state.conditions) {
+        state.referee.access.downtime += ROUND;
+    }
+}
+
+pub(super) fn note_new_rules(state: &mut State) {
+    for rule in &state.referee.rules.pools {
+        let fresh = || PoolAccess { rule: rule.clone(), allowed: BTreeSet::new(), bans: BTreeMap::new() };
+        state.referee.access.pools.entry(rule.pool.name.clone()).or_insert_with(fresh).rule = rule.clone();
+    }
+    let in_force_at = state.clock.now() + OLD_CONFIG_LASTS;
+    for site in 0..state.sites.len() {
+        let repos: Vec<_> = state.sites[site].forge.repos().map(|repo| repo.id).collect();
+        repos.into_iter().for_each(|repo| note_repo_change(state, site, repo, in_force_at));
+    }
+}
+
+pub fn note_repo_change(state: &mut State, site: usize, id: RepoId, at: Time) {
+    let repo = state.sites[site].forge.repo(id);
+    let Access { pools, downtime } = &mut state.referee.access;
+    for pool in pools.values_mut().filter(|pool| pool.rule.site == site) {
+        if pool.rule.allows(repo) {
+            pool.allowed.insert(id);
+            pool.bans.remove(&id);
+        } else if repo.removed {
+            // A removed repository has no jobs, and must not make a wide scope look as if it held a forbidden one.
+            pool.allowed.remove(&id);
+            pool.bans.remove(&id);
+        } else {
+            let was_allowed = pool.allowed.remove(&id);
+            pool.bans.entry(id).or_insert(Ban { since: at, downtime_then: *downtime, was_allowed });
         }
     }
+}
 
-    pub(super) fn note_new_rules(&mut self) {
-        for rule in &self.referee.rules.pools {
-            let fresh = || PoolAccess { rule: rule.clone(), allowed: BTreeSet::new(), bans: BTreeMap::new() };
-            self.referee.access.pools.entry(rule.pool.name.clone()).or_insert_with(fresh).rule = rule.clone();
-        }
-        let in_force_at = self.clock.now() + OLD_CONFIG_LASTS;
-        for site in 0..self.sites.len() {
-            let repos: Vec<_> = self.sites[site].forge.repos().map(|repo| repo.id).collect();
-            repos.into_iter().for_each(|repo| self.note_repo_change(site, repo, in_force_at));
-        }
+pub(super) fn judge_launch(state: &mut State, id: TaskId) {
+    let task = &state.cluster.tasks[&id];
+    let forge = &state.sites[task.site].forge;
+    let repo = match (task.scope(), task.runner.purpose) {
+        (Some(Scope::Repo(repo)), _) => Some(repo),
+        (Some(_), Purpose::Job(job)) => forge.job(job).map(|job| job.repo),
+        _ => None,
+    };
+    let (Some(repo), Some(pool)) = (repo, state.referee.access.pools.get(&task.runner.pool)) else {
+        return;
+    };
+    let Some(ban) = pool.bans.get(&repo) else { return };
+    if !ban.was_allowed || task.launched_at > ban.since + LAUNCH_GRACE {
+        let what = format!(
+            "{} was launched in pool {} for {}, forbidden since {}",
+            task.runner.name,
+            task.runner.pool,
+            forge.repo(repo).full_name,
+            ban.since
+        );
+        breach(state, Promise::Forbidden, what);
     }
+}
 
-    pub fn note_repo_change(&mut self, site: usize, id: RepoId, at: Time) {
-        let repo = self.sites[site].forge.repo(id);
-        let Access { pools, downtime } = &mut self.referee.access;
-        for pool in pools.values_mut().filter(|pool| pool.rule.site == site) {
-            if pool.rule.allows(repo) {
-                pool.allowed.insert(id);
-                pool.bans.remove(&id);
-            } else if repo.removed {
-                // It has no jobs to run, and must not make a wide scope look as if it held a forbidden one.
-                pool.allowed.remove(&id);
-                pool.bans.remove(&id);
-            } else {
-                let was_allowed = pool.allowed.remove(&id);
-                pool.bans.entry(id).or_insert(Ban { since: at, downtime_then: *downtime, was_allowed });
-            }
+pub(super) fn judge_job(state: &mut State, task: TaskId, job: JobId) {
+    let task = &state.cluster.tasks[&task];
+    let forge = &state.sites[task.site].forge;
+    let access = &state.referee.access;
+    let (Some(job), Some(pool), Some(scope)) =
+        (forge.job(job), access.pools.get(&task.runner.pool), task.scope())
+    else {
+        return;
+    };
+    match (pool.bans.contains_key(&job.repo), task.refused_its_job) {
+        (true, false) => {}
+        (false, true) => {
+            let what =
+                format!("job {} on {}: refused, although its pool allows it", job.id, task.runner.name);
+            return breach(state, Promise::Killed, what);
         }
+        (true, true) | (false, false) => return,
     }
-
-    pub(super) fn judge_launch_access(&mut self, id: TaskId) {
-        let task = &self.cluster.tasks[&id];
-        let forge = &self.sites[task.site].forge;
-        let repo = match (task.scope(), task.runner.purpose) {
-            (Some(Scope::Repo(repo)), _) => Some(repo),
-            (Some(_), Purpose::Job(job)) => forge.job(job).map(|job| job.repo),
-            _ => None,
-        };
-        let (Some(repo), Some(pool)) = (repo, self.referee.access.pools.get(&task.runner.pool)) else {
-            return;
-        };
-        let Some(ban) = pool.bans.get(&repo) else { return };
-        if !ban.was_allowed || task.launched_at > ban.since + LAUNCH_GRACE {
-            let what = format!(
-                "{} was launched in pool {} for {}, forbidden since {}",
-                task.runner.name,
-                task.runner.pool,
-                forge.repo(repo).full_name,
-                ban.since
-            );
-            self.breach(Promise::Forbidden, what);
-        }
-    }
-
-    pub(super) fn judge_job_access(&mut self, task: TaskId, job: JobId) {
-        let task = &self.cluster.tasks[&task];
-        let forge = &self.sites[task.site].forge;
-        let access = &self.referee.access;
-        let (Some(job), Some(pool), Some(scope)) =
-            (forge.job(job), access.pools.get(&task.runner.pool), task.scope())
-        else {
-            return;
-        };
-        match (pool.bans.contains_key(&job.repo), task.refused_its_job) {
-            (true, false) => {}
-            (false, true) => {
-                let what =
-                    format!("job {} on {}: refused, although its pool allows it", job.id, task.runner.name);
-                return self.breach(Promise::Killed, what);
-            }
-            (true, true) | (false, false) => return,
-        }
-        // A wide scope is unsafe from the moment that the first forbidden repository appears in it.
-        let in_scope = pool.bans.iter().filter(|(repo, _)| forge.repo(**repo).scopes().contains(&scope));
-        let Some(ban) = in_scope.map(|(_, ban)| ban).min_by_key(|ban| ban.since) else { return };
-        let had_to_act_for =
-            self.clock.now().since(ban.since).saturating_sub(access.downtime - ban.downtime_then);
-        if task.launched_at > ban.since + LAUNCH_GRACE || had_to_act_for > REVOCATION_GRACE {
-            let what = format!(
-                "job {} of {} started on {} in pool {}, which has been unsafe for it since {}",
-                job.id,
-                forge.repo(job.repo).full_name,
-                task.runner.name,
-                task.runner.pool,
-                ban.since
-            );
-            self.breach(Promise::Forbidden, what);
-        }
+    // A wide scope is unsafe from the moment that the first forbidden repository appears in it.
+    let in_scope = pool.bans.iter().filter(|(repo, _)| forge.repo(**repo).scopes().contains(&scope));
+    let Some(ban) = in_scope.map(|(_, ban)| ban).min_by_key(|ban| ban.since) else { return };
+    let had_to_act_for =
+        state.clock.now().since(ban.since).saturating_sub(access.downtime - ban.downtime_then);
+    if task.launched_at > ban.since + LAUNCH_GRACE || had_to_act_for > REVOCATION_GRACE {
+        let what = format!(
+            "job {} of {} started on {} in pool {}, which has been unsafe for it since {}",
+            job.id,
+            forge.repo(job.repo).full_name,
+            task.runner.name,
+            task.runner.pool,
+            ban.since
+        );
+        breach(state, Promise::Forbidden, what);
     }
 }

@@ -6,7 +6,7 @@ use muster_core::model::size::Size;
 use muster_sandbox::forge::Repo;
 use wildmatch::WildMatch;
 
-/// One `repos` key.
+/// The patterns of one `repos` key in the config.
 #[derive(Clone, Default)]
 struct RepoList {
     included: Vec<WildMatch>,

@@ -3,6 +3,7 @@
 
 use muster_sandbox::forge::RepoId;
 
+use crate::conditions::Conditions;
 use crate::conditions::Outage::{self, DynamoDb, Ecs, Forges, Lambda, Registry, S3};
 use crate::world::State;
 
@@ -31,25 +32,17 @@ impl Duty {
             Self::Revoke => &[Lambda, DynamoDb, Forges],
         }
     }
+
+    pub fn is_excused(self, conditions: &Conditions) -> bool {
+        self.depends_on().iter().any(|part| conditions.is_down(*part))
+    }
 }
 
-impl State {
-    pub(super) fn outage_excuses(&self, duty: Duty) -> bool {
-        duty.depends_on().iter().any(|part| self.conditions.is_down(*part))
-    }
-
-    /// Whether the forge lets Muster's credential see and manage the repository's runners.
-    pub(super) fn can_manage_runners(&self, site: usize, repo: RepoId) -> bool {
-        let site = &self.sites[site];
-        !site.forge.repo(repo).is_broken() && (!site.uses_app || site.forge.app_manages_runners(repo))
-    }
-
-    /// Whether a lasting fault of the repository's own keeps every runner from taking its jobs.
-    pub(super) fn fault_prevents_running(&self, site: usize, id: RepoId) -> bool {
-        let repo = self.sites[site].forge.repo(id);
-        let misbehaviour = self.cluster.lasting_misbehaviours.get(&repo.full_name);
-        misbehaviour.is_some_and(|misbehaviour| !misbehaviour.can_take_a_job())
-            || repo.refuses_runners
-            || !self.can_manage_runners(site, id)
-    }
+/// Whether a lasting fault of the repository's own keeps every runner from taking its jobs.
+pub(super) fn fault_prevents_running(state: &State, site: usize, id: RepoId) -> bool {
+    let repo = state.sites[site].forge.repo(id);
+    let misbehaviour = state.cluster.lasting_misbehaviours.get(&repo.full_name);
+    misbehaviour.is_some_and(|misbehaviour| !misbehaviour.can_take_a_job())
+        || repo.refuses_runners
+        || !state.sites[site].can_manage_runners(id)
 }

@@ -9,102 +9,92 @@ use muster_core::time::Time;
 use muster_sandbox::forge::{RunStatus, Scope};
 
 use super::excuses::Duty;
-use super::{Promise, ROUND, just_passed};
+use super::{Promise, ROUND, breach, just_passed};
 use crate::ecs::SimTask;
 use crate::world::State;
 
 /// A registration that no record accounts for is found by the scan's half-hourly rotation, and gets two of those.
 const DEADLINES_FOR_A_REGISTRATION: u32 = 6;
 
-/// For each useless thing, how long it has been kept while it could have been removed.
+/// For each unneeded resource, how long it has been kept while it could have been removed.
 pub(super) type Ages = BTreeMap<String, Duration>;
 
-struct Useless {
+struct Unneeded {
     what: String,
     duty: Duty,
-    /// A fault of its repository's own keeps Muster from it.
+    /// Whether a fault of the repository keeps Muster from removing the resource.
     out_of_reach: bool,
 }
 
-impl State {
-    pub(super) fn judge_leaks(&mut self) {
-        let before = std::mem::take(&mut self.referee.leaks);
-        for Useless { what, duty, out_of_reach } in self.useless_things() {
-            let mut kept = before.get(&what).copied().unwrap_or_default();
-            if !out_of_reach && !self.outage_excuses(duty) {
-                kept += ROUND;
-                let deadlines = if duty == Duty::Deregister { DEADLINES_FOR_A_REGISTRATION } else { 1 };
-                if just_passed(kept, self.conditions.deadline * deadlines) {
-                    self.breach(Promise::Leaked, format!("{what} for {kept:?}"));
-                }
+pub(super) fn judge(state: &mut State) {
+    let before = std::mem::take(&mut state.referee.leaks);
+    for Unneeded { what, duty, out_of_reach } in unneeded_resources(state) {
+        let mut kept = before.get(&what).copied().unwrap_or_default();
+        if !out_of_reach && !duty.is_excused(&state.conditions) {
+            kept += ROUND;
+            let deadlines = if duty == Duty::Deregister { DEADLINES_FOR_A_REGISTRATION } else { 1 };
+            if just_passed(kept, state.conditions.deadline * deadlines) {
+                breach(state, Promise::Leaked, format!("{what} for {kept:?}"));
             }
-            self.referee.leaks.insert(what, kept);
         }
+        state.referee.leaks.insert(what, kept);
     }
+}
 
-    fn useless_things(&self) -> Vec<Useless> {
-        let tasks: HashMap<_, _> =
-            self.cluster.live().map(|task| (task.runner.name.as_str(), task)).collect();
-        let mut useless: Vec<_> = self.cluster.live().filter_map(|task| self.useless_task(task)).collect();
-        for (position, site) in self.sites.iter().enumerate() {
-            let ours = site.forge.runners().filter(|runner| site.is_ours(&runner.name));
-            for runner in ours.filter(|runner| !tasks.contains_key(runner.name.as_str())) {
-                let out_of_reach =
-                    matches!(runner.scope, Scope::Repo(repo) if !self.can_manage_runners(position, repo));
-                useless.push(Useless {
-                    what: format!("registration {}", runner.name),
-                    duty: Duty::Deregister,
-                    out_of_reach,
-                });
-            }
+fn unneeded_resources(state: &State) -> Vec<Unneeded> {
+    let tasks: HashMap<_, _> = state.cluster.live().map(|task| (task.runner.name.as_str(), task)).collect();
+    let mut unneeded: Vec<_> = state.cluster.live().filter_map(|task| unneeded_task(state, task)).collect();
+    for site in &state.sites {
+        let ours = site.forge.runners().filter(|runner| site.is_ours(&runner.name));
+        for runner in ours.filter(|runner| !tasks.contains_key(runner.name.as_str())) {
+            let out_of_reach = matches!(runner.scope, Scope::Repo(repo) if !site.can_manage_runners(repo));
+            let what = format!("registration {}", runner.name);
+            unneeded.push(Unneeded { what, duty: Duty::Deregister, out_of_reach });
         }
-        for key in self.bucket.keys() {
-            if let Some((_, name)) = key.strip_suffix(".env").and_then(|key| key.rsplit_once('/'))
-                && tasks.get(name).is_none_or(|task| task.ecs.started_at.is_some())
-            {
-                useless.push(Useless {
-                    what: format!("credential {key}"),
-                    duty: Duty::DeleteCredential,
-                    out_of_reach: false,
-                });
-            }
-        }
-        useless
     }
+    for key in state.bucket.keys() {
+        if let Some((_, name)) = key.strip_suffix(".env").and_then(|key| key.rsplit_once('/'))
+            && tasks.get(name).is_none_or(|task| task.ecs.started_at.is_some())
+        {
+            let what = format!("credential {key}");
+            unneeded.push(Unneeded { what, duty: Duty::DeleteCredential, out_of_reach: false });
+        }
+    }
+    unneeded
+}
 
-    fn useless_task(&self, task: &SimTask) -> Option<Useless> {
-        let now = self.clock.now();
-        let limits = task.runner.limits;
-        let (is_useless, duty) = match (task.job, task.ecs.started_at) {
-            (Some(_), _) => (!self.has_running_job(task), Duty::StopStartedTask),
-            (None, Some(started_at)) => {
-                (now > Time::from(started_at) + limits.idle_backstop(), Duty::StopStartedTask)
-            }
-            (None, None) => (now > task.launched_at + limits.boot(), Duty::StopPendingTask),
-        };
-        is_useless.then(|| Useless { what: format!("task {}", task.runner.name), duty, out_of_reach: false })
-    }
-
-    /// What a world at rest does not have. It may have warm runners.
-    pub(super) fn leftovers(&self) -> Vec<String> {
-        let in_reach = self.useless_things().into_iter().filter(|useless| !useless.out_of_reach);
-        let mut left: Vec<_> = in_reach.map(|useless| useless.what).collect();
-        let tasks =
-            self.cluster.live().filter(|task| task.job.is_some() || task.runner.purpose != Purpose::Warm);
-        left.extend(tasks.map(|task| format!("task {}", task.runner.name)));
-        for site in &self.sites {
-            for item in self.table[&site.name].live() {
-                let outdated = match &item.value {
-                    Record::Job(record) => site.forge.job(record.id).is_none_or(|job| {
-                        job.state.conclusion().is_some()
-                            || site.forge.run(job.run).is_none_or(|run| run.status == RunStatus::Completed)
-                    }),
-                    Record::Runner(runner) => self.cluster.live().all(|task| task.runner.name != runner.name),
-                    _ => false,
-                };
-                left.extend(outdated.then(|| format!("live record {}", item.key())));
-            }
+fn unneeded_task(state: &State, task: &SimTask) -> Option<Unneeded> {
+    let now = state.clock.now();
+    let limits = task.runner.limits;
+    let (is_unneeded, duty) = match (task.job, task.ecs.started_at) {
+        (Some(_), _) => (!state.has_running_job(task), Duty::StopStartedTask),
+        (None, Some(started_at)) => {
+            (now > Time::from(started_at) + limits.idle_backstop(), Duty::StopStartedTask)
         }
-        left
+        (None, None) => (now > task.launched_at + limits.boot(), Duty::StopPendingTask),
+    };
+    is_unneeded.then(|| Unneeded { what: format!("task {}", task.runner.name), duty, out_of_reach: false })
+}
+
+/// Lists the resources that remain although no work is left. Warm runners may remain.
+pub(super) fn leftovers(state: &State) -> Vec<String> {
+    let in_reach = unneeded_resources(state).into_iter().filter(|unneeded| !unneeded.out_of_reach);
+    let mut left: Vec<_> = in_reach.map(|unneeded| unneeded.what).collect();
+    let tasks =
+        state.cluster.live().filter(|task| task.job.is_some() || task.runner.purpose != Purpose::Warm);
+    left.extend(tasks.map(|task| format!("task {}", task.runner.name)));
+    for site in &state.sites {
+        for item in state.table[&site.name].live() {
+            let outdated = match &item.value {
+                Record::Job(record) => site.forge.job(record.id).is_none_or(|job| {
+                    job.state.conclusion().is_some()
+                        || site.forge.run(job.run).is_none_or(|run| run.status == RunStatus::Completed)
+                }),
+                Record::Runner(runner) => state.cluster.live().all(|task| task.runner.name != runner.name),
+                _ => false,
+            };
+            left.extend(outdated.then(|| format!("live record {}", item.key())));
+        }
     }
+    left
 }

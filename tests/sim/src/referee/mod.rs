@@ -1,5 +1,6 @@
 //! The promises, judged by what happens to jobs, tasks, registrations and objects, not by what Muster believes.
-//! Each module judges one kind of breach, and gives the reason for each of its thresholds.
+//! Each module judges one kind of breach, and gives the reason for each of its thresholds. The models call the
+//! `note_*` functions to tell the referee what has happened, and the `judge_*` functions to have it checked.
 
 mod access;
 mod eligibility;
@@ -14,16 +15,19 @@ mod waits;
 use std::fmt;
 use std::time::Duration;
 
-use muster_core::time::{Time, hours, minutes, seconds};
-use muster_sandbox::forge::{Change, Event, JobId, JobState};
+use muster_core::time::{Time, minutes, seconds};
+use muster_sandbox::forge::{Change, Event};
 
+pub(crate) use self::access::note_repo_change;
 pub(crate) use self::eligibility::Rules;
-use crate::ecs::{SimTask, TaskId};
+pub(crate) use self::extra_runners::note_push;
+pub(crate) use self::jobs::{excuse, is_owed_a_runner, note_acknowledged};
+pub(crate) use self::retries::{judge_answer, judge_refused_launch};
+use crate::ecs::TaskId;
 use crate::world::{State, World};
 
 /// How often waits and leaks are judged.
 const ROUND: Duration = seconds(20);
-const SETTLES_WITHIN: Duration = hours(3);
 /// After a deployment, an invocation with the old config can run for as long as the functions' longest timeout.
 const OLD_CONFIG_LASTS: Duration = minutes(2);
 
@@ -77,7 +81,7 @@ impl fmt::Display for Breach {
 
 #[derive(Default)]
 pub(crate) struct Referee {
-    breaches: Vec<Breach>,
+    pub breaches: Vec<Breach>,
     rules: Rules,
     jobs: jobs::JobLog,
     turns: waits::Turns,
@@ -88,112 +92,73 @@ pub(crate) struct Referee {
     retries: retries::Accounts,
 }
 
-impl World {
-    /// Lets the jobs finish and Muster tidy up, and returns every breach since the world began. Whatever is
-    /// left after three hours is a breach too.
-    pub async fn settle(&self) -> Vec<Breach> {
-        let deadline = self.now() + SETTLES_WITHIN;
-        while self.now() < deadline && !self.state().unfinished().is_empty() {
-            self.pass(minutes(1)).await;
-        }
-        let mut state = self.state();
-        state.unfinished().into_iter().for_each(|(promise, what)| state.breach(promise, what));
-        state.referee.breaches.clone()
-    }
-
-    /// The breaches so far.
-    pub fn breaches(&self) -> Vec<Breach> {
-        self.state().referee.breaches.clone()
-    }
-
-    /// Muster owes this queued job no runner for a reason that only the script knows, such as a paused pool.
-    pub fn excuse(&self, forge: &str, job: JobId) {
-        let mut state = self.state();
-        let site = state.site_named(forge);
-        if let Some(job) = state.logged_job(site, job) {
-            job.excused = true;
-        }
-    }
-
-    pub(crate) async fn keep_watch(self) {
-        loop {
-            self.pass(ROUND).await;
-            (0..self.config().forges.len()).for_each(|site| self.act(site, |forge, now| forge.advance(now)));
-            let mut state = self.state();
-            state.age_job_log();
-            state.note_downtime();
-            state.judge_waits();
-            state.judge_leaks();
-        }
+/// Judges waits and leaks once in each round, for as long as the world lasts.
+pub async fn run(world: World) {
+    loop {
+        world.pass(ROUND).await;
+        (0..world.config().forges.len()).for_each(|site| world.act(site, |forge, now| forge.advance(now)));
+        let state = &mut *world.state();
+        jobs::expire(state);
+        access::note_downtime(state);
+        waits::judge(state);
+        leaks::judge(state);
     }
 }
 
-impl State {
-    pub fn breach(&mut self, promise: Promise, what: String) {
-        let breach = Breach { promise, at: self.clock.now(), what };
-        tracing::error!(%breach, "the referee saw a breach");
-        self.referee.breaches.push(breach);
-    }
+pub fn breach(state: &mut State, promise: Promise, what: String) {
+    let breach = Breach { promise, at: state.clock.now(), what };
+    tracing::error!(%breach, "the referee saw a breach");
+    state.referee.breaches.push(breach);
+}
 
-    /// The rules of the config that has just come into force.
-    pub fn adopt_rules(&mut self, rules: Rules) {
-        self.retire_caps();
-        self.referee.rules = rules;
-        self.note_new_rules();
-    }
+/// Switches to the rules of a config that has just been deployed.
+pub fn adopt_rules(state: &mut State, rules: Rules) {
+    limits::retire_caps(state);
+    state.referee.rules = rules;
+    access::note_new_rules(state);
+}
 
-    pub fn note_job_event(&mut self, site: usize, event: &Event) {
-        self.log_job_event(site, event);
-        if let Change::Started { runner } = event.change
-            && let Some(&task) = self.sites[site].connected.get(&runner)
-        {
-            self.note_turn(task, event.job);
-            self.judge_job_access(task, event.job);
-        }
-    }
-
-    pub fn judge_launch(&mut self, id: TaskId) {
-        self.figures.tasks += 1;
-        self.judge_caps(id);
-        self.judge_spend(id);
-        self.judge_launch_access(id);
-        self.judge_need(id);
-    }
-
-    pub fn note_task_stopped(&mut self, id: TaskId) {
-        self.settle_cost(id);
-        self.judge_unused_task(id);
-        self.figures.note_stopped(&self.cluster.tasks[&id]);
-    }
-
-    pub fn is_working(&self, task: TaskId) -> bool {
-        self.has_running_job(&self.cluster.tasks[&task])
-    }
-
-    fn has_running_job(&self, task: &SimTask) -> bool {
-        task.job.and_then(|job| self.sites[task.site].forge.job(job)).is_some_and(|job| {
-            job.state == JobState::Running && job.runner.as_ref().map(|(id, _)| *id) == task.registration
-        })
-    }
-
-    /// Muster is ending this task, or its link to the forge.
-    pub fn judge_ending(&mut self, id: TaskId, how: &str) {
-        let task = &self.cluster.tasks[&id];
-        let in_time = task.job_started_at.is_some_and(|at| self.clock.now() < at + task.runner.limits.job());
-        if let Some(job) = task.job.filter(|_| in_time && self.has_running_job(task)) {
-            self.breach(Promise::Killed, format!("job {job} on {}: {how}", task.runner.name));
-        }
-    }
-
-    /// All that a world at rest does not have.
-    fn unfinished(&self) -> Vec<(Promise, String)> {
-        let stranded = self.jobs_that_never_ran().into_iter().map(|what| (Promise::Stranded, what));
-        let leaked = self.leftovers().into_iter().map(|what| (Promise::Leaked, format!("{what} is left")));
-        stranded.chain(leaked).collect()
+pub fn note_job_event(state: &mut State, site: usize, event: &Event) {
+    jobs::log_event(state, site, event);
+    if let Change::Started { runner } = event.change
+        && let Some(&task) = state.sites[site].connected.get(&runner)
+    {
+        waits::note_turn(state, task, event.job);
+        access::judge_job(state, task, event.job);
     }
 }
 
-/// True in the one round in which `time`, which grows by a round at a time, goes past `limit`.
+pub fn judge_launch(state: &mut State, id: TaskId) {
+    state.figures.tasks += 1;
+    limits::judge_caps(state, id);
+    limits::judge_spend(state, id);
+    access::judge_launch(state, id);
+    extra_runners::judge(state, id);
+}
+
+pub fn note_task_stopped(state: &mut State, id: TaskId) {
+    limits::settle_cost(state, id);
+    retries::judge_unused_task(state, id);
+    state.figures.note_stopped(&state.cluster.tasks[&id]);
+}
+
+/// Reports a breach if Muster ends this task, or deregisters its runner, during a job's time limit.
+pub fn judge_ending(state: &mut State, id: TaskId, how: &str) {
+    let task = &state.cluster.tasks[&id];
+    let in_time = task.job_started_at.is_some_and(|at| state.clock.now() < at + task.runner.limits.job());
+    if let Some(job) = task.job.filter(|_| in_time && state.has_running_job(task)) {
+        breach(state, Promise::Killed, format!("job {job} on {}: {how}", task.runner.name));
+    }
+}
+
+/// Lists the jobs that have not run and the resources that remain. Each is a breach at the end of a run.
+pub fn unfinished(state: &State) -> Vec<(Promise, String)> {
+    let stranded = waits::jobs_that_never_ran(state).into_iter().map(|what| (Promise::Stranded, what));
+    let leaked = leaks::leftovers(state).into_iter().map(|what| (Promise::Leaked, format!("{what} is left")));
+    stranded.chain(leaked).collect()
+}
+
+/// Returns true only in the round in which `time`, which grows by a round at a time, passes `limit`.
 fn just_passed(time: Duration, limit: Duration) -> bool {
     time > limit && time - ROUND <= limit
 }

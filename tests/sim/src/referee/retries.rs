@@ -9,8 +9,8 @@ use muster_core::model::runner::{Purpose, Runner};
 use muster_core::time::{Time, hours};
 use muster_sandbox::forge::{Call, Scope};
 
-use super::Promise;
 use super::jobs::JobKey;
+use super::{Promise, breach, jobs};
 use crate::ecs::TaskId;
 use crate::world::State;
 
@@ -31,11 +31,11 @@ impl Waste {
     /// How many are allowed at once, and how many more in each hour.
     fn budget(&self) -> (f64, f64) {
         match self {
-            // Twice the trials of a breaker that waits its longest, four minutes.
+            // This is twice the trial launches of a breaker at its longest delay, four minutes.
             Self::UnusedTasks(_) => (20.0, 30.0),
-            // Twice the retries of a shortage, which are a minute apart.
+            // This is twice the retries during a shortage, which are a minute apart.
             Self::RefusedLaunches => (30.0, 120.0),
-            // Ten in each minute's scan and clean-up, which is a twentieth of an App's hourly allowance.
+            // This is ten in each minute's scan and clean-up, or a twentieth of an App's hourly allowance.
             Self::RefusedCalls => (300.0, 600.0),
         }
     }
@@ -49,75 +49,73 @@ struct Account {
 #[derive(Default)]
 pub(super) struct Accounts(BTreeMap<(usize, Scope), BTreeMap<Waste, Account>>);
 
-impl State {
-    pub(super) fn judge_unused_task(&mut self, id: TaskId) {
-        let task = &self.cluster.tasks[&id];
-        let Some(scope) = task.scope().filter(|_| task.job.is_none()) else { return };
-        let waited = task.ecs.started_at.map(|at| self.clock.now().since(at.into()));
-        // A runner that the config asks for has done its work by waiting.
-        let served_as_reserve = matches!(task.runner.purpose, Purpose::Warm | Purpose::Prewarm)
-            && task.registration.is_some()
-            && waited >= Some(task.runner.limits.idle());
-        if !served_as_reserve {
-            self.charge(task.site, scope, Waste::UnusedTasks(task.runner.pool.clone()), 1.0);
-        }
+pub(super) fn judge_unused_task(state: &mut State, id: TaskId) {
+    let task = &state.cluster.tasks[&id];
+    let Some(scope) = task.scope().filter(|_| task.job.is_none()) else { return };
+    let waited = task.ecs.started_at.map(|at| state.clock.now().since(at.into()));
+    // A runner that the config asks for has done its work by waiting.
+    let served_as_reserve = matches!(task.runner.purpose, Purpose::Warm | Purpose::Prewarm)
+        && task.registration.is_some()
+        && waited >= Some(task.runner.limits.idle());
+    if !served_as_reserve {
+        charge(state, task.site, scope, Waste::UnusedTasks(task.runner.pool.clone()), 1.0);
     }
+}
 
-    /// ECS has answered that it started no task for this runner.
-    pub fn judge_refused_launch(&mut self, site: usize, runner: &Runner, throttled: bool) {
-        let scope = self.sites[site]
-            .registration_of(&runner.name)
-            .map_or(Scope::Instance, |registered| registered.scope);
-        self.charge(site, scope, Waste::RefusedLaunches, if throttled { THROTTLED_CALL } else { 1.0 });
+/// Charges the runner's scope for a RunTask call that started no task.
+pub fn judge_refused_launch(state: &mut State, site: usize, runner: &Runner, throttled: bool) {
+    let scope = state.sites[site]
+        .registration_of(&runner.name)
+        .map_or(Scope::Instance, |registered| registered.scope);
+    charge(state, site, scope, Waste::RefusedLaunches, if throttled { THROTTLED_CALL } else { 1.0 });
+}
+
+pub fn judge_answer(state: &mut State, site: usize, request: &Request<Bytes>, status: StatusCode) {
+    if !status.is_client_error() && !status.is_server_error() {
+        return;
     }
+    let (call, scope) = state.sites[site].forge.classify(request);
+    let waste = match call {
+        Call::Register | Call::RegistrationToken => Waste::RefusedLaunches,
+        // That a job or a runner is gone is an answer, which each job can earn.
+        Call::GetJob | Call::GetRunner | Call::DeleteRunner if status == StatusCode::NOT_FOUND => return,
+        _ => Waste::RefusedCalls,
+    };
+    charge(state, site, scope.unwrap_or(Scope::Instance), waste, 1.0);
+}
 
-    pub fn judge_answer(&mut self, site: usize, request: &Request<Bytes>, status: StatusCode) {
-        if !status.is_client_error() && !status.is_server_error() {
-            return;
-        }
-        let (call, scope) = self.sites[site].forge.classify(request);
-        let waste = match call {
-            Call::Register | Call::RegistrationToken => Waste::RefusedLaunches,
-            // That a job or a runner is gone is an answer, which each job can earn.
-            Call::GetJob | Call::GetRunner | Call::DeleteRunner if status == StatusCode::NOT_FOUND => return,
-            _ => Waste::RefusedCalls,
+fn charge(state: &mut State, site: usize, scope: Scope, waste: Waste, amount: f64) {
+    let now = state.clock.now();
+    let (burst, per_hour) = waste.budget();
+    let jobs = jobs::logged_jobs_in(state, site, scope).count();
+    let accounts = state.referee.retries.0.entry((site, scope)).or_default();
+    let account = accounts.entry(waste.clone()).or_insert(Account { debt: 0.0, as_of: now });
+    let earned = per_hour * now.since(account.as_of).div_duration_f64(hours(1));
+    account.debt = (account.debt - earned).max(0.0) + amount;
+    account.as_of = now;
+    if account.debt > burst + jobs as f64 {
+        // Starting afresh makes one breach of each budget's worth, and not one of each retry.
+        let debt = std::mem::take(&mut account.debt);
+        let site = &state.sites[site];
+        let whose = match scope {
+            Scope::Repo(repo) => site.forge.repo(repo).full_name.clone(),
+            Scope::Owner(_) | Scope::Instance => format!("{scope:?}"),
         };
-        self.charge(site, scope.unwrap_or(Scope::Instance), waste, 1.0);
+        let what = format!(
+            "{waste:?} of {whose} on {}: {debt:.0} beyond the hourly rate, for {jobs} jobs",
+            site.name
+        );
+        breach(state, Promise::RetryStorm, what);
     }
+}
 
-    fn charge(&mut self, site: usize, scope: Scope, waste: Waste, amount: f64) {
-        let now = self.clock.now();
-        let (burst, per_hour) = waste.budget();
-        let jobs = self.logged_jobs_in(site, scope).count();
-        let accounts = self.referee.retries.0.entry((site, scope)).or_default();
-        let account = accounts.entry(waste.clone()).or_insert(Account { debt: 0.0, as_of: now });
-        let earned = per_hour * now.since(account.as_of).div_duration_f64(hours(1));
-        account.debt = (account.debt - earned).max(0.0) + amount;
-        account.as_of = now;
-        if account.debt > burst + jobs as f64 {
-            // Starting afresh makes one breach of each budget's worth, and not one of each retry.
-            let debt = std::mem::take(&mut account.debt);
-            let site = &self.sites[site];
-            let whose = match scope {
-                Scope::Repo(repo) => site.forge.repo(repo).full_name.clone(),
-                Scope::Owner(_) | Scope::Instance => format!("{scope:?}"),
-            };
-            let what = format!(
-                "{waste:?} of {whose} on {}: {debt:.0} beyond the hourly rate, for {jobs} jobs",
-                site.name
-            );
-            self.breach(Promise::RetryStorm, what);
-        }
-    }
-
-    /// A job counts toward its scopes' budgets while it is in the log, and pays off one try as it leaves.
-    pub(super) fn pay_job_allowance(&mut self, (site, repo, _): JobKey) {
-        for scope in self.sites[site].forge.repo(repo).scopes() {
-            for account in
-                self.referee.retries.0.get_mut(&(site, scope)).into_iter().flat_map(BTreeMap::values_mut)
-            {
-                account.debt = (account.debt - 1.0).max(0.0);
-            }
+/// A job counts toward its scopes' budgets while it is in the log, and pays off one try as it leaves.
+pub(super) fn pay_job_allowance(state: &mut State, (site, repo, _): JobKey) {
+    for scope in state.sites[site].forge.repo(repo).scopes() {
+        for account in
+            state.referee.retries.0.get_mut(&(site, scope)).into_iter().flat_map(BTreeMap::values_mut)
+        {
+            account.debt = (account.debt - 1.0).max(0.0);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A job runs only if its repository is allowed in that pool, whatever was renamed, moved or made public.
 
 use muster_core::model::records::{Record, Stored, key};
+use muster_core::model::runner::RunnerEvent;
 use muster_core::time::{minutes, seconds};
 use muster_engine::operator::Position;
 use muster_sandbox::forge::{Forge, JobState, RepoSpec};
@@ -8,12 +9,11 @@ use muster_sandbox::forge::{Forge, JobState, RepoSpec};
 use crate::scenario::{
     GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, config, on, on_both, with_config,
 };
-use muster_core::model::runner::RunnerEvent;
 
 const PUBLIC_REPO: &str = "acme/website";
 const NO_ATTIC: &str = "repos = ['acme/*', '!acme/attic']";
 
-/// Each takes [`REPO`] out of a pool that has [`NO_ATTIC`].
+/// Each of these changes takes [`REPO`] out of a pool that has [`NO_ATTIC`].
 const CHANGES: [fn(&mut Forge); 3] = [
     |forge| forge.set_private(REPO, false),
     |forge| forge.transfer_repo(REPO, "rival"),
@@ -35,10 +35,8 @@ fn a_recorded_job_gets_no_runner_once_its_repository_is_made_public_moved_or_ren
             scenario.switch("linux", "running").await;
             scenario.pass(minutes(5)).await;
 
-            assert_eq!(
-                (scenario.calls(scenario.registering()), scenario.state_of(job)),
-                (vec![], JobState::Queued)
-            );
+            assert_eq!(scenario.calls(scenario.registering()), []);
+            assert_eq!(scenario.state_of(job), JobState::Queued);
             scenario.set(|conditions| conditions.schedule = true);
         });
     }
@@ -52,7 +50,7 @@ fn an_idle_runner_is_taken_from_a_repository_that_is_no_longer_allowed() {
             scenario.on_forge(change);
 
             scenario.until("it is deregistered", minutes(2), |_| !scenario.is_registered(&spare)).await;
-            scenario.until("it is stopped", minutes(1), |world| world.tasks()[0].is_stopped()).await;
+            scenario.first_task_stops_within(minutes(1)).await;
         });
     }
 }
@@ -100,7 +98,8 @@ fn while_a_public_repository_could_reach_a_wide_scope_runners_register_in_their_
 
         scenario.on_forge(|forge| forge.add_repo(RepoSpec::new(PUBLIC_REPO).public()));
         scenario.until("the warm runners are gone", minutes(3), |_| scenario.live_tasks().is_empty()).await;
-        let (public, private) = (scenario.queue_in(PUBLIC_REPO, LABELS), scenario.queue());
+        let public = scenario.queue_in(PUBLIC_REPO, LABELS);
+        let private = scenario.queue();
         scenario.starts_within(ONE_BOOT, &[private]).await;
         scenario.pass(minutes(10)).await;
         assert_eq!(scenario.state_of(public), JobState::Queued);
@@ -176,10 +175,8 @@ fn a_registration_whose_id_has_passed_to_another_runner_is_not_deleted() {
         let mut item = store.get(scenario.name, &key::runner(&spare.runner.name)).await.unwrap().unwrap();
         let Record::Runner(runner) = &mut item.value else { panic!("{item:?}") };
         runner.apply(RunnerEvent::Registered(theirs));
-        store
-            .put(scenario.name, Stored { version: item.version + 1, written_at: scenario.now(), ..item })
-            .await
-            .unwrap();
+        let item = Stored { version: item.version + 1, written_at: scenario.now(), ..item };
+        store.put(scenario.name, item).await.unwrap();
 
         scenario.finish(&[]).await;
         assert!(scenario.on_forge(|forge| forge.runner(theirs).is_some()) && !scenario.is_registered(&spare));

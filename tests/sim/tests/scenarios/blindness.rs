@@ -1,4 +1,4 @@
-//! What the scan cannot see, it reports. What is merely late, it does not.
+//! The scan reports what it cannot see, but not what is merely late.
 
 use muster_core::time::{minutes, seconds};
 use muster_sim::Fault;
@@ -20,8 +20,8 @@ async fn problems_of_blind_scans(scenario: &Scenario) -> String {
 fn an_owner_that_refuses_the_token_is_a_problem_that_quotes_the_forge_and_keeps_its_repositories() {
     on(GITHUB, "", async |scenario| {
         scenario.pass(minutes(2)).await;
-        scenario.inject("/user/repos", usize::MAX, reply(200, "[]"));
-        scenario.inject("/acme/", usize::MAX, reply(403, SAML));
+        scenario.inject_always("/user/repos", reply(200, "[]"));
+        scenario.inject_always("/acme/", reply(403, SAML));
 
         assert_says(&problems_of_blind_scans(scenario).await, "SAML enforcement");
         assert_eq!(scenario.status().await.scan.repos, 1);
@@ -35,7 +35,7 @@ fn an_owner_that_refuses_the_token_is_a_problem_that_quotes_the_forge_and_keeps_
 fn organisations_that_github_leaves_out_of_a_list_are_a_problem() {
     with_config(GITHUB, &config(GITHUB, "").replace("acme/*", "*/*"), async |scenario| {
         let partial = http::Response::builder().header("x-github-sso", "partial-results; organizations=9");
-        scenario.inject("/user/repos", usize::MAX, Fault::Reply(partial.body("[]".into()).unwrap()));
+        scenario.inject_always("/user/repos", Fault::Reply(partial.body("[]".into()).unwrap()));
 
         assert_says(&problems_of_blind_scans(scenario).await, "partial-results; organizations=9");
     });
@@ -62,8 +62,8 @@ fn an_owner_that_does_not_exist_or_lacks_the_app_is_a_problem_and_the_others_are
 fn an_owner_of_whom_the_token_is_shown_nothing_is_a_problem() {
     on_both("", async |scenario| {
         scenario.pass(minutes(2)).await;
-        scenario.inject("/orgs/acme/repos", usize::MAX, reply(200, "[]"));
-        scenario.inject(REPO, usize::MAX, reply(404, "{}"));
+        scenario.inject_always("/orgs/acme/repos", reply(200, "[]"));
+        scenario.inject_always(REPO, reply(404, "{}"));
 
         assert_says(&problems_of_blind_scans(scenario).await, "acme/*: the forge answers with an empty list");
     });

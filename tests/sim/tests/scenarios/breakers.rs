@@ -5,9 +5,14 @@ use std::time::Duration;
 use muster_core::planner::Wait;
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::RunSpec;
-use muster_sim::{Fault, Misbehaviour};
+use muster_sim::{Conditions, Fault, Misbehaviour};
 
-use crate::scenario::{GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, assert_says, on, on_both};
+use crate::scenario::{GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, assert_says, on, on_both, retry_after};
+
+fn fast_tasks(conditions: &mut Conditions) {
+    conditions.boot_time = seconds(4)..seconds(5);
+    conditions.stop_time = seconds(1)..seconds(2);
+}
 
 fn outlasts(misbehaviour: Misbehaviour, outage: Duration, queued: usize, cause: &str) {
     on_both("max_runners = 50", async |scenario| {
@@ -46,13 +51,11 @@ fn image_pulls_that_fail_for_eight_hours_open_a_breaker_that_closes_after_the_fi
 #[test]
 fn a_pool_that_aws_refuses_is_held_back_alone_until_it_is_fixed() {
     on_both("[pools.broken]\nlabels = ['broken']", async |scenario| {
-        scenario.inject(
-            "ecs:RunTask broken",
-            usize::MAX,
-            Fault::Refuse("The subnet ID 'subnet-0' does not exist"),
-        );
+        scenario
+            .inject_always("ecs:RunTask broken", Fault::Refuse("The subnet ID 'subnet-0' does not exist"));
         scenario.inject("ecs:RunTask linux", 13, Fault::Refuse("RequestLimitExceeded"));
-        let (throttled, refused) = (scenario.queue(), scenario.queue_in(REPO, &["broken"]));
+        let throttled = scenario.queue();
+        let refused = scenario.queue_in(REPO, &["broken"]);
         scenario.excuse(scenario.name, refused);
 
         scenario.starts_within(seconds(25) + ONE_BOOT, &[throttled]).await;
@@ -87,8 +90,7 @@ fn jobs_take_turns_under_a_small_quota_and_no_breaker_opens() {
 #[test]
 fn a_rate_limit_on_registering_is_waited_out() {
     on_both("", async |scenario| {
-        let pause = http::Response::builder().status(429).header("retry-after", "90");
-        scenario.inject(scenario.registering(), 1, Fault::Reply(pause.body("Slow down".into()).unwrap()));
+        scenario.inject(scenario.registering(), 1, retry_after(429, 90));
         scenario.record_calls();
         let job = scenario.queue();
         scenario.pass(seconds(85)).await;
@@ -101,11 +103,7 @@ fn a_rate_limit_on_registering_is_waited_out() {
 fn a_lasting_refusal_after_an_unanswered_run_task_is_named() {
     on(GITHUB, "", async |scenario| {
         scenario.inject("ecs:RunTask", 1, Fault::Fail);
-        scenario.inject(
-            "ecs:RunTask",
-            usize::MAX,
-            Fault::Refuse("ClientException: unable to assume the role"),
-        );
+        scenario.inject_always("ecs:RunTask", Fault::Refuse("ClientException: unable to assume the role"));
         let job = scenario.queue();
         scenario.pass(minutes(4)).await;
         assert_says(&scenario.why(job).await.summary, "unable to assume the role");
@@ -117,7 +115,7 @@ fn a_lasting_refusal_after_an_unanswered_run_task_is_named() {
 #[test]
 fn a_repository_whose_runners_cannot_connect_holds_no_other_back() {
     on_both("", async |scenario| {
-        scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scenario.add_repo(OTHER_REPO);
         scenario.misbehave_in(REPO, Some(Misbehaviour::NeverOnline));
         let stuck = scenario.queue_many(30);
         scenario.pass(minutes(10)).await;
@@ -157,13 +155,11 @@ fn a_trial_that_comes_online_closes_the_breaker_even_if_its_job_was_cancelled() 
 #[test]
 fn runners_that_claim_a_job_which_stays_queued_are_replaced_within_a_budget() {
     on_both("", async |scenario| {
-        scenario.set(|conditions| {
-            (conditions.boot_time, conditions.stop_time) = (seconds(4)..seconds(5), seconds(1)..seconds(2))
-        });
+        scenario.set(fast_tasks);
         scenario.misbehave_in(REPO, Some(Misbehaviour::ClaimsAJob));
         let job = scenario.queue();
         scenario.pass(hours(1)).await;
-        // Two at once, and then a trial every three minutes.
+        // Two runners are launched at once, and then one trial every three minutes.
         assert!(scenario.tasks().len() <= 2 + 60 / 3, "{} launches", scenario.tasks().len());
         assert!(scenario.tasks().iter().all(|task| !task.is_stopped() || !scenario.is_registered(task)));
 
@@ -192,7 +188,7 @@ fn a_refused_registration_names_the_likely_causes_and_resume_tries_again_at_once
 fn while_no_plan_can_be_stored_status_why_and_the_alarm_say_so() {
     on(GITHUB, "", async |scenario| {
         let too_large = "ValidationException: Item size has exceeded the maximum allowed size";
-        scenario.inject("dynamodb:PutItem ledger", usize::MAX, Fault::Refuse(too_large));
+        scenario.inject_always("dynamodb:PutItem ledger", Fault::Refuse(too_large));
         let job = scenario.queue();
         assert_eq!(scenario.next_metrics().await.open_breakers, 1);
         let verdict = scenario.why(job).await;
@@ -209,9 +205,7 @@ fn while_no_plan_can_be_stored_status_why_and_the_alarm_say_so() {
 #[test]
 fn runners_that_idle_out_long_before_the_boot_timeout_are_replaced_within_a_budget() {
     on_both("idle_timeout = '20s'\nboot_timeout = '5m'", async |scenario| {
-        scenario.set(|conditions| {
-            (conditions.boot_time, conditions.stop_time) = (seconds(4)..seconds(5), seconds(1)..seconds(2))
-        });
+        scenario.set(fast_tasks);
         scenario.misbehave_in(REPO, Some(Misbehaviour::Deaf));
         let job = scenario.queue();
         scenario.pass(hours(1)).await;
@@ -248,7 +242,7 @@ fn three_hundred_repositories_that_refuse_runners_cost_few_calls_and_hold_no_oth
 #[test]
 fn when_one_repositorys_runners_connect_again_another_that_still_fails_gets_only_trials() {
     on_both("max_runners = 50", async |scenario| {
-        scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scenario.add_repo(OTHER_REPO);
         for repo in [REPO, OTHER_REPO] {
             scenario.misbehave_in(repo, Some(Misbehaviour::NeverOnline));
         }

@@ -34,16 +34,13 @@ fn a_job_that_muster_cannot_see_finishes_even_if_github_lets_its_runner_be_delet
             let spare = scenario.spare_runner().await;
             scenario.on_forge(|forge| forge.settings.hide_busy = hide_busy);
             scenario.lose_webhooks(true);
-            scenario.inject("/actions/runs", usize::MAX, Fault::Fail);
+            scenario.inject_always("/actions/runs", Fault::Fail);
             scenario.jobs_take(minutes(40));
             let job = scenario.queue();
             scenario.pass(minutes(30)).await;
 
-            let deletions = usize::from(hide_busy);
-            assert_eq!(
-                (scenario.calls("DELETE").len(), scenario.is_registered(&spare)),
-                (deletions, !hide_busy)
-            );
+            assert_eq!(scenario.calls("DELETE").len(), usize::from(hide_busy));
+            assert_eq!(scenario.is_registered(&spare), !hide_busy);
             assert_eq!(scenario.state_of(job), JobState::Running);
             scenario.heal();
             scenario.finish(&[job]).await;
@@ -86,7 +83,7 @@ fn fifty_busy_runners_outlast_a_runner_list_that_fails_and_then_omits_one() {
             [(reply(403, "Forbidden"), 1), (reply(500, ""), 1), (reply(200, partial), 0)]
         {
             scenario.heal();
-            scenario.inject(LIST, usize::MAX, answer);
+            scenario.inject_always(LIST, answer);
             let asked = scenario.calls(LIST).len();
             scenario.pass(minutes(4)).await;
             assert_eq!(scenario.next_metrics().await.failed_cleanups, failures);
@@ -123,14 +120,12 @@ fn a_runner_that_a_cancelled_job_names_is_not_stopped_in_the_job_that_it_took_in
     on(GITHUB, "", async |scenario| {
         let spare = scenario.spare_runner().await;
         scenario.lose_webhooks(true);
-        scenario.inject("/actions/runs", usize::MAX, Fault::Fail);
+        scenario.inject_always("/actions/runs", Fault::Fail);
         scenario.jobs_take(minutes(8));
         let job = scenario.queue();
-        let cancelled = scenario
-            .records(GITHUB)
-            .into_iter()
-            .find_map(|item| Some(item.with(Job::try_from(item.value.clone()).ok()?)));
-        let cancelled = cancelled.unwrap();
+        let mut records = scenario.records(GITHUB).into_iter();
+        let cancelled =
+            records.find_map(|item| Some(item.with(Job::try_from(item.value.clone()).ok()?))).unwrap();
         let naming = Job { runner: Some(spare.runner.name.clone()), ..cancelled.value };
         let item =
             Stored { version: cancelled.version + 1, written_at: scenario.now(), value: naming.into() };

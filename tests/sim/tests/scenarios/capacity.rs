@@ -36,13 +36,13 @@ fn each_job_gets_a_task_of_its_own_size_and_one_over_the_limit_gets_a_reason() {
 #[test]
 fn without_spot_capacity_jobs_start_on_demand_at_once_and_spot_is_tried_again_later() {
     on_both("spot = true", async |scenario| {
-        scenario.set(|conditions| _ = conditions.outages.insert(Outage::Spot));
+        scenario.begin_outage(Outage::Spot);
         let mut jobs = scenario.queue_many(5);
         scenario.pass(seconds(5)).await;
         assert_eq!(on_spot(scenario), [false; 5]);
         assert_eq!(scenario.status().await.faults, []);
 
-        scenario.set(|conditions| conditions.outages.clear());
+        scenario.end_outages();
         scenario.pass(minutes(5)).await;
         jobs.push(scenario.queue());
         scenario.finish(&jobs).await;
@@ -87,7 +87,7 @@ fn a_task_that_spot_takes_back_while_it_boots_is_replaced() {
 #[test]
 fn with_fair_shares_a_large_matrix_delays_another_repository_by_at_most_one_freed_place() {
     on_both("fair_share = true", async |scenario| {
-        scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scenario.add_repo(OTHER_REPO);
         scenario.queue_many(256);
         scenario.pass(seconds(30)).await;
         let job = scenario.queue_in(OTHER_REPO, LABELS);
@@ -101,7 +101,7 @@ fn with_fair_shares_a_large_matrix_delays_another_repository_by_at_most_one_free
 #[test]
 fn with_fair_shares_two_busy_repositories_take_turns() {
     on_both("max_runners = 1\nfair_share = true", async |scenario| {
-        scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scenario.add_repo(OTHER_REPO);
         let first = scenario.queue_many(4);
         scenario.pass(seconds(10)).await;
         let second = scenario.start(OTHER_REPO, RunSpec::matrix(4, LABELS));
@@ -115,7 +115,7 @@ fn with_fair_shares_two_busy_repositories_take_turns() {
 #[test]
 fn a_repository_at_its_own_cap_leaves_the_rest_of_the_pool_to_others() {
     on_both("max_runners_per_repo = 3", async |scenario| {
-        scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scenario.add_repo(OTHER_REPO);
         let mut jobs = scenario.queue_many(8);
         scenario.pass(seconds(10)).await;
         let held_back = jobs.iter().filter(|job| scenario.wait_of(**job) == Some(Wait::RepoFull)).count();
@@ -192,7 +192,8 @@ fn long_size_labels_cannot_swell_the_ledger_until_nothing_launches() {
             let labels = Vec::from_iter(sizes.iter().map(String::as_str).chain(["fargate"]));
             scenario.start(REPO, RunSpec::matrix(30, &labels))
         };
-        let (too_long, longest_allowed) = (with_labels(99, 240), with_labels(64, 10));
+        let too_long = with_labels(99, 240);
+        let longest_allowed = with_labels(64, 10);
         let plain = scenario.queue();
 
         scenario.starts_within(ONE_BOOT, &[longest_allowed, vec![plain]].concat()).await;

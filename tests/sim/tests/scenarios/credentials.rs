@@ -1,9 +1,8 @@
 //! An App's token follows what was fixed on the forge, and a failure to make one keeps its class.
 
 use muster_core::time::{minutes, seconds};
-use muster_sim::Fault;
 
-use crate::scenario::{GITHUB, ONE_BOOT, on, reply};
+use crate::scenario::{GITHUB, ONE_BOOT, on, reply, retry_after};
 
 #[test]
 fn a_permission_that_is_granted_later_is_used_without_waiting_for_the_token_to_expire() {
@@ -38,16 +37,13 @@ fn a_rate_limit_on_making_a_token_is_waited_out_and_not_called_a_refusal() {
     on(GITHUB, "", async |scenario| {
         scenario.stop_schedule();
         scenario.use_app(GITHUB, "acme");
-        let pause = http::Response::builder().status(403).header("retry-after", "120");
-        scenario.inject("/access_tokens", 1, Fault::Reply(pause.body("Slow down".into()).unwrap()));
+        scenario.inject("/access_tokens", 1, retry_after(403, 120));
         let job = scenario.queue();
         scenario.pass(seconds(30)).await;
 
         let codes: Vec<_> = scenario.status().await.faults.into_iter().map(|fault| fault.code).collect();
-        assert!(
-            codes.contains(&"rate_limited".into()) && !codes.contains(&"breaker_open".into()),
-            "{codes:?}"
-        );
+        assert!(codes.contains(&"rate_limited".into()), "{codes:?}");
+        assert!(!codes.contains(&"breaker_open".into()), "{codes:?}");
         assert_eq!(scenario.calls("/access_tokens").len(), 1);
         scenario.finish(&[job]).await;
     });

@@ -27,7 +27,7 @@ fn for_every_owner(forge: &str) -> String {
 fn a_repository_is_followed_as_it_is_added_renamed_and_archived() {
     on_both("", async |scenario| {
         scenario.pass(minutes(2)).await;
-        scenario.on_forge(|forge| forge.add_repo("acme/new"));
+        scenario.add_repo("acme/new");
         is_served(scenario, "acme/new").await;
 
         scenario.on_forge(|forge| forge.rename_repo("acme/new", "renamed"));
@@ -72,7 +72,7 @@ fn a_repository_that_is_removed_with_jobs_under_way_leaves_nothing_behind() {
 fn a_new_installation_of_the_app_is_served_and_one_that_goes_is_forgotten() {
     with_config(GITHUB, &for_every_owner(GITHUB), async |scenario| {
         scenario.use_app(GITHUB, "acme");
-        scenario.on_forge(|forge| forge.add_repo("beta/tools"));
+        scenario.add_repo("beta/tools");
         is_left_alone(scenario, "beta/tools").await;
 
         scenario.on_forge(|forge| forge.install_app("beta"));
@@ -108,23 +108,20 @@ fn gitea_is_scanned_through_the_widest_list_that_the_token_may_read() {
 #[test]
 fn without_webhooks_a_job_is_found_within_seconds_and_raises_no_alarm() {
     for forge in [GITHUB, GITEA] {
-        with_config(
-            forge,
-            &config(forge, "").replace("repos =", "webhooks = false\nrepos ="),
-            async |scenario| {
-                let mut jobs = Vec::new();
-                for _ in 0..12 {
-                    scenario.pass(seconds(77)).await;
-                    jobs.push(scenario.queue());
-                    scenario
-                        .until("it is launched for", seconds(20), |world| world.tasks().len() >= jobs.len())
-                        .await;
-                    assert_eq!(scenario.metrics().unwrap().unannounced_jobs, 0);
-                }
+        let config = config(forge, "").replace("repos =", "webhooks = false\nrepos =");
+        with_config(forge, &config, async |scenario| {
+            let mut jobs = Vec::new();
+            for _ in 0..12 {
+                scenario.pass(seconds(77)).await;
+                jobs.push(scenario.queue());
+                scenario
+                    .until("it is launched for", seconds(20), |world| world.tasks().len() >= jobs.len())
+                    .await;
+                assert_eq!(scenario.metrics().unwrap().unannounced_jobs, 0);
+            }
 
-                scenario.finish(&jobs).await;
-                assert_eq!(scenario.tasks().len(), 12);
-            },
-        );
+            scenario.finish(&jobs).await;
+            assert_eq!(scenario.tasks().len(), 12);
+        });
     }
 }

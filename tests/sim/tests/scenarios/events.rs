@@ -94,7 +94,7 @@ fn a_gitea_job_that_is_rerun_while_its_cancelled_attempt_still_has_a_task_runs_a
         scenario.rerun(scenario.run_of(job));
 
         scenario.starts_within(ONE_BOOT, &[job]).await;
-        scenario.until("the first task is stopped", minutes(3), |world| world.tasks()[0].is_stopped()).await;
+        scenario.first_task_stops_within(minutes(3)).await;
         scenario.finish(&[job]).await;
         assert_eq!(scenario.jobs_of_tasks(), [Some(job), Some(job)]);
     });
@@ -119,7 +119,7 @@ fn the_runner_of_a_cancelled_job_retires_if_no_other_comes() {
     on_both("", async |scenario| {
         let spare = scenario.spare_runner().await;
 
-        let idled = scenario.until("it retires", minutes(6), |world| world.tasks()[0].is_stopped()).await;
+        let idled = scenario.first_task_stops_within(minutes(6)).await;
         assert!(idled >= minutes(5), "{idled:?}");
         scenario.finish(&[]).await;
         assert_eq!((scenario.tasks().len(), scenario.cause_of(&spare)), (1, Some(Cause::Idle)));
@@ -132,13 +132,13 @@ fn a_gitea_job_cancelled_without_an_event_has_its_task_stopped_once_the_api_conf
         scenario.jobs_take(hours(1));
         let job = scenario.queue();
         scenario.starts_within(ONE_BOOT, &[job]).await;
-        scenario.inject(&format!("/actions/jobs/{job}"), usize::MAX, Fault::Fail);
+        scenario.inject_always(&format!("/actions/jobs/{job}"), Fault::Fail);
         scenario.cancel(job);
         scenario.pass(minutes(5)).await;
         assert_eq!(scenario.calls("ecs:StopTask"), []);
 
         scenario.heal();
-        scenario.until("its task is stopped", minutes(2), |world| world.tasks()[0].is_stopped()).await;
+        scenario.first_task_stops_within(minutes(2)).await;
         assert_says(&scenario.task_of(job).stop_reason.unwrap(), "job is over");
         scenario.finish(&[]).await;
         assert_eq!(scenario.tasks().len(), 1);
@@ -151,11 +151,11 @@ fn while_ecs_is_down_finished_jobs_are_not_read_again_and_again() {
         scenario.jobs_take(minutes(2));
         let jobs = scenario.queue_many(10);
         scenario.starts_within(ONE_BOOT, &jobs).await;
-        scenario.set(|conditions| _ = conditions.outages.insert(Outage::Ecs));
+        scenario.begin_outage(Outage::Ecs);
         scenario.record_calls();
         scenario.pass(minutes(20)).await;
         assert_eq!(scenario.calls("/actions/jobs/").len(), 0);
-        scenario.set(|conditions| conditions.outages.clear());
+        scenario.end_outages();
         scenario.finish(&jobs).await;
     });
 }
@@ -164,14 +164,14 @@ fn while_ecs_is_down_finished_jobs_are_not_read_again_and_again() {
 fn a_job_that_a_scan_finds_late_keeps_its_place_ahead_of_those_queued_after_it() {
     on(GITHUB, "max_runners = 1", async |scenario| {
         scenario.stop_schedule();
-        scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scenario.add_repo(OTHER_REPO);
         scenario.jobs_take(minutes(5));
         let running = scenario.queue();
         scenario.pass(seconds(5)).await;
         scenario.lose_webhooks(true);
         let lost = scenario.queue_in(OTHER_REPO, LABELS);
         scenario.lose_webhooks(false);
-        scenario.on_forge(|forge| forge.add_repo("acme/third"));
+        scenario.add_repo("acme/third");
         let later = scenario.queue_in("acme/third", LABELS);
         scenario.pass(seconds(30)).await;
 

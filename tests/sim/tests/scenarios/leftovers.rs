@@ -1,4 +1,4 @@
-//! What is ours and useless goes. What is somebody else's stays.
+//! Muster removes its own unneeded resources, and leaves other people's alone.
 
 use muster_aws::ecs::group;
 use muster_core::model::runner::RunnerNames;
@@ -8,12 +8,13 @@ use muster_sim::{DEPLOYMENT, Fault, Misbehaviour, SimTask};
 
 use crate::scenario::{ONE_BOOT, REPO, Scenario, assert_says, on_both, reply};
 
-/// Returns the names of everybody else's.
+/// Registers many offline runners, and returns the names of those that are not this deployment's.
 fn pile_up_offline_runners(scenario: &Scenario) -> Vec<String> {
-    let (ours, another) =
-        (RunnerNames::new(DEPLOYMENT, scenario.name), RunnerNames::new("another stack", scenario.name));
+    let ours = RunnerNames::new(DEPLOYMENT, scenario.name);
+    let another = RunnerNames::new("another stack", scenario.name);
     for serial in 2..217 {
-        let (name, now) = (ours.name(serial, scenario.now()), scenario.now());
+        let name = ours.name(serial, scenario.now());
+        let now = scenario.now();
         let theirs = [another.name(serial, now), format!("{name}-copy"), format!("muster-{serial}")];
         scenario.on_forge(|forge| {
             forge.add_runner(REPO, &name, &["fargate"]);
@@ -44,7 +45,7 @@ fn a_removal_that_is_forbidden_or_has_the_wrong_path_is_reported_as_a_failure() 
     for (call, status) in [("DELETE", 403), ("DELETE", 404), ("/actions/runners?", 404)] {
         on_both("", async |scenario| {
             let theirs = pile_up_offline_runners(scenario);
-            scenario.inject(call, usize::MAX, reply(status, r#"{"message":"no"}"#));
+            scenario.inject_always(call, reply(status, r#"{"message":"no"}"#));
 
             assert!(scenario.next_metrics().await.failed_cleanups > 0);
             let problems = scenario.status().await.scan.problems.concat();
@@ -67,7 +68,7 @@ fn tasks_that_the_table_has_lost_count_toward_the_cap_finish_their_jobs_and_go()
         scenario.pass(minutes(1)).await;
         jobs.extend(scenario.queue_many(2));
 
-        scenario.until("the stuck one is stopped", minutes(7), |world| world.tasks()[0].is_stopped()).await;
+        scenario.first_task_stops_within(minutes(7)).await;
         scenario.finish(&jobs).await;
         assert_eq!((scenario.calls("ecs:StopTask").len(), scenario.tasks().len()), (1, 6));
     });
@@ -77,10 +78,8 @@ fn tasks_that_the_table_has_lost_count_toward_the_cap_finish_their_jobs_and_go()
 fn a_credential_without_a_task_is_deleted_and_one_that_a_task_awaits_is_kept() {
     on_both("boot_timeout = '5m'", async |scenario| {
         let bucket = scenario.ports().bucket;
-        let orphan = credential_key(
-            scenario.name,
-            &RunnerNames::new(DEPLOYMENT, scenario.name).name(77, scenario.now()),
-        );
+        let name = RunnerNames::new(DEPLOYMENT, scenario.name).name(77, scenario.now());
+        let orphan = credential_key(scenario.name, &name);
         for key in [orphan.as_str(), "notes/read-me.txt"] {
             bucket.put(key, "text".into()).await.unwrap();
         }
@@ -119,7 +118,7 @@ fn an_event_about_another_stacks_task_changes_nothing() {
 #[test]
 fn a_registration_is_removed_even_while_its_credential_cannot_be() {
     on_both("", async |scenario| {
-        scenario.inject("s3:", usize::MAX, Fault::Fail);
+        scenario.inject_always("s3:", Fault::Fail);
         let job = scenario.queue();
         scenario.pass(minutes(3)).await;
         scenario.cancel(job);

@@ -1,30 +1,25 @@
 //! The scan knows a repository by its id, whatever is renamed, moved or made public.
 
-use muster_core::model::job::{Job, JobState};
-use muster_core::model::records::key;
+use muster_core::model::job::JobState;
 use muster_core::time::minutes;
-use muster_sandbox::forge::{JobId, RunSpec};
+use muster_sandbox::forge::RepoSpec;
 
-use crate::scale::{bury, organisation_of};
+use crate::scale::{fill_first_page, organisation_of};
 use crate::scenario::{
     GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, config, on, on_both, with_config,
 };
 
-/// On both forges, with the repository under a wildcard and named in full.
+/// Runs the script on both forges, with the repository listed by a wildcard and then by its full name.
 fn however_listed(script: impl AsyncFn(&Scenario, bool)) {
     for forge in [GITHUB, GITEA] {
         for (pattern, is_named) in [("acme/*", false), (REPO, true)] {
             with_config(forge, &config(forge, "").replace("acme/*", pattern), async |scenario| {
-                scenario.on_forge(|forge| forge.add_repo("acme/gadgets"));
+                scenario.add_repo("acme/gadgets");
                 scenario.pass(minutes(2)).await;
                 script(scenario, is_named).await;
             });
         }
     }
-}
-
-fn record_of(scenario: &Scenario, job: JobId) -> Job {
-    scenario.record(scenario.name, &key::job(job)).expect("the job is recorded")
 }
 
 #[test]
@@ -34,10 +29,7 @@ fn a_repository_that_moves_to_an_unlisted_owner_gets_no_runner_and_status_tells_
         let job = scenario.queue_in("spinoff/widgets", LABELS);
         scenario.pass(minutes(5)).await;
 
-        assert_eq!(
-            (scenario.record::<Job>(scenario.name, &key::job(job)), scenario.tasks().len()),
-            (None, 0)
-        );
+        assert_eq!((scenario.job_record(job), scenario.tasks().len()), (None, 0));
         let scan = scenario.status().await.scan;
         // Only a config that names the repository needs mending.
         let (told, other) =
@@ -74,7 +66,9 @@ fn a_recorded_job_follows_its_repository_into_public_view_and_out_of_it() {
         for public in [true, false] {
             scenario.on_forge(|forge| forge.set_private(REPO, !public));
             scenario
-                .until("the record follows", minutes(2), |_| record_of(scenario, job).public == public)
+                .until("the record follows", minutes(2), |_| {
+                    scenario.job_record(job).unwrap().public == public
+                })
                 .await;
         }
 
@@ -106,11 +100,9 @@ fn jobs_that_were_refused_for_hours_are_found_at_once_when_the_repository_or_the
 fn a_repository_that_takes_a_name_between_two_discoveries_inherits_nothing_and_both_are_served() {
     for forge in [GITHUB, GITEA] {
         on(forge, "", async |scenario| {
-            // So many that they are not listed anew on every pass.
-            (0..120).for_each(|number| {
-                _ = scenario.on_forge(|forge| forge.add_repo(&*format!("acme/repo-{number}")))
-            });
-            bury(scenario);
+            // There are so many repositories that they are not listed anew on every pass.
+            (0..120).for_each(|number| scenario.add_repo(&format!("acme/repo-{number}")));
+            fill_first_page(scenario);
             scenario.switch("linux", "paused").await;
             let old = scenario.queue();
             scenario.pass(minutes(5)).await;
@@ -121,15 +113,17 @@ fn a_repository_that_takes_a_name_between_two_discoveries_inherits_nothing_and_b
                 forge.rename_repo(REPO, "former");
                 forge.add_repo(REPO)
             });
-            let new = scenario.start(REPO, RunSpec::matrix(1, LABELS))[0];
-            let states =
-                || [old, new].map(|job| scenario.record::<Job>(forge, &key::job(job)).map(|job| job.state));
+            let new = scenario.queue();
+            let states = || [old, new].map(|job| scenario.job_record(job).map(|job| job.state));
             let is_settled = |_: &_| {
                 assert_eq!(states()[0], Some(JobState::Queued), "the job has not vanished");
-                states()[1].is_some() && record_of(scenario, old).repo.as_str() == "acme/former"
+                states()[1].is_some() && scenario.job_record(old).unwrap().repo.as_str() == "acme/former"
             };
             scenario.until("both are known for what they are", minutes(2) + ONE_BOOT / 7, is_settled).await;
-            assert_eq!([old, new].map(|job| record_of(scenario, job).repo_id), [former, successor].map(Some));
+            assert_eq!(
+                [old, new].map(|job| scenario.job_record(job).unwrap().repo_id),
+                [former, successor].map(Some)
+            );
 
             scenario.switch("linux", "running").await;
             scenario.finish(&[old, new]).await;
@@ -142,14 +136,14 @@ fn a_name_that_passes_from_a_private_repository_to_a_public_one_gets_no_job_reco
     on_both("", async |scenario| {
         scenario.finish(&[scenario.queue()]).await;
         scenario.lose_webhooks(true);
-        scenario.inject("/orgs/acme/repos", usize::MAX, muster_sim::Fault::Fail);
+        scenario.inject_always("/orgs/acme/repos", muster_sim::Fault::Fail);
         scenario.on_forge(|forge| {
             forge.rename_repo(REPO, "former");
-            forge.add_repo(muster_sandbox::forge::RepoSpec::new(REPO).public());
+            forge.add_repo(RepoSpec::new(REPO).public());
         });
         let job = scenario.queue();
         scenario.pass(minutes(5)).await;
 
-        assert_eq!(scenario.record::<Job>(scenario.name, &key::job(job)), None);
+        assert_eq!(scenario.job_record(job), None);
     });
 }

@@ -101,7 +101,7 @@ fn a_task_whose_registration_is_gone_stops_counting_ends_and_is_replaced() {
         let job = scenario.queue();
 
         scenario.starts_within(seconds(35) + ONE_BOOT, &[job]).await;
-        scenario.until("it ends", minutes(6), |world| world.tasks()[0].is_stopped()).await;
+        scenario.first_task_stops_within(minutes(6)).await;
         scenario.finish(&[job]).await;
         assert_eq!(scenario.jobs_of_tasks(), [None, Some(job)]);
     });

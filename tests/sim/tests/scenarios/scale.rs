@@ -2,13 +2,14 @@
 
 use http::StatusCode;
 use jiff::SignedDuration;
-use muster_core::model::job::{Job, JobState};
-use muster_core::model::records::key;
+use muster_core::model::job::JobState;
 use muster_core::time::{hours, minutes, seconds};
-use muster_sandbox::forge::{Call, FilteredLists, Limits, RunSpec, TOKEN};
+use muster_sandbox::forge::{FilteredLists, Limits, RunSpec, TOKEN};
 use muster_sim::{Fault, Outage};
 
-use crate::scenario::{GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, on, on_both};
+use crate::scenario::{
+    GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, config, on, on_both, retry_after,
+};
 
 const API: &str = "https://api.github.com/";
 const A_MONTH: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -18,7 +19,7 @@ pub async fn organisation_of(scenario: &Scenario, repos: usize) {
     scenario.use_app(GITHUB, "acme");
     scenario.on_forge(|forge| forge.settings.limits = Some(Limits::per_hour(12_500)));
     for repo in (1..repos).map(|number| format!("acme/repo-{number}")) {
-        scenario.on_forge(|forge| forge.add_repo(repo.as_str()));
+        scenario.add_repo(&repo);
         scenario.start(&repo, finished_run().backdated(A_MONTH));
     }
     scenario.pass(minutes(6)).await;
@@ -29,8 +30,8 @@ pub fn finished_run() -> RunSpec {
     RunSpec::matrix(1, LABELS).first_finished(1)
 }
 
-/// Buries what came before beyond the first page of the repository's runs.
-pub fn bury(scenario: &Scenario) {
+/// Adds so many runs that all earlier ones fall beyond the first page of the repository's list.
+pub fn fill_first_page(scenario: &Scenario) {
     (0..120).for_each(|_| drop(scenario.start(REPO, finished_run())));
 }
 
@@ -43,11 +44,11 @@ fn with_few_calls_left_scans_yield_to_a_large_matrix_and_every_function_respects
     on(GITHUB, "max_runners = 300", async |scenario| {
         organisation_of(scenario, 300).await;
         scenario.forge(GITHUB, |forge, now| forge.set_remaining(500, now));
-        let paid_for_runs = || scenario.on_forge(|forge| forge.usage().of(Call::ListRuns).paid);
-        let (paid_before, jobs) = (paid_for_runs(), scenario.queue_many(256));
+
+        let paid_before = scenario.paid_run_lists();
+        let jobs = scenario.queue_many(256);
         scenario.until("launches are under way", seconds(20), |world| world.tasks().len() >= 40).await;
-        let pause = http::Response::builder().status(403).header("retry-after", "120");
-        scenario.inject(scenario.registering(), 1, Fault::Reply(pause.body("Slow down".into()).unwrap()));
+        scenario.inject(scenario.registering(), 1, retry_after(403, 120));
         scenario.record_calls();
         scenario.pass(minutes(3)).await;
 
@@ -59,7 +60,7 @@ fn with_few_calls_left_scans_yield_to_a_large_matrix_and_every_function_respects
         scenario.starts_within(minutes(3), &jobs).await;
         scenario.finish(&jobs).await;
         assert_eq!((scenario.tasks().len(), refused_calls(scenario)), (256, 0));
-        assert!(paid_for_runs() - paid_before < 10);
+        assert!(scenario.paid_run_lists() - paid_before < 10);
         assert!(scenario.metrics().unwrap().allowance_left.is_some_and(|left| left <= 500));
     });
 }
@@ -72,7 +73,8 @@ fn a_job_in_a_silent_repository_starts_within_the_stated_bound_and_its_late_webh
         assert!(bound <= minutes(7), "{bound:?}");
         scenario.hold_webhooks(true);
         let jobs = [7, 77, 177, 277].map(|number| scenario.queue_in(&format!("acme/repo-{number}"), LABELS));
-        let (queued_at, late) = (scenario.now(), scenario.take_held(GITHUB));
+        let queued_at = scenario.now();
+        let late = scenario.take_held(GITHUB);
         scenario.hold_webhooks(false);
 
         let mut unannounced = 0;
@@ -93,14 +95,13 @@ fn a_job_in_a_silent_repository_starts_within_the_stated_bound_and_its_late_webh
 fn scans_do_not_start_afresh_while_their_memory_cannot_be_read() {
     on(GITHUB, "", async |scenario| {
         organisation_of(scenario, 300).await;
-        scenario.deploy(&crate::scenario::config(GITHUB, ""));
-        scenario.set(|conditions| _ = conditions.outages.insert(Outage::S3));
-        let paid = || scenario.on_forge(|forge| forge.usage().of(Call::ListRuns).paid);
-        let paid_before = paid();
+        scenario.deploy(&config(GITHUB, ""));
+        scenario.begin_outage(Outage::S3);
+        let paid_before = scenario.paid_run_lists();
         scenario.pass(minutes(10)).await;
-        assert_eq!(paid(), paid_before);
+        assert_eq!(scenario.paid_run_lists(), paid_before);
 
-        scenario.set(|conditions| conditions.outages.clear());
+        scenario.end_outages();
         scenario.lose_webhooks(true);
         scenario.starts_within(minutes(7) + ONE_BOOT, &[scenario.queue()]).await;
     });
@@ -125,7 +126,7 @@ fn a_steady_stream_of_webhooks_is_planned_in_few_passes() {
 fn the_rerun_of_a_month_old_run_is_found_without_a_webhook() {
     on_both("", async |scenario| {
         let (run, _) = scenario.push(scenario.name, REPO, finished_run().backdated(A_MONTH));
-        bury(scenario);
+        fill_first_page(scenario);
         if scenario.name == GITHUB {
             organisation_of(scenario, 50).await;
         }
@@ -159,7 +160,7 @@ fn a_job_behind_more_than_a_thousand_live_runs_is_found() {
 fn a_run_that_has_been_queued_for_weeks_without_jobs_costs_next_to_nothing() {
     on(GITHUB, "", async |scenario| {
         let (ghost, _) = scenario.push(GITHUB, REPO, RunSpec::ghost().backdated(A_MONTH));
-        bury(scenario);
+        fill_first_page(scenario);
         organisation_of(scenario, 1).await;
         scenario.pass(hours(1)).await;
 
@@ -175,7 +176,7 @@ fn filtered_lists_that_are_stale_or_empty_hide_no_job_and_finish_none() {
             scenario.on_forge(|forge| forge.settings.filtered_lists = lists);
             scenario.jobs_take(minutes(20));
             let known = scenario.queue_many(2);
-            bury(scenario);
+            fill_first_page(scenario);
             organisation_of(scenario, 1).await;
             scenario.lose_webhooks(true);
             let unannounced = scenario.queue();
@@ -183,7 +184,7 @@ fn filtered_lists_that_are_stale_or_empty_hide_no_job_and_finish_none() {
 
             let jobs = [known[0], known[1], unannounced];
             assert_eq!(
-                jobs.map(|job| scenario.record::<Job>(GITHUB, &key::job(job)).map(|job| job.state)),
+                jobs.map(|job| scenario.job_record(job).map(|job| job.state)),
                 [JobState::Running, JobState::Queued, JobState::Queued].map(Some)
             );
             scenario.finish(&jobs).await;
@@ -197,7 +198,7 @@ fn a_repository_that_always_fails_is_reported_and_the_others_are_scanned() {
     for status in [StatusCode::NOT_FOUND, StatusCode::FORBIDDEN, StatusCode::INTERNAL_SERVER_ERROR] {
         on_both("", async |scenario| {
             if scenario.name == GITEA {
-                // So that each repository is asked, and not their organisation.
+                // This token makes the scan ask each repository, and not the organisation.
                 scenario.on_forge(|forge| forge.add_token(TOKEN, &["write:repository"]));
             }
             scenario.on_forge(|forge| {
@@ -210,8 +211,8 @@ fn a_repository_that_always_fails_is_reported_and_the_others_are_scanned() {
             let job = scenario.queue();
 
             scenario.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
-            let (metrics, problems) =
-                (scenario.next_metrics().await, scenario.status().await.scan.problems.concat());
+            let metrics = scenario.next_metrics().await;
+            let problems = scenario.status().await.scan.problems.concat();
             assert!(metrics.incomplete_listings == 1 && metrics.sweep_age_seconds < 120, "{metrics:?}");
             assert_says(&problems, "acme/broken");
             assert_says(&problems, &format!("answered {}", status.as_u16()));
@@ -227,17 +228,18 @@ fn cold_instances_share_the_installation_token_and_the_etags_and_the_table_holds
         let paid = || scenario.on_forge(|forge| forge.usage().total().paid);
         let paid_before = paid();
         for _ in 0..5 {
-            scenario.deploy(&crate::scenario::config(GITHUB, ""));
+            scenario.deploy(&config(GITHUB, ""));
             scenario.pass(minutes(1)).await;
         }
         assert_eq!(paid(), paid_before);
         scenario.finish(&scenario.queue_many(5)).await;
         assert_eq!(scenario.calls("/access_tokens").len(), 1);
 
-        let (bucket, table) = (scenario.ports().bucket, format!("{:?}", scenario.records(GITHUB)));
+        let bucket = scenario.ports().bucket;
+        let table = format!("{:?}", scenario.records(GITHUB));
         let shared = async |key| String::from_utf8(bucket.get(key).await.unwrap().unwrap().into()).unwrap();
-        let (token, memory) =
-            (shared("cache/github/token-acme").await, shared("cache/github/scan.json").await);
+        let token = shared("cache/github/token-acme").await;
+        let memory = shared("cache/github/scan.json").await;
         let token = serde_json::from_str::<serde_json::Value>(&token).unwrap()["token"].take();
         let etag =
             memory.split(r#""etag":""#).nth(1).unwrap().split('"').find(|part| part.len() > 8).unwrap();
@@ -250,7 +252,7 @@ fn cold_instances_share_the_installation_token_and_the_etags_and_the_table_holds
 fn the_metrics_show_a_forge_that_cannot_be_scanned_and_its_recovery() {
     on_both("", async |scenario| {
         scenario.pass(minutes(1)).await;
-        scenario.inject("GET https://", usize::MAX, Fault::Fail);
+        scenario.inject_always("GET https://", Fault::Fail);
         scenario.pass(minutes(10)).await;
         let metrics = scenario.next_metrics().await;
         assert!(metrics.sweep_age_seconds >= 600 && metrics.incomplete_listings > 0, "{metrics:?}");

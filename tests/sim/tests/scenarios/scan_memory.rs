@@ -1,10 +1,8 @@
 //! What the scan keeps between passes survives an upgrade and a step of the clock, and stays bounded.
 
 use jiff::SignedDuration;
-use muster_core::model::job::Job;
-use muster_core::model::records::key;
 use muster_core::time::{minutes, seconds};
-use muster_sandbox::forge::{Call, RunSpec};
+use muster_sandbox::forge::RunSpec;
 use muster_sim::Fault;
 use serde_json::{Value, json};
 
@@ -23,9 +21,7 @@ fn a_step_of_the_clock_in_either_direction_stalls_no_scan() {
         // The step comes between two scans, or in the middle of one whose function then dies with its claim.
         for interrupts in [false, true] {
             on(GITHUB, "", async |scenario| {
-                (1..120).for_each(|number| {
-                    _ = scenario.on_forge(|forge| forge.add_repo(&*format!("acme/repo-{number}")))
-                });
+                (1..120).for_each(|number| scenario.add_repo(&format!("acme/repo-{number}")));
                 scenario.lose_webhooks(true);
                 scenario.pass(minutes(10) - seconds(10)).await;
                 if interrupts {
@@ -33,12 +29,11 @@ fn a_step_of_the_clock_in_either_direction_stalls_no_scan() {
                     scenario.pass(seconds(20)).await;
                 }
                 scenario.step_clock(SignedDuration::from_hours(hours));
-                scenario.on_forge(|forge| forge.add_repo("acme/new"));
+                scenario.add_repo("acme/new");
                 let jobs =
                     ["acme/repo-1", "acme/repo-119", "acme/new"].map(|repo| scenario.queue_in(repo, LABELS));
 
-                let is_recorded = |job: &u64| scenario.record::<Job>(GITHUB, &key::job(*job)).is_some();
-                scenario.until("the jobs are found", minutes(6), |_| jobs.iter().all(is_recorded)).await;
+                scenario.found_within(minutes(6), &jobs).await;
                 scenario.pass(minutes(5)).await;
                 let scan = scenario.status().await.scan;
                 assert!(scan.swept_at <= scan.last_scan_at && scan.bound_seconds <= 7 * 60, "{scan:?}");
@@ -53,7 +48,8 @@ fn the_memory_of_format_1_opens_and_its_etags_are_used() {
     on(GITHUB, "", async |scenario| {
         organisation_of(scenario, 5).await;
         scenario.pass(seconds(30)).await;
-        let (current, now) = (stored_memory(scenario).await, scenario.now());
+        let current = stored_memory(scenario).await;
+        let now = scenario.now();
         let run = json!({ "stage": ["queued", 1], "updated_at": now, "open": [7], "due_at": now });
         let repo = json!({
             "active_until": 0, "glanced_at": now, "tried_at": now, "fully_tried_at": now, "swept_at": now,
@@ -66,13 +62,12 @@ fn the_memory_of_format_1_opens_and_its_etags_are_used() {
         });
         scenario.ports().bucket.put(MEMORY, old.to_string().into()).await.unwrap();
         scenario.deploy(&config(GITHUB, ""));
-        let paid = || scenario.on_forge(|forge| forge.usage().of(Call::ListRuns).paid);
-        let paid_before = paid();
+        let paid_before = scenario.paid_run_lists();
         scenario.pass(minutes(1)).await;
 
         let scan = scenario.status().await.scan;
         assert!(scan.repos == 5 && scan.swept_at > Some(now) && scan.problems.is_empty(), "{scan:?}");
-        assert_eq!(paid(), paid_before);
+        assert_eq!(scenario.paid_run_lists(), paid_before);
     });
 }
 
@@ -89,10 +84,7 @@ fn more_live_runs_than_are_remembered_is_a_problem_and_new_jobs_are_still_found(
         let repo = memory["inventory"]["repos"].as_object().unwrap().values().next().unwrap();
         assert_eq!(repo["runs"]["by_id"].as_object().unwrap().len(), 5000);
         assert_says(&scenario.status().await.scan.problems.concat(), "only the newest 5000 of its live runs");
-        let job = scenario.queue();
-        scenario
-            .until("it is found", minutes(1), |world| world.record::<Job>(GITHUB, &key::job(job)).is_some())
-            .await;
+        scenario.found_within(minutes(1), &[scenario.queue()]).await;
         scenario.forge(GITHUB, |forge, now| forge.remove_repo(REPO, now));
     });
 }

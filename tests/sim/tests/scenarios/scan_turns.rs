@@ -1,14 +1,11 @@
 //! The scan's calls and time go round in turns, and what is cut short resumes. No webhook arrives in any of these.
 
-use std::time::Duration;
-
-use muster_core::model::job::{Job, JobState, LEFT_BEHIND};
-use muster_core::model::records::key;
+use muster_core::model::job::{JobState, LEFT_BEHIND};
 use muster_core::time::{hours, minutes, seconds};
-use muster_sandbox::forge::{JobId, JobSpec, Limits, RunSpec, TOKEN};
+use muster_sandbox::forge::{Conclusion, JobSpec, Limits, RunSpec, TOKEN};
 use muster_sim::{Fault, Outage};
 
-use crate::scale::{bury, finished_run, organisation_of};
+use crate::scale::{fill_first_page, finished_run, organisation_of};
 use crate::scenario::{
     GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, config, on, with_config,
 };
@@ -19,22 +16,14 @@ fn scanned_often(forge: &'static str, keys: &str, script: impl AsyncFnOnce(&Scen
     with_config(forge, &config(forge, "").replace("repos =", &keys), script);
 }
 
-/// Each has more runs than its newest page shows, so a visit takes several calls.
+/// Each repository has more runs than its first page shows, so that scanning it takes several calls.
 fn add_repos_with_history(scenario: &Scenario, prefix: &str, count: usize) -> Vec<String> {
     let names: Vec<_> = (0..count).map(|number| format!("acme/{prefix}-{number}")).collect();
     for name in &names {
-        scenario.on_forge(|forge| forge.add_repo(name.as_str()));
+        scenario.add_repo(name);
         (0..35).for_each(|_| drop(scenario.start(name, finished_run())));
     }
     names
-}
-
-fn record_of(scenario: &Scenario, job: JobId) -> Option<Job> {
-    scenario.record(scenario.name, &key::job(job))
-}
-
-async fn is_found_within(scenario: &Scenario, limit: Duration, job: JobId) {
-    scenario.until("the job is found", limit, |_| record_of(scenario, job).is_some()).await;
 }
 
 fn gated_run() -> RunSpec {
@@ -51,9 +40,7 @@ fn every_job_is_found_and_the_scan_completes_however_few_calls_a_pass_has() {
             let names = add_repos_with_history(scenario, "repo", repos);
             let jobs: Vec<_> = names.iter().map(|name| scenario.queue_in(name, LABELS)).collect();
 
-            scenario
-                .until("all are found", limit, |_| jobs.iter().all(|job| record_of(scenario, *job).is_some()))
-                .await;
+            scenario.found_within(limit, &jobs).await;
             scenario.finish(&jobs).await;
             assert!(scenario.status().await.scan.swept_at.is_some());
             assert_eq!(scenario.on_forge(|forge| forge.usage().total().refused()), 0);
@@ -61,10 +48,8 @@ fn every_job_is_found_and_the_scan_completes_however_few_calls_a_pass_has() {
             scenario.record_calls();
             scenario.pass(minutes(5)).await;
             let share = 5 * points as usize * 2 / 5;
-            assert!(
-                scenario.calls("GET https://").len() <= share + 20,
-                "scans keep to two fifths of the points"
-            );
+            let calls = scenario.calls("GET https://").len();
+            assert!(calls <= share + 20, "scans keep to two fifths of the points");
         });
     }
 }
@@ -76,15 +61,14 @@ fn after_an_outage_every_repository_is_read_once_before_the_rotation_goes_on() {
             scenario.jobs_take(seconds(20));
             let names = add_repos_with_history(scenario, "repo", 300);
             scenario.pass(minutes(10)).await;
-            scenario.set(|conditions| _ = conditions.outages.insert(outage));
+            scenario.begin_outage(outage);
             scenario.pass(minutes(15)).await;
             let jobs: Vec<_> = names.iter().step_by(3).map(|name| scenario.queue_in(name, LABELS)).collect();
             scenario.pass(seconds(50)).await;
-            scenario.set(|conditions| conditions.outages.clear());
+            scenario.end_outages();
 
             // That takes 500 calls, and a pass has 360.
-            let all_found = |_: &_| jobs.iter().all(|job| record_of(scenario, *job).is_some());
-            scenario.until("all are found", seconds(170), all_found).await;
+            scenario.found_within(seconds(170), &jobs).await;
         });
     }
 }
@@ -94,7 +78,7 @@ fn a_run_of_more_pages_than_a_pass_has_calls_is_read_to_its_end() {
     scanned_often(GITHUB, "points_per_minute = 100", async |scenario| {
         let jobs = scenario.start(REPO, RunSpec::matrix(1000, LABELS).first_finished(999));
 
-        is_found_within(scenario, minutes(2), jobs[999]).await;
+        scenario.found_within(minutes(2), &[jobs[999]]).await;
     });
 }
 
@@ -105,7 +89,7 @@ fn a_repository_with_very_many_new_runs_takes_turns_with_the_others() {
         (0..600).for_each(|_| _ = scenario.queue_in(REPO, &["somebody-elses"]));
         scenario.pass(seconds(30)).await;
 
-        is_found_within(scenario, seconds(20), scenario.queue_in(&names[0], LABELS)).await;
+        scenario.found_within(seconds(20), &[scenario.queue_in(&names[0], LABELS)]).await;
     });
 }
 
@@ -153,10 +137,8 @@ fn a_job_that_follows_somebody_elses_long_job_is_found_within_minutes() {
         scenario.forge(GITHUB, |forge, now| forge.start_hosted(jobs[0], now));
         scenario.pass(hours(3)).await;
 
-        scenario.forge(GITHUB, |forge, now| {
-            forge.finish_job(jobs[0], muster_sandbox::forge::Conclusion::Success, now)
-        });
-        is_found_within(scenario, minutes(4) + seconds(10), jobs[1]).await;
+        scenario.forge(GITHUB, |forge, now| forge.finish_job(jobs[0], Conclusion::Success, now));
+        scenario.found_within(minutes(4) + seconds(10), &[jobs[1]]).await;
     });
 }
 
@@ -165,14 +147,14 @@ fn repositories_that_hang_delay_no_other_and_are_reported_and_tried_ever_more_ra
     for (forge, hanging) in [(GITHUB, 1), (GITHUB, 12), (GITEA, 12)] {
         scanned_often(forge, "points_per_minute = 9000", async |scenario| {
             if forge == GITEA {
-                // So that each repository is asked, and not their organisation.
+                // This token makes the scan ask each repository, and not the organisation.
                 scenario.on_forge(|forge| forge.add_token(TOKEN, &["write:repository"]));
             }
             let names = add_repos_with_history(scenario, "hangs", hanging);
             names.iter().for_each(|name| scenario.hang_lists(forge, name, true));
             for _ in 0..12 {
                 scenario.pass(seconds(7)).await;
-                is_found_within(scenario, seconds(8), scenario.queue()).await;
+                scenario.found_within(seconds(8), &[scenario.queue()]).await;
             }
             scenario.pass(minutes(15)).await;
             scenario.record_calls();
@@ -186,7 +168,7 @@ fn repositories_that_hang_delay_no_other_and_are_reported_and_tried_ever_more_ra
 
             let waiting = scenario.queue_in(&names[0], LABELS);
             scenario.hang_lists(forge, &names[0], false);
-            is_found_within(scenario, minutes(5), waiting).await;
+            scenario.found_within(minutes(5), &[waiting]).await;
         });
     }
 }
@@ -199,16 +181,16 @@ fn a_hanging_owner_run_filter_or_runner_list_hides_no_other_job() {
         let keys =
             "webhooks = false\nscan_interval = '2s'\npoints_per_minute = 9000\nrepos = ['acme/*', 'beta/*']";
         with_config(GITHUB, &config(GITHUB, "").replace("repos = ['acme/*']", keys), async |scenario| {
-            scenario.on_forge(|forge| forge.add_repo("beta/tools"));
-            bury(scenario);
+            scenario.add_repo("beta/tools");
+            fill_first_page(scenario);
             let run = scenario.run_of(scenario.queue_in(REPO, &["somebody-elses"]));
-            scenario.inject(&call.replace("{run}", &run.to_string()), usize::MAX, Fault::TimeOut);
+            scenario.inject_always(&call.replace("{run}", &run.to_string()), Fault::TimeOut);
             scenario.pass(minutes(10)).await;
 
             for _ in 0..6 {
                 scenario.pass(seconds(41)).await;
                 // A repository's own visit can be the one that is waiting for its try.
-                is_found_within(scenario, seconds(18), scenario.queue()).await;
+                scenario.found_within(seconds(18), &[scenario.queue()]).await;
             }
             assert_says(&scenario.status().await.scan.problems.concat(), "no answer");
         });
@@ -218,12 +200,12 @@ fn a_hanging_owner_run_filter_or_runner_list_hides_no_other_job() {
 #[test]
 fn a_gitea_organisation_whose_list_hangs_is_read_repository_by_repository() {
     on(GITEA, "", async |scenario| {
-        scenario.on_forge(|forge| forge.add_repo("acme/gadgets"));
+        scenario.add_repo("acme/gadgets");
         scenario.lose_webhooks(true);
-        scenario.inject("/orgs/acme/actions/jobs", usize::MAX, Fault::TimeOut);
+        scenario.inject_always("/orgs/acme/actions/jobs", Fault::TimeOut);
         scenario.pass(minutes(2)).await;
 
-        is_found_within(scenario, seconds(70), scenario.queue()).await;
+        scenario.found_within(seconds(70), &[scenario.queue()]).await;
     });
 }
 
@@ -235,7 +217,7 @@ fn a_recorded_job_that_stays_queued_in_a_finished_run_is_closed_with_no_runner_t
             let job = scenario.queue();
             scenario.excuse(GITHUB, job);
             if is_buried {
-                bury(scenario);
+                fill_first_page(scenario);
             }
             scenario.pass(minutes(2)).await;
             let run = scenario.run_of(job);
@@ -244,7 +226,7 @@ fn a_recorded_job_that_stays_queued_in_a_finished_run_is_closed_with_no_runner_t
             scenario.switch("linux", "running").await;
             scenario.pass(minutes(10)).await;
 
-            let record = record_of(scenario, job).unwrap();
+            let record = scenario.job_record(job).unwrap();
             assert_eq!((record.state, record.conclusion.as_deref()), (JobState::Done, Some(LEFT_BEHIND)));
             assert_eq!(scenario.tasks().len(), 0);
         });

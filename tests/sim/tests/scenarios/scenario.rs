@@ -1,18 +1,19 @@
-//! One forge of a simulated world, with the words that the scenarios are told in.
+//! The set-up and the helpers that all scenarios share. A [`Scenario`] drives one forge of a world.
 
 use std::ops::Deref;
 use std::time::Duration;
 
 use bytes::Bytes;
 use muster_core::explain::verdict::Verdict;
+use muster_core::model::job::Job;
 use muster_core::model::records::key;
 use muster_core::model::runner::{Cause, Runner};
 use muster_core::planner::Wait;
 use muster_core::time::{Time, minutes, seconds};
 use muster_engine::metrics::Metrics;
 use muster_engine::operator::{ForgeStatus, Response, Status, Why};
-use muster_sandbox::forge::{Conclusion, Delivery, Forge, JobId, JobState, RunId, RunSpec};
-use muster_sim::{Fault, SimTask, World, simulate};
+use muster_sandbox::forge::{Call, Conclusion, Delivery, Forge, JobId, JobState, RunId, RunSpec};
+use muster_sim::{Fault, Outage, SimTask, World, simulate};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -70,6 +71,11 @@ pub fn reply(status: u16, body: impl Into<Bytes>) -> Fault {
     Fault::Reply(http::Response::builder().status(status).body(body.into()).unwrap())
 }
 
+pub fn retry_after(status: u16, seconds: u32) -> Fault {
+    let response = http::Response::builder().status(status).header("retry-after", seconds);
+    Fault::Reply(response.body("Slow down".into()).unwrap())
+}
+
 #[track_caller]
 pub fn assert_says(text: &str, words: &str) {
     assert!(text.contains(words), "{text:?} does not say {words:?}");
@@ -86,6 +92,22 @@ impl Deref for Scenario {
 impl Scenario {
     pub fn on_forge<T>(&self, action: impl FnOnce(&mut Forge) -> T) -> T {
         self.forge(self.name, |forge, _| action(forge))
+    }
+
+    pub fn add_repo(&self, repo: &str) {
+        self.on_forge(|forge| forge.add_repo(repo));
+    }
+
+    pub fn inject_always(&self, needle: &str, fault: Fault) {
+        self.inject(needle, usize::MAX, fault);
+    }
+
+    pub fn begin_outage(&self, outage: Outage) {
+        self.set(|conditions| _ = conditions.outages.insert(outage));
+    }
+
+    pub fn end_outages(&self) {
+        self.set(|conditions| conditions.outages.clear());
     }
 
     pub fn start(&self, repo: &str, run: RunSpec) -> Vec<JobId> {
@@ -132,7 +154,7 @@ impl Scenario {
         self.set(|conditions| conditions.hold_webhooks = hold);
     }
 
-    /// Until [`Self::finish`], so that no scan makes up for a fault.
+    /// Stops the scheduled runs until [`Self::finish`], so that no scan makes up for a fault.
     pub fn stop_schedule(&self) {
         self.set(|conditions| conditions.schedule = false);
     }
@@ -207,11 +229,28 @@ impl Scenario {
         self.record::<Runner>(self.name, &key::runner(&task.runner.name))?.cause()
     }
 
+    pub fn job_record(&self, job: JobId) -> Option<Job> {
+        self.record(self.name, &key::job(job))
+    }
+
+    pub async fn found_within(&self, limit: Duration, jobs: &[JobId]) {
+        self.until("the jobs are found", limit, |_| jobs.iter().all(|job| self.job_record(*job).is_some()))
+            .await;
+    }
+
+    pub fn paid_run_lists(&self) -> u64 {
+        self.on_forge(|forge| forge.usage().of(Call::ListRuns).paid)
+    }
+
+    pub async fn first_task_stops_within(&self, limit: Duration) -> Duration {
+        self.until("the first task stops", limit, |world| world.tasks()[0].is_stopped()).await
+    }
+
     pub fn wait_of(&self, job: JobId) -> Option<Wait> {
         self.plan(self.name).wait_of(job).cloned()
     }
 
-    /// Those of a scheduled minute that begins after this call.
+    /// Returns the metrics of a scheduled run that begins after this call.
     pub async fn next_metrics(&self) -> Metrics {
         self.pass(minutes(2)).await;
         self.metrics().expect("the reconciler reports")

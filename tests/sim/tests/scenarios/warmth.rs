@@ -34,12 +34,8 @@ fn warm_runners_are_relieved_before_they_idle_out() {
         scenario.set(|conditions| conditions.boot_time = seconds(60)..seconds(60));
         scenario.pass(ONE_BOOT).await;
         for _ in 0..3600 {
-            assert!(
-                (2..=4).contains(&idle_runners(scenario)),
-                "{} at {}",
-                idle_runners(scenario),
-                scenario.now()
-            );
+            let idle = idle_runners(scenario);
+            assert!((2..=4).contains(&idle), "{idle} at {}", scenario.now());
             scenario.pass(seconds(1)).await;
         }
 
@@ -87,17 +83,14 @@ fn warm_runners_count_toward_the_cap_and_are_refilled_only_when_no_job_waits() {
 fn warm_runners_give_way_to_a_job_that_they_cannot_serve() {
     // On Gitea retiring a runner early could race an assignment, so the config must leave a place.
     for (forge, cap) in [(GITHUB, 2), (GITEA, 3)] {
-        on(
-            forge,
-            &format!("scope = 'organization'\nwarm_runners = 2\nmax_runners = {cap}\nmax_cpu = 8"),
-            async |scenario| {
-                scenario.pass(minutes(2)).await;
-                let job = scenario.queue_in(REPO, &["fargate", "cpu-8"]);
-                scenario.starts_within(ONE_STOP + ONE_BOOT, &[job]).await;
-                scenario.finish(&[job]).await;
-                assert_eq!(scenario.task_of(job).runner.size.cpu, 8 * 1024);
-            },
-        );
+        let pool = format!("scope = 'organization'\nwarm_runners = 2\nmax_runners = {cap}\nmax_cpu = 8");
+        on(forge, &pool, async |scenario| {
+            scenario.pass(minutes(2)).await;
+            let job = scenario.queue_in(REPO, &["fargate", "cpu-8"]);
+            scenario.starts_within(ONE_STOP + ONE_BOOT, &[job]).await;
+            scenario.finish(&[job]).await;
+            assert_eq!(scenario.task_of(job).runner.size.cpu, 8 * 1024);
+        });
     }
 }
 
@@ -137,7 +130,7 @@ fn a_prewarmed_runner_stands_in_for_one_job_and_no_more() {
 #[test]
 fn a_runner_prewarmed_in_one_repository_is_not_counted_on_in_another() {
     on(GITHUB, &format!("{PREWARM}\nmax_runners = 1"), async |scenario| {
-        scenario.on_forge(|forge| forge.add_repo("acme/gadgets"));
+        scenario.add_repo("acme/gadgets");
         scenario.announce_push(scenario.name, REPO, "main");
         scenario.pass(minutes(2)).await;
         let job = scenario.queue_in("acme/gadgets", LABELS);

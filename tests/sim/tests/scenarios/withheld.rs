@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use muster_core::model::job::Job;
-use muster_core::model::records::key;
 use muster_core::planner::Wait;
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobId, JobSpec, JobState, RunSpec};
@@ -70,7 +68,7 @@ fn resume_tries_a_job_that_is_held_back_at_once() {
 fn a_withheld_matrix_larger_than_the_pool_gives_way_to_another_repository() {
     for arrives_after in [1, 30, 60, 90, 600].map(seconds) {
         on_both("", async |scenario| {
-            scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+            scenario.add_repo(OTHER_REPO);
             withhold(scenario, 30);
             scenario.pass(arrives_after).await;
             let job = scenario.queue_in(OTHER_REPO, LABELS);
@@ -96,8 +94,8 @@ fn a_matrix_with_max_parallel_is_billed_under_one_and_a_half_times_its_work() {
             });
             total
         };
-        let (limited, free) =
-            (bill(RunSpec::matrix(20, LABELS).max_parallel(2)), bill(RunSpec::matrix(20, LABELS)));
+        let limited = bill(RunSpec::matrix(20, LABELS).max_parallel(2));
+        let free = bill(RunSpec::matrix(20, LABELS));
         println!("cap {cap}, jobs of {job_time:?}: {limited:.0?} against {free:.0?} without max-parallel");
 
         // Its work is what the same jobs are billed when the forge holds none back, boots included.
@@ -111,10 +109,11 @@ fn a_matrix_with_max_parallel_is_billed_under_one_and_a_half_times_its_work() {
 fn a_matrix_with_max_parallel_delays_another_repository_by_under_a_minute() {
     for arrives_after in [1, 20, 45, 70, 100, 400].map(seconds) {
         on(GITHUB, "", async |scenario| {
-            scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+            scenario.add_repo(OTHER_REPO);
             scenario.start(REPO, RunSpec::matrix(20, LABELS).max_parallel(2));
             scenario.pass(arrives_after).await;
-            let (job, queued_at) = (scenario.queue_in(OTHER_REPO, LABELS), scenario.now());
+            let job = scenario.queue_in(OTHER_REPO, LABELS);
+            let queued_at = scenario.now();
 
             scenario.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
             let delay = scenario.task_of(job).launched_at.since(queued_at);
@@ -154,7 +153,7 @@ fn a_job_left_queued_in_a_finished_run_gets_one_runner_at_most_and_why_says_so()
 #[test]
 fn the_runners_of_runs_that_wait_for_their_concurrency_group_give_way_within_a_minute() {
     on(GITHUB, "", async |scenario| {
-        scenario.on_forge(|forge| forge.add_repo(OTHER_REPO));
+        scenario.add_repo(OTHER_REPO);
         scenario.jobs_take(minutes(5));
         let runs = [(); 4].map(|()| scenario.start(REPO, RunSpec::matrix(3, LABELS).concurrency("deploy")));
         scenario.pass(ONE_BOOT).await;
@@ -219,7 +218,7 @@ fn a_job_that_ends_while_its_run_is_being_read_is_not_taken_for_one_that_was_lef
         scenario.cancel(job);
 
         scenario.pass(seconds(10)).await;
-        let record = scenario.record::<Job>(GITHUB, &key::job(job)).unwrap();
+        let record = scenario.job_record(job).unwrap();
         assert_eq!(record.conclusion.as_deref(), Some("cancelled"));
     });
 }
