@@ -12,6 +12,8 @@ pub fn last_pass_at(deadline: u64, now: Time) -> Time {
 
 #[cfg(test)]
 mod tests {
+    use muster_core::time::seconds;
+
     use super::*;
 
     #[test]

@@ -30,20 +30,19 @@ mod wire;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode};
-use jiff::Timestamp;
-use sha2::{Digest, Sha256};
-
-use github::GitHubState;
-use model::{Ids, OwnerId, ScopeIndex, next};
-use repos::{Directory, Owner};
-
 pub use credential::Credential;
 pub use github::App;
+use github::GitHubState;
+use http::{Request, Response, StatusCode};
+use jiff::Timestamp;
 pub use model::{
     Change, Conclusion, Event, Job, JobId, JobState, RepoId, Run, RunId, RunStatus, Runner, RunnerId, Scope,
 };
+use model::{Ids, OwnerId, ScopeIndex, next};
 pub use repos::Repo;
+use repos::{Directory, Owner};
+use sha2::{Digest, Sha256};
+
 #[cfg(feature = "servers")]
 pub use runner_client::{Ending, RunnerEvent, RunnerOptions, run_runner};
 pub use runners::Gone;

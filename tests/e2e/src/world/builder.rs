@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use muster_aws::Resources;
+use muster_core::timing::FORGE_CALL_TIMEOUT;
 use muster_engine::ports::secrets::ForgeSecrets;
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::host::TaskHost;

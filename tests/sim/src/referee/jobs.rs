@@ -8,9 +8,8 @@ use muster_core::time::{Time, hours};
 use muster_sandbox::forge::{Change, Delivery, Event, JobId, JobState, Kind, RepoId, RunStatus, Scope};
 
 use super::retries;
-use crate::HOSTED;
-use crate::figures;
 use crate::world::State;
+use crate::{HOSTED, figures};
 
 /// How long a job that has left the queue can still account for a runner. It covers an outage and the scan's
 /// slowest rotation after it.

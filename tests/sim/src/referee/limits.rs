@@ -41,10 +41,10 @@ pub(super) fn judge_caps(state: &mut State, id: TaskId) {
     let count = in_pool.clone().count() as u32;
     let in_scope =
         in_pool.filter(|task| task.scope().is_some() && task.scope() == launched.scope()).count() as u32;
-    state.figures.launches_to_the_cap += u64::from(count == pool.max_runners());
+    state.figures.launches_to_the_cap += u64::from(count == pool.max_runners);
 
     let fits = |pool: &Pool| {
-        count <= pool.max_runners() && pool.max_runners_per_repo.is_none_or(|cap| in_scope <= cap)
+        count <= pool.max_runners && pool.max_runners_per_repo.is_none_or(|cap| in_scope <= cap)
     };
     let mut retired = state.referee.limits.retired_pools.iter();
     if !fits(pool)

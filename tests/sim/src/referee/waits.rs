@@ -91,7 +91,7 @@ fn jobs_with_room(state: &State) -> Vec<JobKey> {
             continue;
         }
         let mut taken = slots_taken(&state.cluster, rule);
-        let mut room = rule.pool.max_runners().saturating_sub(taken.values().sum());
+        let mut room = rule.pool.max_runners.saturating_sub(taken.values().sum());
         for job in in_order_of_service(state, rule, line) {
             let taken = taken.entry(Some(Scope::Repo(job.repo))).or_insert(0);
             if room > 0 && rule.pool.max_runners_per_repo.is_none_or(|cap| *taken < cap) {

@@ -8,7 +8,6 @@ mod shapes;
 
 use http::StatusCode;
 use serde_json::json;
-
 pub(super) use shapes::webhook_payload;
 
 use super::wire::{self, Answer, Incoming, Page, Refusal, Reply, parse_id};

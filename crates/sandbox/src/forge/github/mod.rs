@@ -12,16 +12,15 @@ mod shapes;
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use http::StatusCode;
-use serde::Serialize;
-use serde_json::json;
-
 pub use apps::App;
 use apps::{create_access_token, get_app, get_installation, list_installations, token_manages_runners};
+use http::StatusCode;
 use limits::get_rate_limit;
 use repos::{get_repo, list_installation_repos, list_org_repos, list_own_repos, list_public_repos};
 use runners::{delete_runner, generate_jit_config, get_runner, get_runner_group, list_runners};
 use runs::{get_job, get_run, list_jobs, list_runs};
+use serde::Serialize;
+use serde_json::json;
 pub(super) use shapes::webhook_payload;
 
 use super::model::{OwnerId, next};

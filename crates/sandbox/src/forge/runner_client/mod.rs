@@ -4,11 +4,11 @@ mod protocol;
 
 use std::time::Duration;
 
+use protocol::{CallError, Session, Task};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Conclusion, Credential, Kind};
-use protocol::{CallError, Session, Task};
 
 /// A busy runner reports this often. Gitea takes ten seconds of silence for "not busy".
 const HEARTBEAT: Duration = Duration::from_secs(1);
