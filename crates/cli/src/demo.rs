@@ -45,7 +45,8 @@ pub async fn run() -> Result<ExitCode> {
     let all_is_well = close_the_books(&demo, &narrator)?;
     ask_why(&demo, &narrator).await?;
     narrator.conclude(if all_is_well {
-        "Every job of the matrix ran, and nothing was left behind. Next: `muster local` serves your own forge from this machine."
+        "Every job of the matrix ran, and nothing was left behind. Next: `muster local` serves your own \
+         forge from this machine."
     } else {
         "The demo failed. Run it with MUSTER_LOG=info to see Muster's log."
     })?;
@@ -87,7 +88,8 @@ async fn launch_by_webhook(demo: &Demo, narrator: &Narrator<'_>, recorded: usize
     demo.deliver_all_from_now_on();
     let tally = narrator.wait_until(|tally| tally.tasks >= recorded).await?;
     narrator.line(&format!(
-        "ECS has no capacity for {} of {} launches. Muster deregisters that runner, waits, and launches another.",
+        "ECS has no capacity for {} of {} launches. Muster deregisters that runner, waits, and launches \
+         another.",
         tally.launches - tally.tasks,
         tally.launches
     ))?;

@@ -65,7 +65,8 @@ fn scan_interval(text: &str) -> Result<Duration, &'static str> {
 pub async fn run(args: Args) -> Result<ExitCode> {
     let handover = Handover::obtain()?;
     let bundle = config_file::read_bundle(&args.config)?;
-    let (network, certificates) = (config_file::network(&bundle)?, bundle.certificates);
+    let network = config_file::network(&bundle)?;
+    let certificates = bundle.certificates;
     let config = Arc::new(for_this_machine(bundle.config, args.scan_interval));
     let secrets = secrets::read(&config, |name| handover.variable(name))?;
 

@@ -58,7 +58,8 @@ struct OwnWrites {
 
 impl Site {
     pub async fn open(choice: &Choice, bundle: Bundle) -> Result<Self> {
-        let (network, config) = (config_file::network(&bundle)?, bundle.config);
+        let network = config_file::network(&bundle)?;
+        let config = bundle.config;
         let name = choice.stack.as_ref().unwrap_or(&config.stack.name);
         let stack = Stack::open(name, choice.region.as_deref().or(config.stack.region.as_deref())).await?;
         let secrets_manager = aws_sdk_secretsmanager::Client::new(&stack.sdk);

@@ -24,12 +24,23 @@ pub struct Stack {
 impl Stack {
     pub async fn open(name: &str, region: Option<&str>) -> Result<Self> {
         let (sdk, region) = sdk_config(region).await?;
-        let described = aws_sdk_cloudformation::Client::new(&sdk).describe_stacks().stack_name(name).send().await.map_err(|error| {
-            if error.message().is_some_and(|message| message.contains("does not exist")) {
-                return anyhow!("there is no stack {name} in {region}; deploy it with `muster deploy`, or name another with --stack and --region");
-            }
-            anyhow!("{}; check your AWS credentials", call_error("cloudformation:DescribeStacks", name, &error))
-        })?;
+        let described = aws_sdk_cloudformation::Client::new(&sdk)
+            .describe_stacks()
+            .stack_name(name)
+            .send()
+            .await
+            .map_err(|error| {
+                if error.message().is_some_and(|message| message.contains("does not exist")) {
+                    return anyhow!(
+                        "there is no stack {name} in {region}; deploy it with `muster deploy`, or name \
+                         another with --stack and --region"
+                    );
+                }
+                anyhow!(
+                    "{}; check your AWS credentials",
+                    call_error("cloudformation:DescribeStacks", name, &error)
+                )
+            })?;
         let outputs = described.stacks().iter().flat_map(|stack| stack.outputs());
         let outputs = outputs
             .filter_map(|output| Some((output.output_key()?.into(), output.output_value()?.into())))

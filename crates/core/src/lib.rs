@@ -4,6 +4,7 @@
 //! to launch, the other actions to take, and a reason for each job that still waits. [`explain`] puts those reasons
 //! into words.
 
+pub mod backend;
 pub mod config;
 pub mod explain;
 pub mod forge;

@@ -24,7 +24,8 @@ impl Link {
         let shown = truncated(text, 200);
         let expected = || {
             format!(
-                "{shown:?} is not the address of a job or run; copy it from the browser, such as https://github.com/acme/widgets/actions/runs/123/job/456"
+                "{shown:?} is not the address of a job or run; copy it from the browser, such as \
+                 https://github.com/acme/widgets/actions/runs/123/job/456"
             )
         };
         let url = Url::parse(&if text.contains("://") { text.into() } else { format!("https://{text}") })

@@ -27,13 +27,13 @@ pub enum Refusal {
     Unlisted,
     #[error("the repository is excluded by {exclusion:?} in the forge's `repos`")]
     Excluded { exclusion: String },
-    #[error("the repository is not allowed in pool {pool}, whose `repos` {}", .exclusion.as_ref().map_or("does not list it".into(), |exclusion| format!("excludes it by {exclusion:?}")))]
+    #[error("the repository is not allowed in pool {pool}, whose `repos` {}", describe_exclusion(.exclusion))]
     NotInPool { pool: String, exclusion: Option<String> },
     #[error("the repository is public, and pool {pool} does not set allow_public")]
     Public { pool: String },
     #[error("the job asks for no label particular to a pool")]
     NoParticularLabel,
-    #[error("no pool has the label {label:?}{}", .nearest.as_ref().map(|label| format!("; the nearest is {label:?}")).unwrap_or_default())]
+    #[error("no pool has the label {label:?}{}", describe_nearest(.nearest))]
     UnknownLabel { label: String, nearest: Option<String> },
     #[error("no single pool has all of the job's labels")]
     SplitLabels,
@@ -42,9 +42,18 @@ pub enum Refusal {
     #[error("the job needs {wanted}, but pool {pool} allows at most {limit}")]
     TooLarge { pool: String, wanted: Size, limit: Size },
     #[error(
-        "the job's labels are too many or too long: a runner has at most {MAX_RUNNER_LABELS}, and at most {MAX_EXTRA_LABEL_BYTES} bytes of them beyond its pool's own"
+        "the job's labels are too many or too long: a runner has at most {MAX_RUNNER_LABELS}, and at most \
+         {MAX_EXTRA_LABEL_BYTES} bytes of them beyond its pool's own"
     )]
     TooManyLabels,
+}
+
+fn describe_exclusion(exclusion: &Option<String>) -> String {
+    exclusion.as_ref().map_or("does not list it".into(), |exclusion| format!("excludes it by {exclusion:?}"))
+}
+
+fn describe_nearest(nearest: &Option<String>) -> String {
+    nearest.as_ref().map(|label| format!("; the nearest is {label:?}")).unwrap_or_default()
 }
 
 impl Refusal {
@@ -119,7 +128,7 @@ fn answers_to(pool: &Pool, labels: &[String]) -> bool {
 fn size_for(pool: &Pool, labels: &[String]) -> Result<Size, Refusal> {
     let asked = labels.iter().filter(|label| !pool.offers(label));
     let wanted = asked.fold(pool.size, |size, label| size.raised_by(label).unwrap_or(size));
-    let wanted = pool.round_up(wanted).unwrap_or(wanted);
+    let wanted = pool.backend.round_up(wanted).unwrap_or(wanted);
     match pool.max_size {
         limit if wanted.fits(limit.unwrap_or(pool.size)) => Ok(wanted),
         Some(limit) => Err(Refusal::TooLarge { pool: pool.name.clone(), wanted, limit }),

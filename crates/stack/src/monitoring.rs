@@ -68,7 +68,8 @@ const ALARMS: [Alarm; 5] = [
     },
     Alarm {
         id: "OpenBreakerAlarm",
-        meaning: "Launches are held back: runners keep failing to start, or no pass can plan. `muster status` says which.",
+        meaning: "Launches are held back: runners keep failing to start, or no pass can plan. `muster \
+            status` says which.",
         runbook: "a-breaker-is-open",
         metric: "OpenBreakers",
         periods: 2,

@@ -29,7 +29,8 @@ struct Contender {
 
 pub async fn measure(programs: &Programs) -> Result<Table> {
     let mut bench = Bench::new(programs)?;
-    let (memory, calls) = (memory_with_launches(&bench, programs).await?, Arc::<AtomicUsize>::default());
+    let memory = memory_with_launches(&bench, programs).await?;
+    let calls = Arc::<AtomicUsize>::default();
     let event = &bench.queue(1)[0];
 
     let _slow_stubs = stubs(&mut bench, Duration::from_millis(50), &calls)?;
@@ -87,7 +88,8 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
             &target("4x", ratio >= 4.0),
         ]);
     }
-    let (ours, theirs) = (counts[0].to_string(), counts[1].to_string());
+    let ours = counts[0].to_string();
+    let theirs = counts[1].to_string();
     table.row(&["Calls before a warm answer", &ours, &theirs, "", &target("1", counts[0] == 1)]);
     Ok(table)
 }
@@ -112,7 +114,8 @@ async fn memory_with_launches(bench: &Bench, programs: &Programs) -> Result<u64>
 fn stubs(bench: &mut Bench, delay: Duration, calls: &Arc<AtomicUsize>) -> Result<Vec<Server>> {
     let replies = [("DYNAMODB", json!({})), ("SECRETS_MANAGER", json!({ "SecretString": bench::secret() }))];
     let servers = replies.into_iter().map(|(service, reply)| {
-        let (reply, calls) = (reply.to_string(), calls.clone());
+        let reply = reply.to_string();
+        let calls = calls.clone();
         let server = Server::start(Router::new().fallback(move |_: Bytes| async move {
             if !delay.is_zero() {
                 tokio::time::sleep(delay).await;

@@ -48,14 +48,16 @@ pub struct Bench {
 impl Bench {
     /// Its tasks start and do nothing, and it sends no task events.
     pub fn new(programs: &Programs) -> Result<Self> {
-        let (aws, forge) = (Aws::start(host::idle()), ForgeServer::start(Forge::github()));
+        let aws = Aws::start(host::idle());
+        let forge = ForgeServer::start(Forge::github());
         let mut https = Https::new(&programs.roots)?;
         let forge_url = https.in_front_of(forge.url())?;
         forge.with(|forge, _| {
             forge.settings.base_url = format!("{forge_url}/api/v3");
             forge.add_repo(REPO);
         });
-        let (text, file) = (config_text(&forge_url, 1000), NamedTempFile::new()?);
+        let text = config_text(&forge_url, 1000);
+        let file = NamedTempFile::new()?;
         std::fs::write(&file, &text)?;
         let config = Config::parse("muster.toml", &text)?;
 

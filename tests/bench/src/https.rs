@@ -55,7 +55,8 @@ impl Https {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![self.certificate.clone()], key)?;
-        let (acceptor, server) = (TlsAcceptor::from(Arc::new(config)), url.replace("http://", ""));
+        let acceptor = TlsAcceptor::from(Arc::new(config));
+        let server = url.replace("http://", "");
         let socket = TcpSocket::new_v4()?;
         socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
         let listener = socket.listen(1024)?;

@@ -16,7 +16,8 @@ pub fn repo(number: usize) -> Repo {
 
 /// A job, and the runner that was launched for it. If the job has started, it did so there.
 pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at: Time) -> (Job, Runner) {
-    let (pool, labels) = (&config.pools["linux"], LABELS.map(String::from).to_vec());
+    let pool = &config.pools["linux"];
+    let labels = LABELS.map(String::from).to_vec();
     let started = state >= JobState::Running;
     let runner = Runner {
         name: RunnerNames::new(NAME, FORGE).name(id, at),

@@ -74,7 +74,8 @@ fn rig_with_latencies(programs: &Programs) -> Result<Bench> {
 
 /// Delivers `jobs` webhooks at once, and waits for every invocation to end.
 async fn launch(bench: &Bench, function: &Function, jobs: usize) -> Result<Outcome> {
-    let (events, tasks_before) = (bench.queue(jobs), bench.aws.ecs().tasks().len());
+    let events = bench.queue(jobs);
+    let tasks_before = bench.aws.ecs().tasks().len();
     let sent_at = SystemTime::now();
     let answers = try_join_all(events.iter().map(|event| deliver(function, event)));
     answers.await.context("a delivery failed; 256 processes need a machine that is otherwise idle")?;

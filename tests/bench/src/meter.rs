@@ -39,7 +39,8 @@ impl Meter {
     }
 
     fn write(&mut self, forge: &str, item: Item, applied: bool) {
-        let (bytes, indexed) = (size(&attributes(forge, &item)), item.place(item.written_at).is_some());
+        let bytes = size(&attributes(forge, &item));
+        let indexed = item.place(item.written_at).is_some();
         let old = self.find(forge, &item.key()).map_or(0, |(_, bytes)| bytes.div_ceil(1024));
         let new = bytes.div_ceil(1024);
         self.units.written += old.max(new);

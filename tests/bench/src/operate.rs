@@ -31,7 +31,8 @@ const OFFLINE_RUNNERS: usize = 100;
 const SETTLE: Duration = Duration::from_secs(6);
 
 pub async fn measure(programs: &Programs) -> Result<Table> {
-    let (small, large) = (measure_at(programs, 1).await?, measure_at(programs, 10).await?);
+    let small = measure_at(programs, 1).await?;
+    let large = measure_at(programs, 10).await?;
     let mut table = Table::new(&["Time (the function's processor time)", "Small", "Ten times as large"]);
     for ((what, small), (_, large)) in small.iter().zip(&large) {
         table.row(&[what, small, large]);
@@ -63,7 +64,8 @@ async fn measure_at(programs: &Programs, scale: usize) -> Result<Vec<(&'static s
 
     // Otherwise an invocation would stay to watch its launches, asleep.
     muster(&["pause"], "").await?;
-    let (jobs, removed) = (format!(" {} ", JOBS * scale), format!("Removed {},", OFFLINE_RUNNERS * scale));
+    let jobs = format!(" {} ", JOBS * scale);
+    let removed = format!("Removed {},", OFFLINE_RUNNERS * scale);
     let mut rows = vec![
         ("Reconciler, first minute: finds every job", timed(reconcile()).await?),
         ("Reconciler, next minute", tokio::time::sleep(SETTLE).then(|()| timed(reconcile())).await?),
@@ -81,7 +83,8 @@ async fn measure_at(programs: &Programs, scale: usize) -> Result<Vec<(&'static s
 }
 
 async fn timed(work: impl Future<Output = Result<()>>) -> Result<String> {
-    let (used_before, started) = (processor_time()?, Instant::now());
+    let used_before = processor_time()?;
+    let started = Instant::now();
     work.await?;
     Ok(format!("{} ({})", time(started.elapsed()), time(processor_time()? - used_before)))
 }
@@ -114,7 +117,8 @@ fn fill_forge(bench: &Bench, scale: usize) -> String {
 }
 
 async fn fill_history(bench: &Bench, scale: usize) -> Result<()> {
-    let (client, now) = (reqwest::Client::builder().no_proxy().build()?, Clock::System.now());
+    let client = reqwest::Client::builder().no_proxy().build()?;
+    let now = Clock::System.now();
     let put = async |item: Item| {
         let request = client
             .post(bench.aws.url())

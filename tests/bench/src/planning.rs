@@ -32,7 +32,9 @@ pub fn measure() -> Result<Table> {
 /// Half of the runners are busy and half are starting, and the pool has room for more.
 fn time_a_plan(repos: usize) -> Result<Duration> {
     let config = Config::parse("muster.toml", &config_text("https://github.com", 2 * RUNNERS))?;
-    let (mut records, now, busy) = (Records::default(), Time(1_800_000_000_000), RUNNERS / 2);
+    let mut records = Records::default();
+    let now = Time(1_800_000_000_000);
+    let busy = RUNNERS / 2;
     for number in 0..busy + QUEUED {
         let state = if number < busy { JobState::Running } else { JobState::Queued };
         // Webhooks do not arrive in order of id.

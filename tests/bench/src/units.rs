@@ -108,8 +108,8 @@ fn per_job(load: Load) -> Result<[f64; 3]> {
         let started_before = world.figures().waits.count();
         workload.work_until(world.now() + load.length).await;
         ensure!(world.breaches().is_empty(), "the simulation broke a promise: {:?}", world.breaches());
-        let (Units { read, written }, jobs) =
-            (reading(&meter), world.figures().waits.count() - started_before);
+        let Units { read, written } = reading(&meter);
+        let jobs = world.figures().waits.count() - started_before;
         Ok([read, written, read + written].map(|units| units as f64 / jobs as f64))
     })
 }

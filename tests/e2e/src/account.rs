@@ -169,8 +169,10 @@ impl Shared {
         let request = self.http.request(head.method.clone(), format!("{}{}", self.sandbox, head.uri));
         let reply =
             request.headers(head.headers.clone()).body(body).send().await.expect("the sandbox answers");
-        let (mut response, status) = (http::Response::new(Bytes::new()), reply.status());
-        (*response.status_mut(), *response.headers_mut()) = (status, reply.headers().clone());
+        let mut response = http::Response::new(Bytes::new());
+        let status = reply.status();
+        *response.status_mut() = status;
+        *response.headers_mut() = reply.headers().clone();
         *response.body_mut() = reply.bytes().await.expect("the sandbox answers");
         response
     }

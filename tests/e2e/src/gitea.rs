@@ -28,7 +28,8 @@ async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> 
 
 async fn send(request: reqwest::RequestBuilder) -> reqwest::Response {
     let response = request.send().await.expect("Gitea answers");
-    let (status, url) = (response.status(), response.url().clone());
+    let status = response.status();
+    let url = response.url().clone();
     if status.is_client_error() || status.is_server_error() {
         panic!("{url} answered {status}: {}", response.text().await.unwrap_or_default());
     }

@@ -320,7 +320,8 @@ pub fn token_secrets() -> ForgeSecrets {
 
 /// Looks until something is found, or gives up after two minutes.
 pub async fn eventually<T>(mut look: impl AsyncFnMut() -> Option<T>) -> Option<T> {
-    let (started, mut found) = (Instant::now(), look().await);
+    let started = Instant::now();
+    let mut found = look().await;
     while found.is_none() && started.elapsed() < PATIENCE {
         // The longer it takes, the less a look should cost those who do the work.
         let pause = (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(400));

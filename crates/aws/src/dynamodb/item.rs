@@ -52,8 +52,9 @@ pub fn encode(record: &Record, written_at: Time) -> Result<Attributes, serde_dyn
 /// An item that cannot be read is no error, or it would stop every read of its forge.
 pub fn decode(attributes: Attributes) -> Item {
     let string = |name: &str| attributes.get(name).and_then(|value| value.as_s().ok()).cloned();
-    let (key, kind, pool) =
-        (string("sk").unwrap_or_default(), string("kind").unwrap_or_default(), string("pool"));
+    let key = string("sk").unwrap_or_default();
+    let kind = string("kind").unwrap_or_default();
+    let pool = string("pool");
     let live = string("shelf").is_some_and(|shelf| shelf.starts_with("live#"));
     let format = read_number(&attributes, "format").unwrap_or(0);
     let version = read_number(&attributes, "version").unwrap_or(0);

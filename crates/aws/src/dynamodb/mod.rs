@@ -175,7 +175,8 @@ impl Store for Dynamo {
             .expression_attribute_values(":forge", text(forge))
             .expression_attribute_values(":first", text(places.start().to_string()))
             .expression_attribute_values(":last", text(places.end().to_string()));
-        let (mut pages, mut items) = (request.into_paginator().send(), Vec::new());
+        let mut pages = request.into_paginator().send();
+        let mut items = Vec::new();
         while let Some(page) =
             pages.try_next().await.map_err(|error| call_error("dynamodb:Query", &self.table, &error))?
         {

@@ -155,7 +155,8 @@ impl Compute for Ecs {
     }
 
     async fn describe(&self, arns: &[String]) -> Result<Vec<Task>> {
-        let (cluster, mut tasks) = (&self.resources.cluster, Vec::new());
+        let cluster = &self.resources.cluster;
+        let mut tasks = Vec::new();
         for batch in arns.chunks(MAX_PER_DESCRIBE) {
             let output =
                 self.client().describe_tasks().cluster(cluster).set_tasks(Some(batch.to_vec())).send().await;

@@ -153,7 +153,8 @@ pub async fn point_webhook(api: &Api, url: &str, secret: &Secret, take_over: boo
         None => {
             let page = Settings::read(api).await?.page(&api.forge);
             bail!(
-                "the App's webhook is off; at {page} tick Active and enter {url} as its URL, then run this again"
+                "the App's webhook is off; at {page} tick Active and enter {url} as its URL, then run this \
+                 again"
             )
         }
         Some(other) if !hooks::same_address(&other, url) && !take_over => bail!(

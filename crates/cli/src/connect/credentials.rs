@@ -54,7 +54,8 @@ pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeS
         forge.capabilities().title
     );
     let stored = site.secrets().await?.0.forges.remove(&forge.name).unwrap_or_default();
-    let (variable, replacing) = (config_file::variable_prefix(forge) + "_TOKEN", stored.has_credentials());
+    let variable = config_file::variable_prefix(forge) + "_TOKEN";
+    let replacing = stored.has_credentials();
     let token = |token| ForgeSecrets { token: Some(token), ..ForgeSecrets::default() };
 
     let offered = if let (Some(id), Some(file)) = (source.app_id, &source.key_file) {

@@ -57,7 +57,8 @@ pub async fn create_app(site: &Site, forge: &Forge, args: &Args, replacing: bool
     site.store(forge, |_| {}).await?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, args.port.unwrap_or(0))).await;
     let listener = listener.context("cannot listen on loopback; choose another port with --port")?;
-    let (here, state) = (format!("http://{}", listener.local_addr()?), random_secret()?);
+    let here = format!("http://{}", listener.local_addr()?);
+    let state = random_secret()?;
     let name = format!("{:.27}-{:.6}", site.stack.name, random_secret()?.expose());
     let manifest =
         manifest(&site.config, forge, &name, &site.webhook_url(forge)?, &format!("{here}/created"));
@@ -92,8 +93,9 @@ pub async fn create_app(site: &Site, forge: &Forge, args: &Args, replacing: bool
         (.., Some(stored)) => Ok(stored),
         (created, ..) => {
             say(&format!(
-                "Created App {0}. The stack keeps its old credentials until that is installed. If you stop here, \
-                 generate a key on the App's settings page later, and use --app-id {0} with --key-file.",
+                "Created App {0}. The stack keeps its old credentials until that is installed. If you stop \
+                 here, generate a key on the App's settings page later, and use --app-id {0} with \
+                 --key-file.",
                 created.id
             ));
             let api =
@@ -187,7 +189,8 @@ async fn redeem(site: &Site, forge: &Forge, code: &Secret) -> Result<(App, Strin
     let reply = api.client.send(Method::POST, &path, As::Bearer(code), None).await;
     let Created { id, pem, html_url } = reply.and_then(|reply| reply.json()).map_err(|error| {
         anyhow!(
-            "{}; if GitHub shows the new App, generate a key on its settings page, and use --app-id and --key-file",
+            "{}; if GitHub shows the new App, generate a key on its settings page, and use --app-id and \
+             --key-file",
             error.to_string().replace(code.expose(), "[code]")
         )
     })?;

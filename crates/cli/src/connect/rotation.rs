@@ -65,7 +65,8 @@ async fn switch_forge(site: &Site, api: &Api, secret: &Secret, args: &Args) -> R
     let wanted = Wanted { url: &url, events: &needs::events(&site.config, forge), secret };
     let places =
         hooks::places(api).await.map_err(anyhow::Error::msg).context("cannot tell where webhooks belong")?;
-    let (mut superseded, mut failures) = (Vec::new(), Vec::new());
+    let mut superseded = Vec::new();
+    let mut failures = Vec::new();
     for place in places {
         match repair(api, &place, &wanted).await {
             Ok(paths) => superseded.extend(paths.into_iter().map(|path| (place.clone(), path))),
@@ -74,7 +75,8 @@ async fn switch_forge(site: &Site, api: &Api, secret: &Secret, args: &Args) -> R
     }
     ensure!(
         failures.is_empty(),
-        "{}. The credentials are stored. Run this again from a machine that reaches the forge; if the token is at fault, {}",
+        "{}. The credentials are stored. Run this again from a machine that reaches the forge; if the token \
+         is at fault, {}",
         failures.join("; "),
         needs::token_advice(&site.config, forge)
     );

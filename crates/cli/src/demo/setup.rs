@@ -87,7 +87,8 @@ impl Demo {
     }
 
     pub fn deliver_all_from_now_on(&self) {
-        let (github, muster) = (self.github.clone(), self.muster.clone());
+        let github = self.github.clone();
+        let muster = self.muster.clone();
         tokio::spawn(async move {
             loop {
                 for webhook in github.with(|github, _| github.take_deliveries()) {

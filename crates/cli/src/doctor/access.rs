@@ -213,7 +213,8 @@ fn judge_app(
         return Finding::fail(format!("the App is not installed on {}", some_of(missing)), fix);
     }
     for installation in installations {
-        let (owner, page) = (installation.owner(), &installation.html_url);
+        let owner = installation.owner();
+        let page = &installation.html_url;
         if installation.suspended_at.is_some() {
             return Finding::fail(
                 format!("{owner} has suspended the App"),

@@ -61,7 +61,8 @@ fn judge(group: &RunnerGroup, org: &str, app_page: &str) -> Option<Finding> {
         group.name
     );
     let fix = format!(
-        "untick \"Allow public repositories\" in the runner group, or add the permission at {app_page}/permissions"
+        "untick \"Allow public repositories\" in the runner group, or add the permission at \
+         {app_page}/permissions"
     );
     group.allows_public_repositories.then(|| Finding::warn(detail, fix))
 }

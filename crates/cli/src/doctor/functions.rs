@@ -161,7 +161,8 @@ fn judge_scan(scan: &ScanReport, connected_at: Option<Time>, now: Time, log: &st
             "check `repos` in the config, and that the token or App can see them",
         ),
         (_, Some(at), _) if !overdue(at + seconds(scan.bound_seconds)) => {
-            let (repos, age) = (scan.repos, span(now.since(at)));
+            let repos = scan.repos;
+            let age = span(now.since(at));
             return Finding::pass(format!("every repository ({repos}) was last listed completely {age} ago"));
         }
         (_, Some(at), _) => Finding::fail(
@@ -211,7 +212,8 @@ fn judge_leftovers(leftovers: &Leftovers, lists: usize, prune: &str) -> Finding 
         ),
         Some(problem) => Finding::unchecked(problem),
         None if lists > LISTS_SAMPLED => Finding::pass(format!(
-            "no offline runner of this stack is left in {LISTS_SAMPLED} of {lists} scopes; `{prune}` searches them all"
+            "no offline runner of this stack is left in {LISTS_SAMPLED} of {lists} scopes; `{prune}` \
+             searches them all"
         )),
         None => Finding::pass("no offline runner of this stack is left registered"),
     }

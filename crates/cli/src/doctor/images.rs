@@ -13,7 +13,8 @@ use crate::site::Site;
 
 /// A page of running tasks and a page of stopped ones, which ECS remembers for about an hour.
 pub async fn recent_tasks(site: &Site) -> Result<Vec<Task>> {
-    let (ecs, cluster) = (aws_sdk_ecs::Client::new(&site.stack.sdk), site.stack.output("Cluster")?);
+    let ecs = aws_sdk_ecs::Client::new(&site.stack.sdk);
+    let cluster = site.stack.output("Cluster")?;
     let mut tasks = Vec::new();
     for status in [DesiredStatus::Running, DesiredStatus::Stopped] {
         let listed = ecs.list_tasks().cluster(cluster).desired_status(status).send().await;
@@ -106,7 +107,8 @@ fn judge(image: &str, pulled: &str, expected: Option<&str>) -> Finding {
         }
         Some(expected) => Finding::warn(
             format!("the last task ran {pulled}, but {image} is now {expected}"),
-            "run a job and look again; on a capacity provider, pin the digest in `image` to get past an instance's cache",
+            "run a job and look again; on a capacity provider, pin the digest in `image` to get past an \
+             instance's cache",
         ),
     }
 }

@@ -32,9 +32,8 @@ use crate::{config_file, terminal};
 
 /// Check that everything works, and say how to mend what does not
 #[derive(clap::Args)]
-#[command(
-    after_help = "It changes nothing, and exits with 1 if any check fails.\n\nExample:\n  muster doctor --json"
-)]
+#[command(after_help = "It changes nothing, and exits with 1 if any check fails.\n\nExample:\n  muster \
+    doctor --json")]
 pub struct Args {
     /// Print the checks as JSON
     #[arg(long)]

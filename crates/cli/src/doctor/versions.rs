@@ -46,7 +46,10 @@ fn warn_if_unread(kind: ForgeKind, version: &str) -> Option<Finding> {
     let [major, minor] = conventions.newest_runner;
     (numbers(version)? > [major, minor, u32::MAX]).then(|| {
         Finding::warn(
-            format!("version {version} is newer than {major}.{minor}, the newest that this Muster was checked against"),
+            format!(
+                "version {version} is newer than {major}.{minor}, the newest that this Muster was checked \
+                 against"
+            ),
             conventions.advice_on_newer_runner,
         )
     })
@@ -54,7 +57,8 @@ fn warn_if_unread(kind: ForgeKind, version: &str) -> Option<Finding> {
 
 /// The version that the start script printed in the pool's newest task.
 async fn last_printed(site: &Site, aws: &Signed<'_>, pool: &Pool) -> Result<String> {
-    let (group, prefix) = (format!("/muster/{}/runners", site.stack.name), format!("{}/runner/", pool.name));
+    let group = format!("/muster/{}/runners", site.stack.name);
+    let prefix = format!("{}/runner/", pool.name);
     let each = |list: &Value, key: &str| -> Vec<String> {
         list.as_array().into_iter().flatten().filter_map(|item| Some(item[key].as_str()?.into())).collect()
     };

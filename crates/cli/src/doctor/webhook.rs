@@ -123,7 +123,8 @@ impl Expected<'_> {
     }
 
     fn judge_app(&self, app: &Settings, url: Option<&str>) -> Finding {
-        let (page, connect) = (app.page(self.forge), &self.connect);
+        let page = app.page(self.forge);
+        let connect = &self.connect;
         match (url, hooks::subscription_fault(&app.grant.events, &self.events)) {
             (None, _) => Finding::fail(
                 "the App's webhook is off",
@@ -173,11 +174,13 @@ pub async fn ping(site: &Site, forge: &Forge, secrets: &[Secret]) -> Finding {
     };
     if !reply.status().is_success() {
         let body = truncated(&String::from_utf8_lossy(reply.body()), 300);
-        let (deploy, stack) = (site.command("deploy"), &site.stack.name);
+        let deploy = site.command("deploy");
+        let stack = &site.stack.name;
         return Finding::fail(
             format!("a signed ping got {}: {body}", reply.status()),
             format!(
-                "if the forge is new in the config, run `{deploy}`; otherwise see the log /muster/{stack}/webhook"
+                "if the forge is new in the config, run `{deploy}`; otherwise see the log \
+                 /muster/{stack}/webhook"
             ),
         );
     }

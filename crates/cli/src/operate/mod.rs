@@ -85,7 +85,8 @@ impl Target {
                     .send()
                     .await
                     .with_context(|| format!("cannot reach {url}; is `muster local` listening there?"))?;
-                let (status, body) = (reply.status(), reply.bytes().await?);
+                let status = reply.status();
+                let body = reply.bytes().await?;
                 ensure!(
                     status.is_success(),
                     "POST {url} answered {status}: {}",

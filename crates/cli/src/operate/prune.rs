@@ -107,8 +107,10 @@ impl Progress {
 async fn search(target: &Target, pattern: &Option<String>) -> Result<Outcome> {
     let RunnerLists { lists, problems } =
         target.ask(&Request::RunnerLists { forge: None, anyones: pattern.is_some() }).await?;
-    let (mut outcome, mut seen) = (Outcome { problems, ..Outcome::default() }, BTreeSet::new());
-    let (progress, mut unread) = (Progress::new("Searching", lists.len())?, Vec::new());
+    let mut outcome = Outcome { problems, ..Outcome::default() };
+    let mut seen = BTreeSet::new();
+    let progress = Progress::new("Searching", lists.len())?;
+    let mut unread = Vec::new();
     for batch in lists.chunks(LISTS_PER_REQUEST) {
         let request = Request::Leftovers { lists: batch.to_vec(), pattern: pattern.clone() };
         let mut found = target.ask(&request).await.unwrap_or_else(|error| Leftovers {

@@ -34,7 +34,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     ensure!(args.since <= HISTORY, "the table keeps finished jobs for 8 days; give --since 8d or less");
-    let (target, now) = (args.common.target().await?, Clock::System.now());
+    let target = args.common.target().await?;
+    let now = Clock::System.now();
     let since = now - args.since;
     let starts =
         std::iter::successors(Some(since), |from| Some(*from + PER_REQUEST)).take_while(|from| *from <= now);

@@ -86,7 +86,8 @@ pub async fn set(which: Which, to: Position) -> Result<ExitCode> {
 }
 
 pub async fn drain(DrainArgs { timeout, which }: DrainArgs) -> Result<ExitCode> {
-    let (target, began) = (which.common.target().await?, Instant::now());
+    let target = which.common.target().await?;
+    let began = Instant::now();
     let mut status: Status = target.ask(&which.request(Position::Draining)).await?;
     let mut said = String::new();
     loop {

@@ -126,7 +126,8 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
     require(
         pool.labels.iter().any(|label| !is_generic_label(label)),
         "labels",
-        "add a label particular to this pool, such as \"fargate\"; self-hosted, OS and architecture alone match no job",
+        "add a label particular to this pool, such as \"fargate\"; self-hosted, OS and architecture alone \
+         match no job",
     )?;
     require(pool.labels.len() <= 50, "labels", "a pool has at most 50 labels")?;
     for label in &pool.labels {
@@ -134,14 +135,16 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
             made_of(label, 100, "-_.+=/@"),
             "labels",
             format!(
-                "{label:?} is not a label: use letters, digits and - _ . + = / @, with each label in its own quotes"
+                "{label:?} is not a label: use letters, digits and - _ . + = / @, with each label in its \
+                 own quotes"
             ),
         )?;
         require(
             !is_generic_label(label) || pool.implies(label),
             "labels",
             format!(
-                "{label:?} would draw jobs that these runners cannot run: they are Linux, and x86_64 unless architecture = \"arm64\""
+                "{label:?} would draw jobs that these runners cannot run: they are Linux, and x86_64 unless \
+                 architecture = \"arm64\""
             ),
         )?;
     }
@@ -175,7 +178,8 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
             || pool.max_size.is_none()
             || pool.warm_runners < pool.max_runners,
         "warm_runners",
-        "Gitea's idle runners cannot be retired early, so keep this below max_runners to leave a place for jobs that ask for a size",
+        "Gitea's idle runners cannot be retired early, so keep this below max_runners to leave a place for \
+         jobs that ask for a size",
     )?;
     scope(pool, forge)?;
     task(pool)
@@ -240,7 +244,8 @@ fn task(pool: &Pool) -> Result<(), Problem> {
     require(
         !(pool.docker && fargate),
         "docker",
-        "Fargate cannot run a Docker daemon; set capacity_provider to an EC2 or Managed Instances provider, or build images without a daemon (docs/docker.md)",
+        "Fargate cannot run a Docker daemon; set capacity_provider to an EC2 or Managed Instances provider, \
+         or build images without a daemon (docs/docker.md)",
     )?;
     require(
         fargate || !pool.spot,
@@ -320,7 +325,8 @@ pub(super) fn overlaps(config: &Config) -> Result<(), Problem> {
             continue;
         };
         let message = format!(
-            "pool {} has the label {label:?} too, and {cause}; give each pool labels of its own, or `repos` of its own",
+            "pool {} has the label {label:?} too, and {cause}; give each pool labels of its own, or `repos` \
+             of its own",
             first.name
         );
         return Err(Problem::at("labels", message).under("pools", &second.name));
@@ -346,8 +352,8 @@ pub(super) fn privileged_pools(config: &Config) -> Result<(), Problem> {
                 continue;
             };
             let message = format!(
-                "a privileged job can take over its instance and use the {grant} of pool {}, which does not serve \
-                 all of this pool's repositories; narrow this pool's `repos`, or {remedy}",
+                "a privileged job can take over its instance and use the {grant} of pool {}, which does \
+                 not serve all of this pool's repositories; narrow this pool's `repos`, or {remedy}",
                 other.name
             );
             return Err(Problem::at("docker", message).under("pools", &pool.name));

@@ -7,6 +7,7 @@ use wildmatch::WildMatch;
 
 use super::repos::{Pattern, RepoList};
 use super::{Schedule, values};
+use crate::backend::Backend;
 use crate::model::repo::{Repo, Scope};
 use crate::model::runner::Limits;
 use crate::model::size::Size;
@@ -98,6 +99,7 @@ pub struct Pool {
     pub environment: BTreeMap<String, String>,
     /// Variable names, with the ARN of the secret or parameter that fills each.
     pub secrets: BTreeMap<String, String>,
+    pub backend: Backend,
     pub spot: bool,
     pub capacity_provider: Option<String>,
     /// The provider is of the Managed Instances kind, which ECS attaches to its cluster by itself.
@@ -189,10 +191,5 @@ impl Pool {
 
     pub(super) fn implies(&self, label: &str) -> bool {
         self.architecture.implied_labels().iter().any(|own| own.eq_ignore_ascii_case(label))
-    }
-
-    /// The smallest size of at least `wanted` that this pool's capacity offers.
-    pub fn round_up(&self, wanted: Size) -> Option<Size> {
-        wanted.on_capacity(self.capacity_provider.as_deref())
     }
 }

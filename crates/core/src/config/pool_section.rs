@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::error::{Problem, require};
 use super::repos::{Pattern, RepoList};
 use super::{Architecture, Forge, Pool, Prewarm, Schedule, ScopeLevel, check, pool_sizes, values};
+use crate::backend::Backend;
 use crate::model::repo::Scope;
 use crate::model::runner::Limits;
 use crate::time::{hours, minutes, seconds};
@@ -66,7 +67,7 @@ pub(super) struct PoolSection {
     secrets: BTreeMap<String, String>,
     #[serde(deserialize_with = "values::flag")]
     spot: bool,
-    pub capacity_provider: Option<String>,
+    capacity_provider: Option<String>,
     #[serde(deserialize_with = "values::flag")]
     managed_instances: bool,
     #[serde(deserialize_with = "values::flag")]
@@ -97,6 +98,7 @@ impl PoolSection {
             limits: self.limits()?,
             size,
             max_size,
+            backend: self.backend(),
             warm_scope: None,
             labels: self.labels,
             scope: self.scope,
@@ -123,6 +125,10 @@ impl PoolSection {
         require(has_turns || self.fair_share != Some(true), "fair_share", check::NEEDS_REPOSITORY_SCOPE)?;
         pool.warm_scope = warm_scope(&pool, forge)?;
         Ok(pool)
+    }
+
+    pub fn backend(&self) -> Backend {
+        if self.capacity_provider.is_some() { Backend::Instances } else { Backend::Fargate }
     }
 
     fn find_forge<'a>(&self, forges: &'a BTreeMap<String, Forge>) -> Result<&'a Forge, Problem> {
@@ -219,8 +225,9 @@ fn warm_scope(pool: &Pool, forge: &Forge) -> Result<Option<Scope>, Problem> {
         scope.is_some(),
         "warm_runners",
         format!(
-            "a warm runner registers before any job says where, so it needs one scope that covers all that the pool serves: \
-                 give the pool's `repos` a single repository, or set scope = \"organization\" with repos = [\"ORG/*\"]{or_instance}"
+            "a warm runner registers before any job says where, so it needs one scope that covers all that \
+             the pool serves: give the pool's `repos` a single repository, or set scope = \"organization\" \
+             with repos = [\"ORG/*\"]{or_instance}"
         ),
     )?;
     Ok(scope)

@@ -2,12 +2,13 @@
 
 use super::error::{Problem, require};
 use super::pool_section::PoolSection;
+use crate::backend::Backend;
 use crate::model::size::{INCLUDED_DISK_GIB, MAX_DISK_GIB, Size};
 
 pub(super) fn size(section: &PoolSection) -> Result<Size, Problem> {
     for (key, disk) in [("disk", section.disk), ("max_disk", section.max_disk)] {
         require(
-            disk.is_none() || section.capacity_provider.is_none(),
+            disk.is_none() || section.backend() == Backend::Fargate,
             key,
             "applies to Fargate only; a capacity provider's instances bring their own disk",
         )?;
@@ -17,7 +18,7 @@ pub(super) fn size(section: &PoolSection) -> Result<Size, Problem> {
             "Fargate offers 20GB to 200GB",
         )?;
     }
-    if section.capacity_provider.is_some() {
+    if section.backend() == Backend::Instances {
         check_instance_sizes(section)?;
     }
     let cpu = section.cpu.unwrap_or(2048);
@@ -26,12 +27,15 @@ pub(super) fn size(section: &PoolSection) -> Result<Size, Problem> {
         memory_mib: section.memory.unwrap_or(cpu.saturating_mul(2)),
         disk_gib: section.disk.unwrap_or(INCLUDED_DISK_GIB),
     };
-    let mut size =
-        round_up(section, wanted).ok_or_else(|| too_large(if cpu > 16384 { "cpu" } else { "memory" }))?;
+    let mut size = section
+        .backend()
+        .round_up(wanted)
+        .ok_or_else(|| too_large(if cpu > 16384 { "cpu" } else { "memory" }))?;
     if section.cpu.is_none() && size.memory_mib > wanted.memory_mib {
         // Only the memory was chosen, so fewer CPUs are no surprise.
         let smaller = [1024, 512, 256].map(|cpu| Size { cpu, ..wanted });
-        size = smaller.into_iter().find(|size| size.on_fargate() == Some(*size)).unwrap_or(size);
+        size =
+            smaller.into_iter().find(|size| Backend::Fargate.round_up(*size) == Some(*size)).unwrap_or(size);
     }
     let instead = no_such_size("", size);
     require(section.memory.is_none_or(|mib| mib == size.memory_mib), "memory", &instead)?;
@@ -53,7 +57,9 @@ pub(super) fn max_size(section: &PoolSection, size: Size) -> Result<Option<Size>
     require(wanted.memory_mib >= size.memory_mib, "max_memory", "is less than the pool's memory")?;
     require(wanted.disk_gib >= size.disk_gib, "max_disk", "is less than the pool's disk")?;
     // A limit that is left out allows what the others need.
-    let needed = round_up(section, wanted)
+    let needed = section
+        .backend()
+        .round_up(wanted)
         .ok_or_else(|| too_large(if wanted.cpu > 16384 { "max_cpu" } else { "max_memory" }))?;
     let instead = no_such_size("max_", needed);
     require(section.max_memory.is_none_or(|mib| mib == needed.memory_mib), "max_memory", &instead)?;
@@ -73,15 +79,12 @@ fn check_instance_sizes(section: &PoolSection) -> Result<(), Problem> {
     Ok(())
 }
 
-fn round_up(section: &PoolSection, wanted: Size) -> Option<Size> {
-    wanted.on_capacity(section.capacity_provider.as_deref())
-}
-
 fn too_large(key: &str) -> Problem {
     Problem::at(key, "Fargate offers at most 16 vCPUs and 120GB")
 }
 
 fn no_such_size(prefix: &str, next: Size) -> String {
-    let (cpu, memory) = (next.vcpus(), next.memory_gib());
+    let cpu = next.vcpus();
+    let memory = next.memory_gib();
     format!("Fargate has no such size; the next is {prefix}cpu = {cpu}, {prefix}memory = \"{memory}GB\"")
 }

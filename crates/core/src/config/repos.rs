@@ -35,7 +35,8 @@ impl Pattern {
             Repo::new(&text.replace('*', "x")).is_ok() && !text.ends_with(".git"),
             "repos",
             format!(
-                "{text:?} is not a repository or pattern; write it like \"acme/widgets\", \"acme/*\" or \"!acme/sandbox\""
+                "{text:?} is not a repository or pattern; write it like \"acme/widgets\", \"acme/*\" or \
+                 \"!acme/sandbox\""
             ),
         )?;
         Ok(Self::new(text))

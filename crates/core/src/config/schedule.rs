@@ -32,7 +32,8 @@ impl Schedule {
     pub fn includes(&self, now: Time) -> bool {
         let local = self.zone.to_datetime(now.timestamp());
         let on = |day: Weekday| self.days[day.to_monday_zero_offset().unsigned_abs() as usize];
-        let (today, time) = (local.weekday(), local.time());
+        let today = local.weekday();
+        let time = local.time();
         if self.from < self.to {
             on(today) && (self.from..self.to).contains(&time)
         } else {
@@ -51,7 +52,8 @@ impl TryFrom<Written> for Schedule {
         let mut days = [false; 7];
         for range in &written.days {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let (first, last) = (weekday(first)?, weekday(last)?);
+            let first = weekday(first)?;
+            let last = weekday(last)?;
             for step in 0..=(last + 7 - first) % 7 {
                 days[(first + step) % 7] = true;
             }

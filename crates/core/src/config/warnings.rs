@@ -13,7 +13,8 @@ impl Config {
         let of_pairs = self.overlaps().map(|Overlap { first, second, label }| {
             format!(
                 "pools {} and {} overlap: a job that asks only for {label:?} can take a runner of either, \
-                 which costs a spare runner and delays the job that it was for; give each pool labels of its own",
+                 which costs a spare runner and delays the job that it was for; give each pool labels of \
+                 its own",
                 first.name, second.name
             )
         });
@@ -32,13 +33,14 @@ impl Config {
         let has_wildcard_owner = |pool: &Pool| pool.served().iter().any(|repos| repos.owner().contains('*'));
         if forge.url == "https://github.com" && self.pools_of(forge).any(has_wildcard_owner) {
             warnings.push(format!(
-                "forge {name} serves owners by wildcard, so if its App is public, anybody who installs it gets \
-                 runners; name each owner in `repos`"
+                "forge {name} serves owners by wildcard, so if its App is public, anybody who installs it \
+                 gets runners; name each owner in `repos`"
             ));
         }
         for exclusion in forge.list.excluded.iter().filter(|exclusion| !forge.list.includes_any(exclusion)) {
             warnings.push(format!(
-                "forge {name} excludes \"{exclusion}\", which matches nothing that it lists; check the spelling"
+                "forge {name} excludes \"{exclusion}\", which matches nothing that it lists; check the \
+                 spelling"
             ));
         }
         warnings

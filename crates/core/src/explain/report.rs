@@ -85,8 +85,8 @@ impl Usage {
                     waits.get((waits.len() * percent).div_ceil(100).saturating_sub(1)).copied()
                 };
                 // Rounded, since the order in which they were summed is arbitrary.
-                let (minutes, cost) =
-                    ((line.minutes * 100.0).round() / 100.0, (line.cost * 1e6).round() / 1e6);
+                let minutes = (line.minutes * 100.0).round() / 100.0;
+                let cost = (line.cost * 1e6).round() / 1e6;
                 Line {
                     name: name.into(),
                     wait_p50_seconds: nearest_rank(50),

@@ -35,7 +35,9 @@ fn narrowed_scope(ScopeCheck { pool, scope, exposure, .. }: &ScopeCheck) -> Opti
         Exposure::Public(repo) => (
             format!("{repo} is public, and its jobs could reach them"),
             format!(
-                "Make the repository private, or on GitHub use a runner group that admits no public repositories. If anybody may run code in this pool, set allow_public = true under [pools.{pool}]."
+                "Make the repository private, or on GitHub use a runner group that admits no public \
+                 repositories. If anybody may run code in this pool, set allow_public = true under \
+                 [pools.{pool}]."
             ),
         ),
         Exposure::Unknown(refusal) => (
@@ -44,7 +46,8 @@ fn narrowed_scope(ScopeCheck { pool, scope, exposure, .. }: &ScopeCheck) -> Opti
         ),
     };
     let summary = format!(
-        "Pool {pool} registers each runner in its job's repository, and keeps none warm, instead of sharing runners across {scope}: {reason}."
+        "Pool {pool} registers each runner in its job's repository, and keeps none warm, instead of sharing \
+         runners across {scope}: {reason}."
     );
     Some(Verdict::fine("repository_scope", summary, next_step))
 }
@@ -120,7 +123,8 @@ pub(crate) fn breaker(breaker: &Breaker) -> Verdict {
     let last = &breaker.last;
     let next_step = match last.cause {
         Cause::Quota => {
-            "Ask for more Fargate vCPUs in Service Quotas (L-3032A538; a new account has 6). Until then jobs start as others end."
+            "Ask for more Fargate vCPUs in Service Quotas (L-3032A538; a new account has 6). Until then \
+             jobs start as others end."
         }
         Cause::NoCapacity => "It usually passes. Subnets in more zones, with free addresses, make it rarer.",
         Cause::Throttled | Cause::Transient | Cause::RegistrationUnknown => {
@@ -128,10 +132,13 @@ pub(crate) fn breaker(breaker: &Breaker) -> Verdict {
         }
         Cause::Config => "Fix what AWS names and deploy; `muster doctor` checks the usual causes.",
         Cause::RegistrationRefused => {
-            "The likely causes are a policy or setting of the organisation that forbids runners at this scope, Actions being switched off, or a token or App that may not manage runners there. `muster doctor` checks the permissions, and `muster resume` tries again at once."
+            "The likely causes are a policy or setting of the organisation that forbids runners at this \
+             scope, Actions being switched off, or a token or App that may not manage runners there. \
+             `muster doctor` checks the permissions, and `muster resume` tries again at once."
         }
         Cause::RepositoryChanged => {
-            "Muster follows the change by itself. Check `repos` and allow_public if it should still be served."
+            "Muster follows the change by itself. Check `repos` and allow_public if it should still be \
+             served."
         }
         Cause::TooOld => "Point the pool at an image with a current runner, and deploy.",
         Cause::NeverOnline => "Check that the subnets can reach the forge, and read the task's log.",

@@ -62,13 +62,16 @@ pub fn judge(case: Case<'_>, input: Input<'_>, plan: &Plan) -> Verdict {
         JobState::Running | JobState::Done => after_start(job, case.runner),
         JobState::Waiting => Verdict::fine(
             "awaiting_approval",
-            "The job is not asking for a runner yet: it awaits an approval, a concurrency group or the jobs that it needs.",
-            "Approve it, or look at those jobs, on the run's page. It gets a runner as soon as it is released.",
+            "The job is not asking for a runner yet: it awaits an approval, a concurrency group or the jobs \
+             that it needs.",
+            "Approve it, or look at those jobs, on the run's page. It gets a runner as soon as it is \
+             released.",
         ),
         JobState::Queued if case.record.is_some_and(|job| job.conclusion.as_deref() == Some(LEFT_BEHIND)) => {
             Verdict::stuck(
                 "run_finished",
-                "The job's run is over, so the forge will give the job to no runner, although it still calls it queued.",
+                "The job's run is over, so the forge will give the job to no runner, although it still \
+                 calls it queued.",
                 "See why the run ended on its page, and run it again.",
             )
         }
@@ -108,17 +111,23 @@ pub fn refused(refusal: &Refusal, input: Input<'_>) -> Verdict {
             };
             (
                 "not_allowed_in_pool",
-                format!("Set `runs-on` to another pool's labels, or {change} `repos` under [pools.{pool}] and deploy."),
+                format!(
+                    "Set `runs-on` to another pool's labels, or {change} `repos` under [pools.{pool}] and \
+                     deploy."
+                ),
             )
         }
         Refusal::TooManyLabels => (
             "too_many_labels",
-            "Keep the pool's labels and at most one size label each for cpu, memory and disk in `runs-on`, and push.".into(),
+            "Keep the pool's labels and at most one size label each for cpu, memory and disk in `runs-on`, \
+             and push."
+                .into(),
         ),
         Refusal::Public { pool } => (
             "public_repository",
             format!(
-                "Anybody can open a pull request that runs on your runners. If that is acceptable, set allow_public = true under [pools.{pool}] and deploy."
+                "Anybody can open a pull request that runs on your runners. If that is acceptable, set \
+                 allow_public = true under [pools.{pool}] and deploy."
             ),
         ),
         Refusal::UnknownLabel { label, nearest: Some(nearest) } => (
@@ -176,47 +185,97 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
     let never_given = input.forge.capabilities().advice_on_withheld_jobs;
     match wait {
         Wait::Refused(refusal) => refused(refusal, input),
-        Wait::Launching | Wait::Pacing => Verdict::fine("launching", format!("A runner of pool {pool} is about to be launched for it."), "Nothing: runners are launched up to 20 a second, and repositories take turns."),
+        Wait::Launching | Wait::Pacing => Verdict::fine(
+            "launching",
+            format!("A runner of pool {pool} is about to be launched for it."),
+            "Nothing: runners are launched up to 20 a second, and repositories take turns.",
+        ),
         Wait::Paired { runner } => {
-            let state = match input.records.runners.get(runner).and_then(|runner| runner.progress.started_at) {
+            let state = match input.records.runners.get(runner).and_then(|runner| runner.progress.started_at)
+            {
                 Some(_) => "has started and should take it any moment",
                 None => "is starting",
             };
-            Verdict::fine("runner_coming", format!("Runner {runner} of pool {pool} {state}."), "Nothing: a task takes about a minute to boot, and Muster replaces one that does not.")
+            Verdict::fine(
+                "runner_coming",
+                format!("Runner {runner} of pool {pool} {state}."),
+                "Nothing: a task takes about a minute to boot, and Muster replaces one that does not.",
+            )
         }
-        Wait::Paused => Verdict::stuck("paused", format!("Pool {pool} is paused."), format!("Run `muster resume {pool}`.")),
+        Wait::Paused => Verdict::stuck(
+            "paused",
+            format!("Pool {pool} is paused."),
+            format!("Run `muster resume {pool}`."),
+        ),
         Wait::SpendLimit { until } => Verdict::stuck(
             "spend_limit",
             format!("Today's spend of {:.2} has reached the daily limit.", input.spent_today(&plan.ledger)),
-            "Raise spend.daily_limit and deploy, or wait for the next day. `muster report` shows where it went.",
+            "Raise spend.daily_limit and deploy, or wait for the next day. `muster report` shows where it \
+             went.",
         )
         .retrying_at(*until),
         Wait::Breaker(position) => status::breaker(&plan.ledger.breakers[*position]),
         Wait::BootsOverdue => Verdict::stuck(
             "boots_overdue",
-            format!("The last runners of pool {pool} for this repository should be online by now, and are not."),
-            "Muster launches more once they have come online or failed. Read their tasks' logs, and raise boot_timeout if boots are just slow.",
+            format!(
+                "The last runners of pool {pool} for this repository should be online by now, and are \
+                 not."
+            ),
+            "Muster launches more once they have come online or failed. Read their tasks' logs, and raise \
+             boot_timeout if boots are just slow.",
         ),
         Wait::PoolFull => Verdict::stuck(
             "pool_full",
-            format!("Pool {pool} is at its cap of {}.", count(settings.map_or(0, |pool| pool.max_runners) as usize, "runner")),
-            format!("It starts as places come free. To wait less, raise max_runners under [pools.{pool}] and deploy."),
+            format!(
+                "Pool {pool} is at its cap of {}.",
+                count(settings.map_or(0, |pool| pool.max_runners) as usize, "runner")
+            ),
+            format!(
+                "It starts as places come free. To wait less, raise max_runners under [pools.{pool}] and \
+                 deploy."
+            ),
         ),
         Wait::RepoFull => Verdict::stuck(
             "repository_full",
-            format!("The repository is at its cap of {} in pool {pool}.", count(settings.and_then(|pool| pool.max_runners_per_repo).unwrap_or(0) as usize, "runner")),
-            format!("It starts when one of them ends. To wait less, raise max_runners_per_repo under [pools.{pool}] and deploy."),
+            format!(
+                "The repository is at its cap of {} in pool {pool}.",
+                count(settings.and_then(|pool| pool.max_runners_per_repo).unwrap_or(0) as usize, "runner")
+            ),
+            format!(
+                "It starts when one of them ends. To wait less, raise max_runners_per_repo under \
+                 [pools.{pool}] and deploy."
+            ),
         ),
-        Wait::RateLimited { until } => {
-            Verdict::stuck("rate_limited", "The forge's rate limit allows no more registrations for now.", "It passes by itself. If it keeps happening, look for other users of the same token.").retrying_at(*until)
-        }
-        Wait::MayAwaitApproval => Verdict::fine("launching", "A webhook said that the job awaits an approval, so Muster is asking the forge before it launches a runner.", "Nothing: this takes half a minute at most."),
-        Wait::Expired => Verdict::stuck("expired", "The job has been queued for over a day, after which GitHub gives it to no runner.", "Cancel the run, and run it again."),
+        Wait::RateLimited { until } => Verdict::stuck(
+            "rate_limited",
+            "The forge's rate limit allows no more registrations for now.",
+            "It passes by itself. If it keeps happening, look for other users of the same token.",
+        )
+        .retrying_at(*until),
+        Wait::MayAwaitApproval => Verdict::fine(
+            "launching",
+            "A webhook said that the job awaits an approval, so Muster is asking the forge before it \
+             launches a runner.",
+            "Nothing: this takes half a minute at most.",
+        ),
+        Wait::Expired => Verdict::stuck(
+            "expired",
+            "The job has been queued for over a day, after which GitHub gives it to no runner.",
+            "Cancel the run, and run it again.",
+        ),
         Wait::Withheld { unservable, retry_at } => {
             let (code, summary) = if *unservable {
-                ("unservable", "The job is unservable: several runners stood idle without the forge giving it to them.")
+                (
+                    "unservable",
+                    "The job is unservable: several runners stood idle without the forge giving it to \
+                     them.",
+                )
             } else {
-                ("passed_over", "Runners with the job's labels have started, and the forge has given it to none of them.")
+                (
+                    "passed_over",
+                    "Runners with the job's labels have started, and the forge has given it to none of \
+                     them.",
+                )
             };
             let next_step = format!("{never_given} After a fix, `muster resume {pool}` tries again at once.");
             Verdict { retry_at: *retry_at, ..Verdict::stuck(code, summary, next_step) }
@@ -234,7 +293,8 @@ fn after_start(job: &JobObservation, runner: Option<&Runner>) -> Verdict {
             "spot_interrupted",
             "The job lost its runner because AWS took back the Spot capacity.",
             format!(
-                "Rerun it. For jobs that must not be interrupted, use a pool without `spot` in place of {pool}."
+                "Rerun it. For jobs that must not be interrupted, use a pool without `spot` in place of \
+                 {pool}."
             ),
         ),
         Some((pool, Cause::TimeLimit, _)) => Verdict::stuck(

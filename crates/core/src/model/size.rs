@@ -1,4 +1,4 @@
-//! Task sizes, and which of them Fargate offers.
+//! Task sizes, and how they are written in the config and in labels.
 
 use std::fmt;
 
@@ -19,32 +19,7 @@ pub struct Size {
     pub disk_gib: u32,
 }
 
-/// CPU units, then the least memory, the most memory and the step between, in MiB.
-const FARGATE: [(u32, u32, u32, u32); 8] = [
-    (256, 512, 512, 512),
-    (256, 1024, 2048, 1024),
-    (512, 1024, 4096, 1024),
-    (1024, 2048, 8192, 1024),
-    (2048, 4096, 16384, 1024),
-    (4096, 8192, 30720, 1024),
-    (8192, 16384, 61440, 4096),
-    (16384, 32768, 122880, 8192),
-];
-
 impl Size {
-    /// The smallest size that Fargate offers with at least this much of everything.
-    pub fn on_fargate(self) -> Option<Self> {
-        let (cpu, least, _, step) =
-            FARGATE.into_iter().find(|&(cpu, _, most, _)| cpu >= self.cpu && most >= self.memory_mib)?;
-        let memory_mib = self.memory_mib.max(least).next_multiple_of(step);
-        (self.disk_gib <= MAX_DISK_GIB).then_some(Self { cpu, memory_mib, disk_gib: self.disk_gib })
-    }
-
-    /// The same for a pool's capacity. A capacity provider's instances take any size as it is.
-    pub fn on_capacity(self, provider: Option<&str>) -> Option<Self> {
-        if provider.is_some() { Some(self) } else { self.on_fargate() }
-    }
-
     pub fn fits(self, limit: Self) -> bool {
         self.cpu <= limit.cpu && self.memory_mib <= limit.memory_mib && self.disk_gib <= limit.disk_gib
     }
@@ -112,23 +87,4 @@ pub fn parse_mib(text: &str, bare_mib: u32) -> Option<u32> {
         _ => return None,
     };
     Some((amount * f64::from(scale)).ceil() as u32)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn rounded(cpu: u32, memory_mib: u32) -> Option<(u32, u32)> {
-        Size { cpu, memory_mib, disk_gib: 20 }.on_fargate().map(|size| (size.cpu, size.memory_mib))
-    }
-
-    #[test]
-    fn sizes_round_up_to_what_fargate_offers() {
-        assert_eq!(rounded(256, 0), Some((256, 512)));
-        assert_eq!(rounded(256, 1500), Some((256, 2048)));
-        assert_eq!(rounded(3072, 4096), Some((4096, 8192)));
-        assert_eq!(rounded(2048, 32768), Some((8192, 32768)));
-        assert_eq!(rounded(8192, 17000), Some((8192, 20480)));
-        assert_eq!(rounded(16384, 122881), None);
-    }
 }

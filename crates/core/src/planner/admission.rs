@@ -100,7 +100,8 @@ impl<'a, 'f> Admission<'a, 'f> {
     }
 
     fn reserve(&self, spec: &Spec<'_>, purpose: Purpose, limits: Limits, ledger: &mut Ledger) -> Runner {
-        let (pool, Input { now, forge, runner_names, .. }) = (spec.route.pool, self.input);
+        let pool = spec.route.pool;
+        let Input { now, forge, runner_names, .. } = self.input;
         // The job's own spelling is added too, since Gitea minds the case.
         let mut labels = pool.runner_labels.clone();
         for label in spec.labels {

@@ -125,7 +125,8 @@ pub(super) fn close_recovered(fleet: &Fleet<'_>, queue: &Queue<'_>, ledger: &mut
     // The cause may also be the scope's own, so its breaker stays and lets only one trial through.
     for breaker in ledger.breakers.iter_mut().filter(|breaker| breaker.shares_trials()) {
         if recovered.contains(&(breaker.step.clone(), breaker.last.cause)) {
-            (breaker.until, breaker.skips_turn) = (now, true);
+            breaker.until = now;
+            breaker.skips_turn = true;
         }
     }
 }

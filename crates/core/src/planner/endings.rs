@@ -71,7 +71,8 @@ fn add_up_spend<'a>(
     ended: impl Iterator<Item = &'a Runner>,
     spend: &mut Spend,
 ) {
-    let (config, now) = (input.config, input.now);
+    let config = input.config;
+    let now = input.now;
     let (day, _) = config.spend.day(now);
     let running = || {
         fleet

@@ -34,7 +34,8 @@ pub(super) fn plan_launches<'a>(
     // What stops one job of a demand stops the rest.
     let mut stopped: Vec<Option<Wait>> = vec![None; queue.demands.len()];
     for entry in turns.order(queue, &admission.trials, &plan.ledger) {
-        let (spec, wait) = (&queue.demands[entry.demand].spec, &mut stopped[entry.demand]);
+        let spec = &queue.demands[entry.demand].spec;
+        let wait = &mut stopped[entry.demand];
         if wait.is_none() {
             match admission.launch(spec, Purpose::Job(entry.job.id), entry.withheld, plan) {
                 Ok(()) => turns.record_launch(entry.demand, plan.ledger.serial),

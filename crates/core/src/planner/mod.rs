@@ -1,4 +1,11 @@
-//! The planner: from what is known of one forge to what should be done, and why each job waits.
+//! Decides, from what is known of one forge, what should be done and why each job waits.
+//!
+//! The planner is a pure function of the config, the records and the time. After each plan, every queued job either has
+//! a spare runner set aside for it or has a stated reason to wait, and no pool is over its cap. For example, with three
+//! queued jobs, one booting runner and room for one more, the plan pairs the first job, launches for the second, and
+//! gives the third [`Wait::PoolFull`].
+//!
+//! The forge gives any matching job to any idle runner, so a pairing is only a count, and is made afresh in each plan.
 
 mod access;
 mod actions;

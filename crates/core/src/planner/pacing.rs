@@ -1,4 +1,4 @@
-//! Keeps launches and other calls within the rates that ECS and the forge allow.
+//! Keeps launches and other calls within the rates that the back end and the forge allow.
 
 use std::time::Duration;
 
@@ -19,16 +19,12 @@ const MAX_IN_FLIGHT_PER_SCOPE: usize = 20;
 /// A little more, so that a scope whose registrations hang leaves room for the others.
 const MAX_IN_FLIGHT: usize = 25;
 
-/// Fargate takes 20 RunTask calls a second, and no more in a burst.
-const SPACING: Duration = Duration::from_millis(50);
-/// Some regions take only 5 a second, which shows as throttling that does not let up.
-const SPACING_WHEN_THROTTLED: Duration = Duration::from_millis(200);
 const THROTTLING_COUNTS_FOR: Duration = minutes(1);
 const BURST: Duration = seconds(1);
 
 pub(super) struct Pacing<'a> {
     input: Input<'a>,
-    spacing: Duration,
+    is_throttled: bool,
     in_flight: HashMap<ScopeId, usize>,
     /// Launches in the same scope share one read of its repository.
     confirmed: HashSet<ScopeId>,
@@ -40,17 +36,18 @@ impl<'a> Pacing<'a> {
         if ledger.launch_clock > input.now + BURST + CLOCKS_DIFFER_BY {
             ledger.launch_clock = input.now;
         }
-        let (mut spacing, mut in_flight) = (SPACING, HashMap::default());
+        let mut is_throttled = false;
+        let mut in_flight = HashMap::default();
         for member in &fleet.members {
             let runner = member.runner;
             if runner.progress.throttled && input.now < runner.reserved_at + THROTTLING_COUNTS_FOR {
-                spacing = SPACING_WHEN_THROTTLED;
+                is_throttled = true;
             }
             if runner.state() == RunnerState::Reserved {
                 *in_flight.entry(member.scope).or_default() += 1;
             }
         }
-        Self { input, spacing, in_flight, confirmed: HashSet::default() }
+        Self { input, is_throttled, in_flight, confirmed: HashSet::default() }
     }
 
     pub fn check(&self, spec: &Spec<'_>, plan: &mut Plan) -> Result<(), Wait> {
@@ -60,12 +57,12 @@ impl<'a> Pacing<'a> {
             plan.plan_again_at(until);
             return Err(Wait::RateLimited { until });
         }
-        let next_slot = plan.ledger.launch_clock + self.spacing - BURST;
+        let next_slot = plan.ledger.launch_clock + self.spacing(spec) - BURST;
         let too_many_in_flight = self.in_flight.values().sum::<usize>() >= MAX_IN_FLIGHT
             || self.in_flight.get(&spec.scope_id).is_some_and(|count| *count >= MAX_IN_FLIGHT_PER_SCOPE);
         if next_slot > now {
             // A little later than the first slot, so that one pass launches several.
-            plan.plan_again_at(next_slot + self.spacing * 3);
+            plan.plan_again_at(next_slot + self.spacing(spec) * 3);
         } else if too_many_in_flight {
             plan.backlogged = true;
             plan.plan_again_at(now + if plan.launches.is_empty() { BURST / 2 } else { BURST });
@@ -76,10 +73,15 @@ impl<'a> Pacing<'a> {
     }
 
     pub fn record_launch(&mut self, spec: &Spec<'_>, ledger: &mut Ledger) {
-        ledger.launch_clock = ledger.launch_clock.max(self.input.now) + self.spacing;
+        ledger.launch_clock = ledger.launch_clock.max(self.input.now) + self.spacing(spec);
         spend_points(self.input, self.points(spec), ledger);
         self.confirmed.insert(spec.scope_id);
         *self.in_flight.entry(spec.scope_id).or_default() += 1;
+    }
+
+    fn spacing(&self, spec: &Spec<'_>) -> Duration {
+        let pace = spec.route.pool.backend.launch_pace();
+        if self.is_throttled { pace.while_throttled } else { pace.usual }
     }
 
     fn points(&self, spec: &Spec<'_>) -> u32 {
@@ -89,7 +91,8 @@ impl<'a> Pacing<'a> {
 
 /// If the forge's API cannot take `points` more on `owner`'s account now, when to try again.
 pub(super) fn api_closed_until(input: Input<'_>, owner: &str, points: u32, ledger: &Ledger) -> Option<Time> {
-    let (allowance, now) = (&input.records.allowance, input.now);
+    let allowance = &input.records.allowance;
+    let now = input.now;
     allowance.blocked_until(owner, now).or_else(|| {
         let spent = [&ledger.points, &allowance.scan_points];
         let over = spent.iter().map(|points| points.recent(now)).sum::<u32>() + points

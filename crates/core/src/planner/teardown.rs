@@ -109,7 +109,9 @@ fn runners_to_give_way(pool: &Pool, shortfall: &Shortfall, fleet: &Fleet<'_>, no
 
 /// For a runner that has a task.
 pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
-    let (runner, limits, now) = (member.runner, member.runner.limits, agenda.input.now);
+    let runner = member.runner;
+    let limits = member.runner.limits;
+    let now = agenda.input.now;
     let progress = &runner.progress;
     let launched_at = progress.launched_at.unwrap_or(runner.reserved_at);
     let is_pending = progress.started_at.is_none() && !member.took_job();

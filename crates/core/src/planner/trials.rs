@@ -104,7 +104,8 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
     }
 
     pub fn record_launch(&mut self, spec: &Spec<'_>, ledger: &mut Ledger) {
-        let (mut registers, mut connects) = (self.may_be_forgotten(spec, ledger), false);
+        let mut registers = self.may_be_forgotten(spec, ledger);
+        let mut connects = false;
         for (position, breaker) in self.breakers(spec, ledger) {
             self.left[position] -= 1;
             registers |= breaker.shares_trials() && breaker.step == Step::Register;

@@ -52,7 +52,8 @@ impl Turns {
         let mut rounds = HashMap::default();
         let mut order = queue.unpaired.clone();
         order.sort_by_cached_key(|entry| {
-            let (spec, key) = (&queue.demands[entry.demand].spec, self.keys[entry.demand]);
+            let spec = &queue.demands[entry.demand].spec;
+            let key = self.keys[entry.demand];
             let pool = spec.route.pool;
             let round: &mut usize = rounds.entry((&pool.name, pool.fair_share.then_some(key))).or_default();
             *round += 1;

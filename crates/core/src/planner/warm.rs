@@ -20,7 +20,8 @@ pub(super) struct Reserve<'a, 'f> {
 
 impl<'a> Reserve<'a, '_> {
     pub fn prewarm(&self, queue: &Queue<'_>, admission: &mut Admission<'a, '_>, plan: &mut Plan) {
-        let (pool, Input { records, now, .. }) = (self.pool, self.input);
+        let pool = self.pool;
+        let Input { records, now, .. } = self.input;
         for push in records.pushes.values() {
             if now >= push.at + Push::FRESH_FOR
                 || !pool.prewarm.matches(&push.git_ref)
@@ -44,7 +45,8 @@ impl<'a> Reserve<'a, '_> {
     }
 
     pub fn keep_warm(&self, admission: &mut Admission<'a, '_>, plan: &mut Plan) {
-        let (pool, Input { records, now, .. }) = (self.pool, self.input);
+        let pool = self.pool;
+        let Input { records, now, .. } = self.input;
         let Some(scope) = &pool.warm_scope else { return };
         if pool.warm_schedule.as_ref().is_some_and(|schedule| !schedule.includes(now))
             || records.scope_checks.failed(pool, scope).is_some()

@@ -151,7 +151,11 @@ fn a_pool_needs_a_label_of_its_own() {
 #[test]
 fn pools_that_share_a_particular_label_get_a_warning() {
     let warnings = |small| {
-        github_with(&format!("[pools.a]\nlabels = [\"self-hosted\", \"{small}\"]\n[pools.b]\nlabels = [\"self-hosted\", \"ecs\", \"big\"]")).warnings()
+        github_with(&format!(
+            "[pools.a]\nlabels = [\"self-hosted\", \"{small}\"]\n[pools.b]\nlabels = \
+            [\"self-hosted\", \"ecs\", \"big\"]"
+        ))
+        .warnings()
     };
     assert!(warnings("ecs")[0].contains("pools a and b overlap"));
     assert_eq!(warnings("small"), [""; 0]);
@@ -171,7 +175,8 @@ fn a_warm_schedule_follows_its_time_zone_and_can_run_past_midnight() {
 
 #[test]
 fn a_number_that_stands_for_text_stays_as_it_was_typed() {
-    let keys = "max_runners = 1_000\nenvironment = { PYTHON = 3.10, MODE = 0o755, CI = true }\nprewarm.tags = [1.10]";
+    let keys = "max_runners = 1_000\nenvironment = { PYTHON = 3.10, MODE = 0o755, CI = true }\nprewarm.tags \
+        = [1.10]";
     let pool = pool(keys);
     assert_eq!(Vec::from_iter(pool.environment.values()), ["true", "0o755", "3.10"]);
     assert!(pool.prewarm.matches("refs/tags/1.10") && pool.max_runners == 1000);

@@ -7,7 +7,8 @@ use muster_core::time::Time;
 use crate::strings;
 
 pub fn job(id: u64, repo: &str, labels: &[&str], state: JobState, at: Time) -> Job {
-    let (repo, labels) = (Repo::new(repo).unwrap(), strings(labels));
+    let repo = Repo::new(repo).unwrap();
+    let labels = strings(labels);
     let observation = JobObservation {
         id,
         run_id: 1,

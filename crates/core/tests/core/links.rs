@@ -4,7 +4,8 @@ use crate::github_with;
 
 fn parse(url: &str) -> Result<(String, String, Option<u64>, Option<u64>), String> {
     let config = github_with(
-        "[forges.gitea]\nkind = \"gitea\"\nurl = \"https://example.com:3000/git\"\nrepos = [\"*\"]\n[pools.a]\nforge = \"gitea\"\nlabels = [\"a\"]",
+        "[forges.gitea]\nkind = \"gitea\"\nurl = \"https://example.com:3000/git\"\nrepos = \
+         [\"*\"]\n[pools.a]\nforge = \"gitea\"\nlabels = [\"a\"]",
     );
     Link::parse(&config, url).map(|link| (link.forge, link.repo.into(), link.run, link.job))
 }

@@ -55,7 +55,8 @@ impl PlannerTester {
     }
 
     fn plan(&mut self) -> Plan {
-        let (forge, runner_names) = (&self.config.forges["github"], &RunnerNames::new("test", "github"));
+        let forge = &self.config.forges["github"];
+        let runner_names = &RunnerNames::new("test", "github");
         let plan = plan(Input {
             config: &self.config,
             forge,
@@ -476,7 +477,8 @@ fn an_offline_registration_is_a_leftover_only_when_nothing_accounts_for_it() {
     tester.end(&name, Cause::Died);
     tester.apply(&name, RunnerEvent::CleanedUp);
     let cleaned = &tester.records.runners[&name];
-    let (before, after) = (cleaned.written_at - minutes(1), cleaned.written_at + minutes(1));
+    let before = cleaned.written_at - minutes(1);
+    let after = cleaned.written_at + minutes(1);
     for (case, record, is_reserved, listed_at, expected) in [
         ("unknown", None, false, after, true),
         ("reserved", None, true, after, false),

@@ -1,3 +1,4 @@
+use muster_core::backend::Backend;
 use muster_core::config::Config;
 use muster_core::model::repo::Repo;
 use muster_core::model::size::Size;
@@ -165,7 +166,7 @@ proptest! {
         let routes = [plain, shouted.iter().map(String::as_str).collect()].map(|labels| routed("acme/widgets", false, &labels).ok());
         prop_assert_eq!(&routes[0], &routes[1]);
         if let Some((_, size)) = &routes[0] {
-            prop_assert_eq!(size.on_fargate(), Some(*size));
+            prop_assert_eq!(Backend::Fargate.round_up(*size), Some(*size));
             prop_assert!(labels.iter().any(|label| ["fargate", "large", "open"].contains(&label.as_str())));
         }
     }

@@ -91,7 +91,11 @@ impl AccessChecker {
                 )
             };
             if !repo.as_ref().is_some_and(is_allowed) {
-                tracing::warn!(runner = runner.name, repository = %name, "its pool no longer allows the repository");
+                tracing::warn!(
+                    runner = runner.name,
+                    repository = %name,
+                    "its pool no longer allows the repository"
+                );
                 self.records.apply(&runner.name, &[RunnerEvent::Revoked]).await?;
             }
         }

@@ -115,16 +115,17 @@ impl ControlLoop {
                 wanted = true;
                 continue;
             }
+            let alarm_rings = self.context.clock.sleep_until(alarm.unwrap_or(until));
             let step = tokio::select! {
-                            biased;
-                            Some(step) = steps.next() => step,
-                            () = self.context.clock.sleep_until(alarm.unwrap_or(until)), if alarm.is_some() => {
-                                wanted = true;
-            alarm = None;
-                                continue;
-                            }
-                            else => return,
-                        };
+                biased;
+                Some(step) = steps.next() => step,
+                () = alarm_rings, if alarm.is_some() => {
+                    wanted = true;
+                    alarm = None;
+                    continue;
+                }
+                else => return,
+            };
             match step {
                 Step::Planned(lease, outcome) => {
                     let release_at =

@@ -102,7 +102,8 @@ impl Api {
         run_id: u64,
         budget: Option<&ScanBudget>,
     ) -> Listing<JobObservation> {
-        let (path, scope) = (format!("/repos/{repo}/actions/runs/{run_id}/jobs"), Scope::Repo(repo.clone()));
+        let path = format!("/repos/{repo}/actions/runs/{run_id}/jobs");
+        let scope = Scope::Repo(repo.clone());
         let mut listing: Listing<WireJob> = self.client.list(&path, As::Owner(&scope), budget).await;
         // A cancellation between two pages leaves the count alone, and the earlier page out of date.
         let cancelled = listing.items.iter().any(|job| job.conclusion.as_deref() == Some("cancelled"));

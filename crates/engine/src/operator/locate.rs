@@ -12,7 +12,8 @@ use crate::services::ForgeServices;
 
 fn not_found(what: &str, link: &Link) -> Unanswered {
     Unanswered(format!(
-        "the forge shows Muster no such {what} in {}; check the address, and that the token or App can read the repository",
+        "the forge shows Muster no such {what} in {}; check the address, and that the token or App can read \
+         the repository",
         link.repo
     ))
 }

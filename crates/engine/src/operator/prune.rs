@@ -149,8 +149,8 @@ async fn search(
     scope: &Scope,
     pattern: Option<&WildMatch>,
 ) -> Result<(Vec<Leftover>, Option<Gap>), Unanswered> {
-    let (asked_at, allowance) =
-        (services.context.now(), services.api.client.allowance_with(&Allowance::default()));
+    let asked_at = services.context.now();
+    let allowance = services.api.client.allowance_with(&Allowance::default());
     if let Some(account) =
         allowance.account_of(scope.owner(), asked_at).filter(|account| account.remaining < account.limit / 5)
     {

@@ -83,7 +83,9 @@ async fn forge_status(services: &ForgeServices) -> Result<(ForgeStatus, f64)> {
         services.records.snapshot()
     )?;
     let input = snapshot.input();
-    let (records, ledger, forge) = (input.records, input.ledger, input.forge);
+    let records = input.records;
+    let ledger = input.ledger;
+    let forge = input.forge;
     let pools = tally(input).into_iter().map(|(name, tally)| PoolStatus {
         position: Position::of(&records.pause_state, &name),
         spot_paused_until: ledger

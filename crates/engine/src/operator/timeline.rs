@@ -57,7 +57,8 @@ pub(super) fn timeline<'a>(
     runners.sort_by_key(|runner| runner.serial);
     let mut taker_started_at = None;
     for runner in runners {
-        let (name, progress) = (&runner.name, &runner.progress);
+        let name = &runner.name;
+        let progress = &runner.progress;
         let purpose = match runner.purpose {
             Purpose::Job(id) if id == job.id => "",
             Purpose::Job(_) => ", at first for another job",

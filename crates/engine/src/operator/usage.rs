@@ -16,7 +16,8 @@ pub(super) async fn usage(services: &ForgeServices, since: Time, from: Time, to:
         services.records.table.range(Place::live_within(live_from, to.max(from))),
         services.records.table.range(Place::closed_within(from, to.max(from)))
     )?;
-    let (mut usage, now) = (Usage::default(), services.context.now());
+    let mut usage = Usage::default();
+    let now = services.context.now();
     for item in live.into_iter().chain(closed) {
         match item.value {
             Record::Job(job) => {

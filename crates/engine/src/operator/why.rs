@@ -114,7 +114,8 @@ pub(super) async fn why(
     let record = record.map(|record| record.value);
     let mut runners = past_runners(services, &job, record.as_ref()).await?;
     let snapshot = services.records.snapshot().await?;
-    let (input, plan) = (snapshot.input(), plan(snapshot.input()));
+    let input = snapshot.input();
+    let plan = plan(snapshot.input());
     let wait = plan.wait_of(job.id);
     let concerns = |runner: &&Runner| {
         runner.purpose == Purpose::Job(job.id)
@@ -203,7 +204,8 @@ pub(super) async fn jobs(services: &ForgeServices, link: &Link) -> Result<Jobs, 
     }
 
     let snapshot = services.records.snapshot().await?;
-    let (input, plan) = (snapshot.input(), plan(snapshot.input()));
+    let input = snapshot.input();
+    let plan = plan(snapshot.input());
     let waits: HashMap<_, _> = plan.waits.iter().map(|(id, wait)| (*id, wait)).collect();
     let rows = listing.items.into_iter().zip(1..).map(|((_, job), position)| {
         let job = under_present_name(job, &repository);

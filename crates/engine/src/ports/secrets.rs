@@ -88,7 +88,12 @@ impl Secrets {
     /// The error quotes nothing of the text.
     pub fn parse(json: &str) -> Result<Self, String> {
         let secrets: Self = serde_json::from_str(json.trim_start_matches('\u{feff}')).map_err(|error| {
-            format!("the secret is not in Muster's format (line {}, column {}); see docs/configuration.md or run `muster connect`", error.line(), error.column())
+            format!(
+                "the secret is not in Muster's format (line {}, column {}); see docs/configuration.md or \
+                 run `muster connect`",
+                error.line(),
+                error.column()
+            )
         })?;
         if secrets.version > FORMAT {
             return Err(format!("the secret has format {}, which needs a newer Muster", secrets.version));

@@ -154,7 +154,12 @@ impl Attempt<'_> {
         };
         self.scan.waker.wake();
         if job.state == JobState::Queued && !was_expected {
-            tracing::info!(job = job.id, repository = %job.repo, run_id = job.run_id, "found a job that no webhook announced");
+            tracing::info!(
+                job = job.id,
+                repository = %job.repo,
+                run_id = job.run_id,
+                "found a job that no webhook announced"
+            );
             self.scan.findings().found_jobs += 1;
             // Without webhooks every job is unannounced, and that is no news.
             if self.scan.forge().webhooks {

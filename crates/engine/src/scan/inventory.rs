@@ -237,7 +237,8 @@ impl Inventory {
         let mut problems = Vec::new();
         if self.repos.len() >= MAX_REPOS || self.installed_on.len() >= MAX_OWNERS {
             problems.push(format!(
-                "Muster scans at most {MAX_REPOS} repositories of {MAX_OWNERS} owners, and has reached that limit; narrow `repos`"
+                "Muster scans at most {MAX_REPOS} repositories of {MAX_OWNERS} owners, and has reached that \
+                 limit; narrow `repos`"
             ));
         }
         let mut limit = MAX_RUNS;

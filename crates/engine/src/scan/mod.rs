@@ -1,8 +1,11 @@
-//! Finding what the webhooks missed, within the forge's allowance.
+//! Finds the jobs that the webhooks missed, within the forge's rate limits.
 //!
-//! A scan is made of small pieces of work, such as listing an owner's repositories or one repository's jobs. Each
-//! takes its turn, keeps its progress when it is cut short, and backs off by itself when it fails. `rotation` and
-//! `runs` decide what is due, `scheduler` runs it, and `attempt` leads to the calls.
+//! A scan is made of small pieces of work, such as listing an owner's repositories or one repository's jobs. No piece
+//! can keep another from its turn: each keeps its progress when it is cut short, and backs off by itself when it fails.
+//! For example, if one repository's lists hang, its visit gives up its place after two seconds and is then tried ever
+//! more rarely, while the other repositories are visited on time.
+//!
+//! `rotation` and `runs` decide what is due, without any I/O. `scheduler` runs that work, and `attempt` makes the calls.
 
 mod attempt;
 mod by_run;

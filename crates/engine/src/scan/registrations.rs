@@ -20,7 +20,8 @@ pub(super) fn runner_lists(scan: &Scan<'_>) -> Vec<Work> {
 }
 
 pub(super) async fn remove_leftovers(attempt: &Attempt<'_>, scope: &Scope) -> Result<(), Gap> {
-    let (api, budget) = (&attempt.scanner.api, Some(&attempt.budget));
+    let api = &attempt.scanner.api;
+    let budget = Some(&attempt.budget);
     let asked_at = attempt.now();
     let listing = api.runners(scope, budget).await;
     log_listing("runners", scope, None, &listing, None);

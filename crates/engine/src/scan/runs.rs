@@ -315,7 +315,8 @@ impl Runs {
 
     pub fn due(&self, pass: Pass, now: Time) -> DueRuns {
         let waiting_runs = self.by_id.values().filter(|run| run.activity == Activity::Waiting).count();
-        let (mut urgent, mut routine) = (Vec::new(), Vec::new());
+        let mut urgent = Vec::new();
+        let mut routine = Vec::new();
         for (&id, run) in &self.by_id {
             let age = now.since(run.listed_at.unwrap_or_default());
             let interval = run.interval(waiting_runs);

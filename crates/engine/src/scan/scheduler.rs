@@ -65,7 +65,8 @@ impl<'a, 'w> Scheduler<'a, 'w> {
     }
 
     async fn make_pass(&mut self) {
-        let (scan, pass) = (self.scan, self.start.pass);
+        let scan = self.scan;
+        let pass = self.start.pass;
         for _ in 0..DISCOVERY_STEPS {
             scan.memory().inventory.choose_sources(scan.forge());
             let work = rotation::discovery(&scan.memory(), pass);

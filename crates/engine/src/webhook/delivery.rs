@@ -111,7 +111,8 @@ impl JobEvent {
             return Err(format!("the job has more than {MAX_LABELS} labels"));
         }
         // `queued` can come with the status `waiting`, and `in_progress` with `queued`.
-        let (by_action, by_status) = (job_state(&self.action), job_state(&self.workflow_job.status));
+        let by_action = job_state(&self.action);
+        let by_status = job_state(&self.workflow_job.status);
         if by_action > by_status && (by_action, by_status) != (JobState::Queued, JobState::Waiting)
             || by_action == JobState::Waiting
         {

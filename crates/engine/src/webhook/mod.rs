@@ -20,8 +20,8 @@ pub(crate) async fn receive(engine: &Engine, path: &str, delivery: Delivery<'_>)
     let answer = answer(engine, path, delivery).await.unwrap_or_else(|error| {
         tracing::error!(%error, "could not take a delivery");
         // The caller may be anybody, so the details stay in the log.
-        let reason = "Muster could not reach its secret or its table; the next scan will find the job, and the \
-            function's log has the cause";
+        let reason = "Muster could not reach its secret or its table; the next scan will find the job, and \
+            the function's log has the cause";
         Answer { status: StatusCode::SERVICE_UNAVAILABLE, ..Answer::new(Decision::Failed, reason) }
     });
     tracing::info!(

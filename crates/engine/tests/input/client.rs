@@ -44,7 +44,8 @@ impl SecretSource for StoredToken {
 fn github(
     serve: impl Fn(&Request<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
 ) -> (Api, Arc<StoredToken>) {
-    let text = "[forges.a]\nkind = 'github'\nurl = 'https://forge.example'\nrepos = ['*']\n[pools.a]\nlabels = ['a']";
+    let text = "[forges.a]\nkind = 'github'\nurl = 'https://forge.example'\nrepos = \
+        ['*']\n[pools.a]\nlabels = ['a']";
     let forge = Config::parse("muster.toml", text).unwrap().forges["a"].clone();
     let clock = Clock::starting_at(Time(0));
     let token = Arc::new(StoredToken(Mutex::new(Ok("first"))));

@@ -131,7 +131,8 @@ proptest! {
         body["workflow_job"]["name"] = name.into();
         let expected = event(&body.to_string());
         prop_assert!(expected.is_ok());
-        (body["new_field"], body["workflow_job"]["new_field"]) = (extra.clone(), extra);
+        body["new_field"] = extra.clone();
+        body["workflow_job"]["new_field"] = extra;
         let json = body.to_string().into_bytes();
         let form = |json: &[u8]| format!("payload={}", form_urlencoded::byte_serialize(json).collect::<String>()).into_bytes();
         let mut altered = json.clone();

@@ -93,12 +93,31 @@ fn list(
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(async {
         let kind = if github { "github" } else { "gitea" };
-        let text = format!("[forges.a]\nkind = \"{kind}\"\nurl = \"https://forge.example\"\nrepos = [\"*\"]\n[pools.a]\nlabels = [\"a\"]");
+        let text = format!(
+            "[forges.a]\nkind = \"{kind}\"\nurl = \"https://forge.example\"\nrepos = \
+             [\"*\"]\n[pools.a]\nlabels = [\"a\"]"
+        );
         let forge = Config::parse("muster.toml", &text).unwrap().forges["a"].clone();
-        let server = Arc::new(Server { links: github, page_size, most_rendered, rows: Mutex::new((0..rows).collect()), turns: Mutex::new(turns.into()) });
-        let secrets = Secrets::new([("a".into(), ForgeSecrets { token: Some("token".into()), ..ForgeSecrets::default() })]);
+        let server = Arc::new(Server {
+            links: github,
+            page_size,
+            most_rendered,
+            rows: Mutex::new((0..rows).collect()),
+            turns: Mutex::new(turns.into()),
+        });
+        let secrets = Secrets::new([(
+            "a".into(),
+            ForgeSecrets { token: Some("token".into()), ..ForgeSecrets::default() },
+        )]);
         let clock = Clock::starting_at(Time(0));
-        let api = Api::new(forge, server.clone(), Arc::new(SecretCache::new(Arc::new(secrets), clock)), None, clock, seconds(10));
+        let api = Api::new(
+            forge,
+            server.clone(),
+            Arc::new(SecretCache::new(Arc::new(secrets), clock)),
+            None,
+            clock,
+            seconds(10),
+        );
         let listing = api.jobs_of_run(&Repo::new("acme/widgets").unwrap(), 1, None).await;
         let remaining = server.rows.lock().unwrap().iter().copied().collect();
         (listing.items.iter().map(|job| job.id).collect(), listing.gap.is_none(), remaining)

@@ -38,7 +38,8 @@ fn call(contents: &Contents, service: &str, target: &str, input: &Value) -> Answ
     let limit = input["limit"].as_u64().unwrap_or(50) as usize;
     match (service, target) {
         ("servicequotas", "ServiceQuotasV20190624.GetServiceQuota") => {
-            let (service, code) = (text("/ServiceCode")?, text("/QuotaCode")?);
+            let service = text("/ServiceCode")?;
+            let code = text("/QuotaCode")?;
             let value = contents.quotas.get(code).filter(|_| service == "fargate");
             Ok(json!({"Quota": {"QuotaCode": code, "Value": value.ok_or("NoSuchResourceException")?}}))
         }

@@ -88,8 +88,9 @@ async fn daemon(mut flags: &[&str], options: RunnerOptions) -> Result<()> {
         Credential::from_runner_file(&fs::read_to_string(".runner").context("could not read .runner")?)?;
     let exits_after_job = once || credential.ephemeral;
     let stop = options.stop.clone();
-    let (name, labels, address) =
-        (credential.name.clone(), credential.label_names().join(" "), credential.address.clone());
+    let name = credential.name.clone();
+    let labels = credential.label_names().join(" ");
+    let address = credential.address.clone();
     let on_event = Box::new(move |event| match event {
         RunnerEvent::Online => {
             println!(
@@ -124,7 +125,8 @@ fn log(level: &str, fields: &str) {
 }
 
 fn options(program: &Path) -> Result<RunnerOptions> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let (signalled, stop) = watch::channel(false);
     tokio::spawn(async move {
         tokio::select! {

@@ -17,7 +17,8 @@ async fn run_task_names_the_pool_the_network_and_the_credentials_object_and_noth
     let world = World::github().runners(Runners::Hold).start();
     world.until_job(world.push_job(), JobState::Running).await;
 
-    let (resources, name) = (&world.resources, &world.registrations()[0]);
+    let resources = &world.resources;
+    let name = &world.registrations()[0];
     let credential = format!("arn:aws:s3:::{}/credentials/{FORGE}/{name}.env", resources.bucket);
     assert_eq!(
         *world.tasks()[0].request,

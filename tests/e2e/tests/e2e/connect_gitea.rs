@@ -217,7 +217,8 @@ async fn where_a_repair_drops_the_authorization_header_that_is_said_beforehand()
     let gitea = gitea().await;
     let newer = as_version_1_27(&gitea);
     let stack = Deployed::new(&format!(
-        "[forges.gitea]\nkind = 'gitea'\nurl = '{}'\nrepos = ['{REPO}']\n[pools.small]\nlabels = ['ecs-small']",
+        "[forges.gitea]\nkind = 'gitea'\nurl = '{}'\nrepos = ['{REPO}']\n[pools.small]\nlabels = \
+         ['ecs-small']",
         newer.url()
     ));
     let mentions = |ran: &Ran| ran.text.find("authorization");

@@ -31,7 +31,8 @@ async fn create_app_without_a_browser(github: &GithubSite, start: &str) -> reqwe
     let http = reqwest::Client::builder().no_proxy().build().unwrap();
     let page = http.get(start).send().await.unwrap().text().await.unwrap();
     let manifest = page.split("value=\"").nth(1).unwrap().split('"').next().unwrap().replace("&quot;", "\"");
-    let (url, state) = (github.forge.url(), start.split_once('?').unwrap().1);
+    let url = github.forge.url();
+    let state = start.split_once('?').unwrap().1;
     let review = http.post(format!("{url}/organizations/acme/settings/apps/new?{state}"));
     review.form(&[("manifest", manifest)]).send().await.unwrap().error_for_status().unwrap();
     http.post(format!("{url}/settings/apps?{state}")).send().await.unwrap()
@@ -163,7 +164,8 @@ async fn a_token_gets_one_hook_for_an_organisation_and_one_for_each_other_reposi
     assert_eq!(Vec::from_iter(hooks.keys()), ["orgs/acme", "repos/beta/app", "repos/octo/site"]);
     assert!(hooks.values().all(|hooks| hooks.len() == 1 && hooks[0]["config"]["secret"] == secret.expose()));
     let mut repaired = by_hand;
-    (repaired["active"], repaired["events"]) = (true.into(), json!(["release", "workflow_job"]));
+    repaired["active"] = true.into();
+    repaired["events"] = json!(["release", "workflow_job"]);
     repaired["config"]["secret"] = json!(secret);
     assert_eq!(hooks["repos/beta/app"], [repaired]);
 }

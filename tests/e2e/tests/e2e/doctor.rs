@@ -148,8 +148,8 @@ async fn an_apps_settings_and_installation_are_checked() {
     );
 
     github.edit(|settings| {
-        (settings.app, settings.installation) =
-            (json!({"permissions": enough}), json!({"permissions": too_little}));
+        settings.app = json!({"permissions": enough});
+        settings.installation = json!({"permissions": too_little});
         settings.deliveries =
             vec![json!({"event": "workflow_job", "status": "timed out\x1b[2J", "delivered_at": "noon"})];
     });

@@ -6,7 +6,8 @@ use muster_e2e::gitea::{Gitea, Options, Visibility};
 async fn a_matrix_is_pushed_cancelled_and_rerun_under_a_sub_path() {
     let extra_ini = "[api]\nMAX_RESPONSE_ITEMS = 2".into();
     let gitea = Gitea::start_with(Options { extra_ini, sub_path: "/git".into() }).await;
-    let (repo, scope) = ("acme/widgets", "repos/acme/widgets");
+    let repo = "acme/widgets";
+    let scope = "repos/acme/widgets";
     gitea.create_org("acme").await;
     gitea.create_repo(repo, Visibility::Private).await;
 

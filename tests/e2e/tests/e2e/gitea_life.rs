@@ -32,7 +32,8 @@ impl Site {
         world.redeploy(|config| config.replace(world.forge.url(), gitea.url()));
         world.set_secrets(ForgeSecrets { token: Some(gitea.token().into()), ..token_secrets() });
 
-        let (functions, deliveries) = (world.functions.clone(), Arc::new(Mutex::new(Vec::new())));
+        let functions = world.functions.clone();
+        let deliveries = Arc::new(Mutex::new(Vec::new()));
         let answered = deliveries.clone();
         let gateway = axum::Router::new().fallback(async move |uri: Uri, headers: HeaderMap, body: Bytes| {
             let reply = functions.post(uri.path(), &headers, &body).await.unwrap();

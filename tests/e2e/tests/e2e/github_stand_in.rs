@@ -255,7 +255,9 @@ fn client() -> reqwest::Client {
 /// The `.runner` file for Gitea's reply to `Register`.
 fn runner_file(reply: &Value, address: &str) -> String {
     let mut file = reply["runner"].clone();
-    (file["id"], file["address"], file["labels"]) = (json!(1), json!(address), json!(["linux:host"]));
+    file["id"] = json!(1);
+    file["address"] = json!(address);
+    file["labels"] = json!(["linux:host"]);
     file.to_string()
 }
 
@@ -369,7 +371,8 @@ async fn the_stand_in_runner_completes_a_job_on_a_real_gitea() {
     let reply: Value = client().post(url).json(&request).send().await.unwrap().json().await.unwrap();
     let credential = Credential::from_runner_file(&runner_file(&reply, gitea.url())).unwrap();
 
-    let (work, idle_timeout) = (Duration::from_millis(100), Some(Duration::from_secs(60)));
+    let work = Duration::from_millis(100);
+    let idle_timeout = Some(Duration::from_secs(60));
     let options = RunnerOptions { work, idle_timeout, ..RunnerOptions::default() };
     assert_eq!(run_runner(credential.clone(), options).await, Ending::RanJob);
     assert_eq!(gitea.jobs(REPO, run).await[0].conclusion.as_deref(), Some("success"));

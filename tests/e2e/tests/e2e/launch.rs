@@ -155,7 +155,8 @@ async fn a_failed_call_to_aws_is_reported_with_action_resource_status_request_id
 
     let error = first_launch_error(&world).await;
     let call = world.aws.calls().into_iter().find(|call| call.access.action == "ecs:RunTask").unwrap();
-    let (cluster, id) = (&world.resources.cluster, call.request_id);
+    let cluster = &world.resources.cluster;
+    let id = call.request_id;
     let expected = format!("ecs:RunTask {cluster} answered 400 (request {id}): InvalidParameterException: ");
     assert!(error.starts_with(&expected) && error.contains(&world.resources.subnets[0]), "{error}");
 }

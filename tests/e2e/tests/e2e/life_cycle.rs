@@ -85,9 +85,10 @@ async fn our_orphans_are_removed_and_another_stacks_are_not() {
 
 /// A stack's task and its registration, of which the table knows nothing. Returns the runner's name.
 async fn leave_an_orphan(world: &World, deployment: &str) -> String {
-    let (config, now) =
-        (Arc::new(config_file::read(&world.config_path()).unwrap()), jiff::Timestamp::now().into());
-    let (name, pool) = (RunnerNames::new(deployment, FORGE).name(900, now), &config.pools[POOL]);
+    let config = Arc::new(config_file::read(&world.config_path()).unwrap());
+    let now = jiff::Timestamp::now().into();
+    let name = RunnerNames::new(deployment, FORGE).name(900, now);
+    let pool = &config.pools[POOL];
     let runner = Runner {
         name: name.clone(),
         serial: 900,

@@ -129,7 +129,8 @@ async fn the_configs_certificate_authority_is_trusted_by_muster_and_its_tasks() 
     let behind = forge.url().replace("http://", "");
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
-            let (client, forge) = (tls.accept(client), TcpStream::connect(behind.clone()));
+            let client = tls.accept(client);
+            let forge = TcpStream::connect(behind.clone());
             tokio::spawn(async {
                 tokio::io::copy_bidirectional(&mut client.await?, &mut forge.await?).await
             });

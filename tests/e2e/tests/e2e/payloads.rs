@@ -63,14 +63,16 @@ fn job_examples() -> Vec<Value> {
 
 fn github_serving_every_example(allow_public: bool) -> Builder {
     World::github().repos(&["*/*"]).config(&format!(
-        "[pools.all]\nlabels = ['ubuntu-latest', 'k8s', 'gpu', 'db-app', 'dc-03']\nallow_public = {allow_public}"
+        "[pools.all]\nlabels = ['ubuntu-latest', 'k8s', 'gpu', 'db-app', 'dc-03']\nallow_public = \
+         {allow_public}"
     ))
 }
 
 #[tokio::test]
 async fn every_workflow_job_example_of_github_gets_the_right_decision() {
     for payload in job_examples() {
-        let (action, job) = (payload["action"].as_str().unwrap(), &payload["workflow_job"]);
+        let action = payload["action"].as_str().unwrap();
+        let job = &payload["workflow_job"];
         let (verdict, state) = match (action, job["status"].as_str().unwrap()) {
             ("queued", "queued") => ((202, "queued"), "queued"),
             // It is held at an environment's gate, where a runner would only idle.
@@ -155,7 +157,8 @@ async fn every_captured_delivery_of_gitea_gets_the_right_decision_as_the_first_o
 
 #[tokio::test]
 async fn giteas_reruns_and_replays_look_alike_so_both_are_checked_with_its_api() {
-    let (captures, doorman) = (gitea_captures(), gitea_serving_every_capture());
+    let captures = gitea_captures();
+    let doorman = gitea_serving_every_capture();
     for (name, decision) in [
         ("01-push.workflow_job.queued.build", "queued"),
         ("01-push.workflow_job.waiting.deploy", "recorded"),

@@ -37,7 +37,8 @@ impl Trial {
         pool: impl FnOnce(&Path) -> String,
         steps: &[&str],
     ) -> Self {
-        let (directory, proxy) = (tempfile::tempdir().unwrap(), Proxy::start());
+        let directory = tempfile::tempdir().unwrap();
+        let proxy = Proxy::start();
         let path = |name| directory.path().join(name).display().to_string();
         ["out", "tmp"].into_iter().for_each(|name| fs::create_dir(path(name)).unwrap());
         let runner = tools::path("Runner.Listener");
@@ -52,7 +53,8 @@ impl Trial {
             for (name, value) in &image {
                 container.environment.entry((*name).into()).or_insert_with(|| value.clone());
             }
-            let (processes, mut booted) = (processes.clone(), booted.clone());
+            let processes = processes.clone();
+            let mut booted = booted.clone();
             async move {
                 booted.wait_for(|booted| *booted).await.unwrap();
                 processes.run(container).await

@@ -40,7 +40,8 @@ async fn keeps_its_secrets(builder: Builder) {
     let answered = healthy.each_ref().map(|answer| matches!(answer, Response::Answer(_)));
     assert_eq!(answered, [true, lists_runs, lists_runs, true], "{healthy:?}");
     answers += &json!(healthy).to_string();
-    let (log, table) = (world.log(), json!(world.items()).to_string());
+    let log = world.log();
+    let table = json!(world.items()).to_string();
     for text in [&log, &table, &answers] {
         assert!(text.contains(REFUSAL), "the forge's errors are reported");
     }

@@ -170,11 +170,13 @@ async fn ecs_may_fetch_what_the_pools_name_and_no_more() {
 #[tokio::test]
 async fn the_functions_can_launch_only_their_own_tasks_with_their_own_roles() {
     let stack = created(&every_option());
-    let (cluster, definition) = (stack.value("RunnerCluster.Arn"), stack.value("PoolDockerTask"));
+    let cluster = stack.value("RunnerCluster.Arn");
+    let definition = stack.value("PoolDockerTask");
     let run =
         |definition: &str, cluster: &str| access("ecs:RunTask", definition, &[("ecs:cluster", cluster)]);
     let pass = |role: &str, service| access("iam:PassRole", role, &[("iam:PassedToService", service)]);
-    let (own_role, ecs) = ("arn:aws:iam::123456789012:role/ci/deploy", "ecs-tasks.amazonaws.com");
+    let own_role = "arn:aws:iam::123456789012:role/ci/deploy";
+    let ecs = "ecs-tasks.amazonaws.com";
     for policy in [WEBHOOK, RECONCILER].map(|function| stack.policy_of(function)) {
         assert!(policy.allows(&run(definition, cluster)));
         assert!(!policy.allows(&run(definition, &format!("{cluster}-2"))));
@@ -303,8 +305,8 @@ fn no_update_replaces_the_table_the_bucket_or_the_secret() {
 
 #[tokio::test]
 async fn no_string_changes_its_type_when_sam_writes_the_template_as_yaml() {
-    let values = "1e3 1E+3 1.5e3 -.5 +.5e3 0o755 -0o7 0x1F 0755 -08 1_000 _ 3.10 7 yes y N off ~ null .inf .NaN \
-                  17:00 2027-01-04 2027-01-04T10:00:00Z = << 727e99976071";
+    let values = "1e3 1E+3 1.5e3 -.5 +.5e3 0o755 -0o7 0x1F 0755 -08 1_000 _ 3.10 7 yes y N off ~ null .inf \
+        .NaN 17:00 2027-01-04 2027-01-04T10:00:00Z = << 727e99976071";
     let variables = values.split(' ').enumerate().map(|(n, value)| format!("environment.V{n} = '{value}'\n"));
     let pool =
         format!("[pools.1e3]\nlabels = 'ci'\nenvironment.Y = 'named'\n{}", String::from_iter(variables));

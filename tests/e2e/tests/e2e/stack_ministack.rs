@@ -41,8 +41,8 @@ impl Ministack {
             .kill_on_drop(true)
             .spawn()
             .unwrap();
-        let (url, http) =
-            (format!("http://127.0.0.1:{port}"), reqwest::Client::builder().no_proxy().build().unwrap());
+        let url = format!("http://127.0.0.1:{port}");
+        let http = reqwest::Client::builder().no_proxy().build().unwrap();
         let healthy = async || http.get(format!("{url}/_ministack/health")).send().await.ok();
         eventually(healthy).await.expect("ministack starts");
         Self { url, http, _process: process }
@@ -103,11 +103,13 @@ async fn succeed(command: &mut Command) -> String {
 
 #[tokio::test]
 async fn the_template_deploys_and_each_built_function_launches_a_task_there() {
-    let (scratch, project) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let scratch = TempDir::new().unwrap();
+    let project = TempDir::new().unwrap();
     let forge = ForgeServer::start(Forge::github());
     forge.with(|forge, _| forge.add_repo(REPO));
     let config = format!(
-        "[forges.{FORGE}]\nkind = 'github'\nurl = '{}'\nrepos = ['{REPO}']\n[pools.linux]\nlabels = ['{LABEL}']\n",
+        "[forges.{FORGE}]\nkind = 'github'\nurl = '{}'\nrepos = ['{REPO}']\n[pools.linux]\nlabels = \
+         ['{LABEL}']\n",
         forge.url()
     );
     let bundle = Bundle::new(Path::new("muster.toml"), config).unwrap();
@@ -141,7 +143,8 @@ async fn the_template_deploys_and_each_built_function_launches_a_task_there() {
     };
     let cluster = &stack["MUSTER_CLUSTER"];
 
-    let (webhook, delivery) = (start("WebhookFunction", "muster-webhook").await, push());
+    let webhook = start("WebhookFunction", "muster-webhook").await;
+    let delivery = push();
     let headers: Vec<_> =
         delivery.headers.iter().map(|(name, value)| (name, value.to_str().unwrap())).collect();
     let event =
@@ -155,7 +158,8 @@ async fn the_template_deploys_and_each_built_function_launches_a_task_there() {
     let file = task["overrides"]["containerOverrides"][0]["environmentFiles"][0]["value"].as_str().unwrap();
     assert!(aws.get(file.strip_prefix("arn:aws:s3:::").unwrap()).await.starts_with("MUSTER_CREDENTIAL="));
 
-    let (reconciler, _lost) = (start("ReconcilerFunction", "muster-reconciler").await, push());
+    let reconciler = start("ReconcilerFunction", "muster-reconciler").await;
+    let _lost = push();
     let schedule = json!({"detail-type": "Scheduled Event"});
     let scan = async { (reconciler.invoke(&schedule).await, std::future::pending::<()>().await) };
     let tasks = tokio::select! { _ = scan => None, tasks = aws.tasks(cluster, 2) => tasks };

@@ -303,7 +303,8 @@ fn the_listener_is_restarted_three_times_at_most() {
 #[test]
 fn the_listener_is_restarted_once_its_update_has_finished() {
     play(&[GitHub], |setup| {
-        let plot = "if [ -e updated ]; then online; job; else (await update; touch updated update.finished; echo updated) & exit 4; fi";
+        let plot = "if [ -e updated ]; then online; job; else (await update; touch updated update.finished; \
+            echo updated) & exit 4; fi";
         let mut task = setup.start(plot);
         task.sets_timer(1);
         assert_eq!(task.read("runner.pid").lines().count(), 1);

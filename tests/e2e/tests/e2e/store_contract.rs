@@ -72,7 +72,8 @@ fn on_dynamodb() -> Subject {
 fn in_the_simulation(clause: impl AsyncFnOnce(Subject)) {
     simulate(1, TWO_FORGES, async |world| {
         world.set(|conditions| (conditions.schedule, conditions.items_per_page) = (false, 5));
-        let (store, world) = (world.ports().store, world.clone());
+        let store = world.ports().store;
+        let world = world.clone();
         clause(Subject {
             store,
             lose_reply: Box::new(move |action| world.inject(action, 1, muster_sim::Fault::LoseReply)),
@@ -106,7 +107,8 @@ async fn a_write_needs_the_version_before_its_own(Subject { store, .. }: Subject
 }
 
 async fn a_webhook_moves_a_job_exactly_when_the_job_accepts_it(Subject { store, .. }: Subject) {
-    let (mut id, later) = (0, NOW + seconds(1));
+    let mut id = 0;
+    let later = NOW + seconds(1);
     for state in STATES {
         for (next, was_queued) in STATES.into_iter().flat_map(|next| [(next, false), (next, true)]) {
             id += 1;
@@ -116,7 +118,8 @@ async fn a_webhook_moves_a_job_exactly_when_the_job_accepts_it(Subject { store, 
                 queued_at: was_queued.then_some(NOW),
                 ..job(id, state, Source::Scan, NOW)
             };
-            let (stored, news) = (item(1, NOW, old.clone()), job(id, next, Source::Webhook, later));
+            let stored = item(1, NOW, old.clone());
+            let news = job(id, next, Source::Webhook, later);
             store.put(FORGE, stored.clone()).await.unwrap();
 
             let expected = if old.accepts(next) {

@@ -206,7 +206,8 @@ async fn items_of_format_2_open_whole() {
 #[tokio::test]
 #[ignore = "writes the fixture of a format that has not been released yet"]
 async fn write_the_fixture_of_the_current_format() {
-    let (aws, mut lines) = (Aws::start(host::idle()), String::new());
+    let aws = Aws::start(host::idle());
+    let mut lines = String::new();
     for (position, record) in records().into_iter().enumerate() {
         // Several records have the same key.
         let table = format!("table-{position}");

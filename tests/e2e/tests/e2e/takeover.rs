@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use self::capture::Capture;
 
 async fn upgraded(kind: Kind) -> (World, Capture) {
-    let (world, capture) =
-        (World::on(kind).pool("max_runners = 2").runners(Runners::Hold).start(), Capture::read(kind));
+    let world = World::on(kind).pool("max_runners = 2").runners(Runners::Hold).start();
+    let capture = Capture::read(kind);
     capture.restore(&world).await;
     (world, capture)
 }

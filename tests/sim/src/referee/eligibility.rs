@@ -75,7 +75,10 @@ impl PoolRule {
         }
         let mut size_labels = labels.iter().filter(|label| !self.offers(label));
         let wanted = size_labels.try_fold(self.pool.size, |size, label| size.raised_by(label))?;
-        self.pool.round_up(wanted).filter(|size| size.fits(self.pool.max_size.unwrap_or(self.pool.size)))
+        self.pool
+            .backend
+            .round_up(wanted)
+            .filter(|size| size.fits(self.pool.max_size.unwrap_or(self.pool.size)))
     }
 }
 

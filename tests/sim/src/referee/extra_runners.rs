@@ -52,7 +52,8 @@ pub(super) fn judge(state: &mut State, id: TaskId) {
     let reserve = reserve_for(state, task, registration.scope, planned_at);
     if spares >= jobs + reserve {
         let what = format!(
-            "{} was launched for {} beside {spares} spare runners, with {jobs} jobs and {reserve} to keep warm",
+            "{} was launched for {} beside {spares} spare runners, with {jobs} jobs and {reserve} to keep \
+             warm",
             task.runner.name, task.runner.scope
         );
         breach(state, Promise::ExtraRunner, what);

@@ -43,10 +43,20 @@ pub fn app_jwt(app: &App, now: Time) -> Result<Secret, String> {
         "iss": app.id.to_string(),
     });
     let pem = as_pem(app.private_key.expose());
-    EncodingKey::from_rsa_pem(pem.as_bytes()).and_then(|key| jsonwebtoken::encode(&Header::new(Algorithm::RS256), &claims, &key)).map(Secret::from).map_err(|_| {
-        let found = if pem.contains("OPENSSH") { "an OpenSSH key" } else { "not an unencrypted RSA key in PEM form" };
-        format!("the App's private key is {found}; generate a key on the App's settings page, and give that .pem file to `muster connect`")
-    })
+    EncodingKey::from_rsa_pem(pem.as_bytes())
+        .and_then(|key| jsonwebtoken::encode(&Header::new(Algorithm::RS256), &claims, &key))
+        .map(Secret::from)
+        .map_err(|_| {
+            let found = if pem.contains("OPENSSH") {
+                "an OpenSSH key"
+            } else {
+                "not an unencrypted RSA key in PEM form"
+            };
+            format!(
+                "the App's private key is {found}; generate a key on the App's settings page, and give that \
+                 .pem file to `muster connect`"
+            )
+        })
 }
 
 /// Undoes what people do to fit a key into a variable: base64, or `\n` for line ends.
@@ -311,7 +321,7 @@ impl<'c> AppTokens<'c> {
     {
         let ask = move |kind: &str| {
             let url = self.0.url(&format!("/{kind}/{owner}/installation"));
-            async move { self.0.fetch(&url, As::App, budget, Reply::json).await.map(|fetched| fetched.content) }
+            async move { Ok::<_, CallError>(self.0.fetch(&url, As::App, budget, Reply::json).await?.content) }
         };
         async move {
             match ask("orgs").await {

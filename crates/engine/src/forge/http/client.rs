@@ -101,7 +101,9 @@ impl Reply {
             return Err(self.error(Failure::TooLarge, &format!("{REPLY_TOO_LARGE} {MAX_JSON_VALUES} values")));
         }
         serde_json::from_slice(self.response.body()).map_err(|error| {
-            let (size, line, column) = (self.response.body().len(), error.line(), error.column());
+            let size = self.response.body().len();
+            let line = error.line();
+            let column = error.column();
             self.error(
                 Failure::Malformed,
                 &format!("the reply's {size} bytes are not the JSON expected (line {line}, column {column})"),

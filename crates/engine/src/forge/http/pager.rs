@@ -93,7 +93,8 @@ impl Gap {
 
     /// Nothing is wrong; the rest has to wait for allowance.
     pub fn is_postponement(&self) -> bool {
-        matches!(self, Self::Failed { error, .. } if matches!(error.failure, Failure::Yielded | Failure::RateLimited(_)))
+        let Self::Failed { error, .. } = self else { return false };
+        matches!(error.failure, Failure::Yielded | Failure::RateLimited(_))
     }
 }
 
@@ -112,7 +113,8 @@ impl fmt::Display for Gap {
             Self::Capped => write!(f, "the forge returns only {RESULT_CAP} results"),
             Self::Withheld(header) => write!(
                 f,
-                "GitHub left out organisations that enforce SAML single sign-on (X-GitHub-SSO: {header}); authorise the token for them"
+                "GitHub left out organisations that enforce SAML single sign-on (X-GitHub-SSO: {header}); \
+                 authorise the token for them"
             ),
             Self::Endless => {
                 write!(f, "the list goes on past {MAX_PAGES} pages or {} MiB", MAX_LISTING_BYTES >> 20)

@@ -12,7 +12,8 @@ const SCAN_PAUSE: Duration = Duration::from_secs(1);
 #[tokio::test]
 async fn a_job_runs_again_under_its_id_after_a_cancel_before_its_start_and_after_a_success() {
     let site = Site::start(World::gitea().pool("spot = true")).await;
-    let (world, gitea) = (&site.world, &site.gitea);
+    let world = &site.world;
+    let gitea = &site.gitea;
     world.set_runners(Runners::Idle);
     let run = gitea.push_matrix(REPO, 1, &[LABEL]).await;
     world.until("a task is launched", |world| world.tasks().len() == 1).await;
@@ -41,7 +42,8 @@ async fn a_running_job_that_is_cancelled_without_an_event_has_its_task_stopped()
     let endless = Runners::Work(Duration::from_secs(3600));
     let site =
         Site::start(World::gitea().pool("boot_timeout = '8s'\nmax_runners = 1").runners(endless)).await;
-    let (world, gitea) = (&site.world, &site.gitea);
+    let world = &site.world;
+    let gitea = &site.gitea;
     let run = gitea.push_matrix(REPO, 1, &[LABEL]).await;
     site.until_jobs(run, "run", |job| job.status == "in_progress").await;
     world.scan().await;
@@ -57,9 +59,11 @@ async fn a_running_job_that_is_cancelled_without_an_event_has_its_task_stopped()
 #[tokio::test]
 async fn a_pile_of_our_offline_runners_goes_and_other_peoples_stay() {
     let site = Site::start(World::gitea()).await;
-    let (world, gitea, now) = (&site.world, &site.gitea, jiff::Timestamp::now().into());
-    let (ours, another) =
-        (RunnerNames::new(&world.resources.deployment.id, FORGE), RunnerNames::new("another stack", FORGE));
+    let world = &site.world;
+    let gitea = &site.gitea;
+    let now = jiff::Timestamp::now().into();
+    let ours = RunnerNames::new(&world.resources.deployment.id, FORGE);
+    let another = RunnerNames::new("another stack", FORGE);
     let mut theirs = Vec::new();
     for batch in 0..5 {
         let others = [another.name(batch, now), format!("build-box-{batch}")];

@@ -54,7 +54,8 @@ async fn a_push_or_a_tag_warms_one_runner_unless_a_spare_waits_or_it_is_a_replay
         World::gitea().pool("spot = true\nprewarm = { branches = ['release/*'], tags = ['v*'] }"),
     )
     .await;
-    let (world, tasks) = (&site.world, || site.world.tasks().len());
+    let world = &site.world;
+    let tasks = || site.world.tasks().len();
     site.commit("a", "main").await;
     site.cause("create", "tags", json!({ "tag_name": "nightly" })).await;
     assert_eq!(tasks(), 0);

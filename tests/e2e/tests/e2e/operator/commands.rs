@@ -140,7 +140,10 @@ async fn a_drain_waits_for_the_running_job_retires_the_warm_runner_and_empties_t
 async fn report_adds_up_jobs_minutes_and_cost_by_repository_and_pool() {
     let world = World::github()
         .repos(&["acme/*"])
-        .config("[pools.large]\nlabels = [\"large\"]\ncpu = 8\n[spend.prices]\nvcpu = 30\nmemory_gb = 0\npublic_ip = 0")
+        .config(
+            "[pools.large]\nlabels = [\"large\"]\ncpu = 8\n[spend.prices]\nvcpu = 30\nmemory_gb = \
+            0\npublic_ip = 0",
+        )
         .prepare(|forge| _ = forge.add_repo("acme/api"))
         .start();
     let operator = Operator::of(&world);
@@ -198,8 +201,8 @@ async fn the_commands_reach_a_stack_through_its_built_reconciler() {
 async fn the_operator_endpoint_answers_only_this_machine() {
     let world = World::github().start();
     let pause = json!({ "command": "switch", "pool": null, "to": "paused" });
-    let (local, remote) =
-        (serve(&world, ([127, 0, 0, 1], 1).into()), serve(&world, ([192, 0, 2, 1], 1).into()));
+    let local = serve(&world, ([127, 0, 0, 1], 1).into());
+    let remote = serve(&world, ([192, 0, 2, 1], 1).into());
     let post = |server: &muster_sandbox::serve::Server| {
         reqwest::Client::new().post(format!("{}/operator", server.url()))
     };
@@ -267,7 +270,8 @@ async fn why_reads_a_gitea_job_of_an_earlier_attempt_by_its_id() {
 #[tokio::test]
 async fn a_stack_that_is_named_is_still_looked_for_in_the_region_of_the_config() {
     let stack = Deployed::new(
-        "stack.region = 'us-east-1'\nforges.hub = { kind = 'github', url = 'http://127.0.0.1:1', repos = 'a/b' }\npools.p.labels = 'p'",
+        "stack.region = 'us-east-1'\nforges.hub = { kind = 'github', url = 'http://127.0.0.1:1', repos = \
+         'a/b' }\npools.p.labels = 'p'",
     );
     let mut pause = stack.command("pause --stack muster");
     Ran::from(pause.env("AWS_REGION", "eu-west-1"), "").await.expect(0, &["Every pool is paused"]);

@@ -106,7 +106,8 @@ async fn why_tells_a_time_limit_from_a_runner_that_died() {
         .assert_says(&["past the job_timeout of pool small", "exit code 84"]);
 
     // The same runner program, killed a moment after it has taken its job.
-    let (program, real) = (local.home().join("bin/gitea-runner"), local.home().join("bin/real"));
+    let program = local.home().join("bin/gitea-runner");
+    let real = local.home().join("bin/real");
     std::fs::create_dir(&real).unwrap();
     std::fs::rename(&program, real.join("gitea-runner")).unwrap();
     std::fs::write(real.join("work-seconds"), "600").unwrap();

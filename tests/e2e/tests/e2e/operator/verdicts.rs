@@ -51,7 +51,8 @@ async fn a_job_is_followed_from_its_failed_boot_to_its_end_across_the_three_laye
         "success",
         "muster announced by a webhook",
         "muster reserved muster-",
-        "launched https://us-east-1.console.aws.amazon.com/cloudwatch/home?region=us-east-1#logsV2:log-groups/log-group/",
+        "launched \
+         https://us-east-1.console.aws.amazon.com/cloudwatch/home?region=us-east-1#logsV2:log-groups/log-group/",
         "/log-events/small$252Frunner$252F",
         "stopped: the task could not start (CannotPullContainerError: no such image",
         "muster reserved muster-",

@@ -31,7 +31,8 @@ fn play_real(story: impl Fn(Setup, &ForgeServer) + Sync) {
         let _context = runtime.enter();
         let mut forge = Forge::github();
         forge.add_repo("acme/widgets");
-        let (github, proxy) = (ForgeServer::start(forge), Proxy::start());
+        let github = ForgeServer::start(forge);
+        let proxy = Proxy::start();
         github.log_requests();
 
         let program = setup.bin().join("Runner.Listener");

@@ -73,7 +73,8 @@ impl Setup {
         if shell == "busybox" {
             // As on Alpine, the utilities are busybox's too.
             for applet in
-                "base64 cat chmod cp dirname grep head id ln mkdir mkfifo mktemp readlink rm sed seq sleep sort tail tr"
+                "base64 cat chmod cp dirname grep head id ln mkdir mkfifo mktemp readlink rm sed seq sleep \
+                 sort tail tr"
                     .split(' ')
             {
                 symlink(tools::path(shell), bin.join(applet)).unwrap();

@@ -98,7 +98,8 @@ impl Capture {
             forge.finish(runner, Conclusion::Success, now).unwrap();
         });
 
-        let ([busy, booting], [running_task, pending_task]) = (&self.registrations, &self.tasks);
+        let [busy, booting] = &self.registrations;
+        let [running_task, pending_task] = &self.tasks;
         let running = world.push_job();
         register(world, busy);
         let key = credential_key(FORGE, &busy.name);
