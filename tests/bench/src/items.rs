@@ -63,7 +63,7 @@ pub fn stored(record: impl Into<Record>, written_at: Time) -> Item {
     Stored { version: 1, written_at, value: record.into() }
 }
 
-/// As plain JSON, by "Stored formats" in `docs/architecture.md`.
+/// As plain JSON, by `docs/formats.md`.
 pub fn attributes(forge: &str, item: &Item) -> Value {
     let mut attributes = json!(item.value);
     for (name, value) in [

@@ -1,4 +1,4 @@
-//! Records as DynamoDB items. `docs/architecture.md` describes the format.
+//! Records as DynamoDB items. `docs/formats.md` describes the format.
 
 use std::collections::HashMap;
 use std::time::Duration;
