@@ -158,6 +158,7 @@ fn add_rules(stack: &mut Template) {
         "detail": {"clusterArn": [arn("RunnerCluster")], "lastStatus": ["RUNNING", "STOPPED"]},
     });
     for (id, mut rule) in [
+        // The engine counts on this as `SCHEDULE_PERIOD`.
         ("Schedule", json!({"ScheduleExpression": "rate(1 minute)"})),
         ("TaskEvents", json!({"EventPattern": task_events})),
     ] {

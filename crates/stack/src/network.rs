@@ -1,5 +1,6 @@
 //! Where runners and functions are attached: a small VPC of the stack's own, or the user's.
 
+use muster_core::backend::Backend;
 use muster_core::config::Config;
 use serde_json::{Value, json};
 
@@ -20,7 +21,7 @@ pub fn add(stack: &mut Template, config: &Config) -> Result<Network, Error> {
     let given = |ids: &[String]| ids.iter().map(|id| json!(id)).collect();
     let (vpc, subnets) = match &config.stack.vpc {
         Some(vpc) => (json!(vpc), given(&config.stack.subnets)),
-        None => match config.pools.values().find(|pool| pool.capacity_provider.is_some()) {
+        None => match config.pools.values().find(|pool| pool.backend == Backend::Instances) {
             Some(pool) => return Err(Error::NoEgress(pool.name.clone())),
             None => (reference("Vpc"), add_vpc(stack)),
         },

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use muster_core::backend::Backend;
 use muster_core::config::{Config, Pool};
 use serde_json::{Value, json};
 
@@ -19,7 +20,7 @@ const INSTANCE_EXECUTION_ROLE: &str = "InstanceExecutionRole";
 /// A privileged job can take the credentials of every task on its instance. Pools on instances therefore have a
 /// role apart, which cannot read the secrets of the pools on Fargate.
 pub fn execution_role(pool: &Pool) -> &'static str {
-    if pool.capacity_provider.is_some() { INSTANCE_EXECUTION_ROLE } else { EXECUTION_ROLE }
+    if pool.backend == Backend::Instances { INSTANCE_EXECUTION_ROLE } else { EXECUTION_ROLE }
 }
 
 /// The logical ids of the stack's execution roles.

@@ -52,7 +52,7 @@ pub const LABEL: &str = "ecs-small";
 /// A private repository that every world has.
 pub const REPO: &str = "acme/widgets";
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Dropping it ends everything. If a test fails, the end of Muster's log is printed.
 pub struct World {
@@ -61,8 +61,8 @@ pub struct World {
     pub stack: Stack,
     pub resources: Resources,
     pub functions: Arc<Functions>,
-    crew: Arc<runners::Crew>,
-    post: Arc<webhooks::Post>,
+    task_runner: Arc<runners::TaskRunner>,
+    sender: Arc<webhooks::WebhookSender>,
     task_events: Arc<task_events::TaskEvents>,
     background: Mutex<JoinSet<()>>,
     directory: tempfile::TempDir,
@@ -103,7 +103,7 @@ impl World {
         Builder::new(kind)
     }
 
-    /// Starts a run, whose webhooks meet the fate that is set now.
+    /// Starts a run, whose webhooks are handled as [`Self::set_webhooks`] last said.
     pub fn push(&self, repo: &str, spec: RunSpec) -> RunId {
         self.forge.with(|forge, now| forge.push(repo, spec, now))
     }
@@ -122,13 +122,13 @@ impl World {
     }
 
     /// What becomes of the webhooks of everything that happens from now on.
-    pub fn set_webhooks(&self, fate: Webhooks) {
-        self.post.set(fate);
+    pub fn set_webhooks(&self, handling: Webhooks) {
+        self.sender.set(handling);
     }
 
     /// The deliveries that [`Webhooks::Hold`] has kept since the last call.
     pub fn held_webhooks(&self) -> Vec<Delivery> {
-        self.post.take_held()
+        self.sender.take_held()
     }
 
     pub async fn deliver(&self, delivery: &Delivery) -> Reply {
@@ -137,17 +137,17 @@ impl World {
 
     /// What the tasks that start from now on do.
     pub fn set_runners(&self, runners: Runners) {
-        self.crew.set(runners);
+        self.task_runner.set(runners);
     }
 
     /// What the next `count` tasks do, before the usual applies again.
     pub fn next_runners(&self, count: usize, runners: Runners) {
-        self.crew.queue(count, runners);
+        self.task_runner.queue(count, runners);
     }
 
     /// Lets every idle task connect and every held job finish. Later tasks just work.
     pub fn release(&self) {
-        self.crew.release();
+        self.task_runner.release();
     }
 
     /// Whether ECS's task events reach Muster, as they do at first.
@@ -214,7 +214,7 @@ impl World {
     /// Looks at causes before their effects, so that nothing slips between two looks.
     fn is_at_rest(&self) -> bool {
         let calls = self.aws.calls().len();
-        if self.has_a_task_about_to_start() || !self.post.is_empty() {
+        if self.has_a_task_about_to_start() || !self.sender.is_empty() {
             return false;
         }
         self.task_events.flush();
@@ -322,7 +322,7 @@ pub fn token_secrets() -> ForgeSecrets {
 pub async fn eventually<T>(mut look: impl AsyncFnMut() -> Option<T>) -> Option<T> {
     let started = Instant::now();
     let mut found = look().await;
-    while found.is_none() && started.elapsed() < PATIENCE {
+    while found.is_none() && started.elapsed() < DEADLINE {
         // The longer it takes, the less a look should cost those who do the work.
         let pause = (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(400));
         tokio::time::sleep(pause).await;

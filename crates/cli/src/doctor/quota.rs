@@ -1,6 +1,7 @@
 //! Fargate's vCPU quotas, against the pools' caps.
 
 use anyhow::Context;
+use muster_core::backend::Backend;
 use muster_core::config::Pool;
 use serde_json::json;
 
@@ -12,7 +13,7 @@ use crate::terminal::count;
 pub async fn examine(site: &Site, aws: &Signed<'_>) -> Vec<Check> {
     let mut checks = Vec::new();
     for (spot, kind, code) in [(false, "On-Demand", "L-3032A538"), (true, "Spot", "L-36FBB829")] {
-        let on_quota = |pool: &&Pool| pool.capacity_provider.is_none() && pool.spot == spot;
+        let on_quota = |pool: &&Pool| pool.backend == Backend::Fargate && pool.spot == spot;
         let pools: Vec<_> = site.config.pools.values().filter(on_quota).collect();
         if pools.is_empty() {
             continue;

@@ -6,6 +6,7 @@ use super::error::{Problem, require};
 use super::overlap::Overlap;
 use super::repos::Pattern;
 use super::{Config, ConfigFile, Forge, Pool, ScopeLevel, Stack, is_generic_label};
+use crate::backend::Backend;
 use crate::model::spend::MAX_AMOUNT;
 
 /// Every live runner is a record that each pass reads.
@@ -240,7 +241,7 @@ fn serves_whole_scope(pool: &Pool, forge: &Forge, reach: &Pattern) -> Result<(),
 }
 
 fn task(pool: &Pool) -> Result<(), Problem> {
-    let fargate = pool.capacity_provider.is_none();
+    let fargate = pool.backend == Backend::Fargate;
     require(
         !(pool.docker && fargate),
         "docker",
@@ -337,7 +338,7 @@ pub(super) fn overlaps(config: &Config) -> Result<(), Problem> {
 /// A privileged job can take over its instance. There it finds the roles of other tasks, and the execution role
 /// that reads the secrets of every pool on instances.
 pub(super) fn privileged_pools(config: &Config) -> Result<(), Problem> {
-    let on_instances = || config.pools.values().filter(|pool| pool.capacity_provider.is_some());
+    let on_instances = || config.pools.values().filter(|pool| pool.backend == Backend::Instances);
     for pool in on_instances().filter(|pool| pool.docker) {
         for other in on_instances().filter(|other| !other.admits_all_that(pool)) {
             let has_secret = |arn| pool.secrets.values().any(|own| own == arn);

@@ -109,7 +109,7 @@ records! {
     Unreadable = "Unreadable",
 }
 
-/// The format in which records are written. `docs/architecture.md` describes it.
+/// The format in which records are written. `docs/formats.md` describes it.
 pub const FORMAT: u32 = 2;
 
 impl Record {

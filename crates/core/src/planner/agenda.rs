@@ -18,7 +18,7 @@ use crate::time::{Time, doubled, seconds};
 /// The actions that did not fit in a pass are offered again after this long.
 const NEXT_BATCH_AFTER: Duration = seconds(1);
 const MAX_PER_PASS: usize = 40;
-/// Of one kind, under way or failing.
+/// A scope has at most this many actions of one kind under way or failing.
 const MAX_PER_SCOPE: usize = 40;
 /// Each takes about 50 bytes of the ledger.
 const MAX_UNDER_WAY: usize = 1000;
@@ -34,7 +34,7 @@ pub(super) enum Timing {
 
 pub(super) struct Wanted<'a> {
     pub kind: ActionKind,
-    /// Tells it from the others of its kind.
+    /// This tells the action from the others of its kind.
     pub subject: u64,
     pub scope: ScopeId,
     pub timing: Timing,
@@ -45,7 +45,7 @@ pub(super) struct Wanted<'a> {
 pub(super) struct Agenda<'a, 'p> {
     pub input: Input<'a>,
     pub plan: &'p mut Plan,
-    /// Counts the last pass's too, until this pass has shown which of them are over.
+    /// This includes the previous pass's actions, until this pass has shown which of them are over.
     under_way: usize,
     per_scope: HashMap<(ActionKind, ScopeId), usize>,
 }

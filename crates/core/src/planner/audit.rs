@@ -65,7 +65,7 @@ pub(super) fn plan_audits(fleet: &Fleet<'_>, queue: &Queue<'_>, agenda: &mut Age
 fn due_at(member: &Member<'_>, ledger: &Ledger) -> Option<Time> {
     let runner = member.runner;
     match (member.role, member.paired) {
-        (Role::Unexplained, Some(_)) => Some(Time(0)),
+        (Role::RanUnknownJob, Some(_)) => Some(Time(0)),
         (Role::Idle, Some(job)) => member.pickup_due(job),
         // A trial whose job has gone closes the breaker by being online.
         (Role::Idle, None) if runner.progress.presence.is_none() => {

@@ -41,7 +41,7 @@ fn failed_step(member: &Member<'_>, end: &End) -> Option<Step> {
         Cause::NeverOnline => Some(Step::Connect { pool }),
         // A runner that Muster retired early may well fail to connect.
         _ if runner.progress.deregistered => None,
-        // The job that it was launched for is either over, or is held back by what the audit finds.
+        // An exit with 0 and no known job is not a failed boot. The audit and the holdback deal with it.
         Cause::RanJob if matches!(runner.purpose, Purpose::Job(_)) => None,
         _ if runner.progress.started_at.is_none() => Some(Step::Start { pool }),
         _ => Some(Step::Connect { pool }),

@@ -14,16 +14,17 @@ use crate::timing::UNEXPLAINED_EXIT_GRACE;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     Starting,
-    /// It should be online by now and is not, so no job counts on it.
+    /// The runner should be online by now and is not, so no job counts on it.
     Late,
     Idle,
     Busy,
-    /// It could be given a job that its pool does not allow, so it has to go.
+    /// The runner could be given a job that its pool does not allow, so it has to go.
     Revoked,
-    /// It will take no job, and is on its way out.
+    /// The runner will take no job, and is on its way out.
     Leaving,
-    /// It ran a job, and no job names it: one that the table thinks is queued may be over.
-    Unexplained,
+    /// The runner exited as if it had run a job, and no job's record has its name. It counts as a spare until the
+    /// audit, so that a job which it may have run gets no second runner.
+    RanUnknownJob,
     Ended,
 }
 
@@ -43,7 +44,7 @@ pub(super) struct Member<'a> {
 
 impl Member<'_> {
     pub fn is_spare(&self) -> bool {
-        matches!(self.role, Role::Starting | Role::Idle | Role::Unexplained)
+        matches!(self.role, Role::Starting | Role::Idle | Role::RanUnknownJob)
     }
 
     /// Whether it holds a place, has no job, and is not on its way out.
@@ -73,7 +74,7 @@ impl Member<'_> {
         self.passed_over_through().is_some_and(|through| job.since <= through)
     }
 
-    /// The runner had the time to take any job that was queued by then, and took none.
+    /// Returns the latest time at which a job could have been queued that this runner had time to take and did not.
     pub fn passed_over_through(&self) -> Option<Time> {
         let progress = &self.runner.progress;
         let started_at = progress.started_at.filter(|_| !self.took_job())?;
@@ -166,7 +167,7 @@ fn role(runner: &Runner, job: Option<&Job>, input: Input<'_>) -> Role {
             && progress.audited_at < Some(end.at)
             // If the API cannot be read, a spare runner is better than a stranded job.
             && input.now < end.at + UNEXPLAINED_EXIT_GRACE;
-        return if unexplained { Role::Unexplained } else { Role::Ended };
+        return if unexplained { Role::RanUnknownJob } else { Role::Ended };
     }
     if job.is_some_and(|job| job.state == JobState::Running) || progress.found_busy {
         Role::Busy

@@ -1,4 +1,4 @@
-//! Who gets a runner next: queued jobs in their turn, then pushes, then the warm reserve.
+//! Decides who gets a runner next: first queued jobs in their turn, then pushes, then warm runners.
 
 use foldhash::{HashMap, HashSet};
 
@@ -7,7 +7,7 @@ use super::fleet::Fleet;
 use super::queue::Queue;
 use super::scope_ids::ScopeIds;
 use super::turns::Turns;
-use super::warm::Reserve;
+use super::warm::WarmRunners;
 use super::{Input, Plan, Wait};
 use crate::model::repo::ScopeId;
 use crate::model::runner::Purpose;
@@ -47,7 +47,7 @@ pub(super) fn plan_launches<'a>(
             shortfall.jobs += 1;
             if !entry.withheld
                 && admission.holds_no_place(spec)
-                && admission.trials.last_trial(spec, &plan.ledger).is_none()
+                && admission.trials.serial_at_last_trial(spec, &plan.ledger).is_none()
             {
                 shortfall.scopes.insert(spec.scope_id);
             }
@@ -57,7 +57,7 @@ pub(super) fn plan_launches<'a>(
     turns.store((0..stopped.len()).filter(|demand| stopped[*demand].is_some()), &mut plan.ledger);
 
     for pool in input.config.pools_of(input.forge) {
-        let reserve = Reserve { input, pool, fleet, scope_ids };
+        let reserve = WarmRunners { input, pool, fleet, scope_ids };
         reserve.prewarm(queue, &mut admission, plan);
         reserve.keep_warm(&mut admission, plan);
     }

@@ -32,7 +32,7 @@ pub(super) struct Pacing<'a> {
 
 impl<'a> Pacing<'a> {
     pub fn new(input: Input<'a>, fleet: &Fleet<'_>, ledger: &mut Ledger) -> Self {
-        // Each launch leaves it at most one burst ahead, unless the clock has since been set back.
+        // `launch_clock` is never more than `BURST` ahead, unless the clock has been set back.
         if ledger.launch_clock > input.now + BURST + CLOCKS_DIFFER_BY {
             ledger.launch_clock = input.now;
         }

@@ -1,4 +1,4 @@
-//! The one decision that can end a job: whether a task may be stopped.
+//! Decides whether a task may be stopped, which would kill any job that it runs.
 //!
 //! It takes a positive sign that the task runs no job, gathered just before the call. Whatever is unknown or
 //! missing counts against stopping. For example, a finished job that names a runner proves nothing on GitHub,
@@ -52,8 +52,8 @@ pub enum Removal {
 /// What a complete listing of its scope's running jobs says of a runner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RunningJobs {
-    NameIt,
-    DoNotNameIt,
+    IncludeRunner,
+    ExcludeRunner,
     /// The forge has no such listing for the scope.
     Unlistable,
 }
@@ -80,7 +80,7 @@ pub fn may_stop(runner: &str, reason: StopReason, evidence: &Evidence, forge: &C
         (Some(TaskPhase::Pending), _) => true,
         // That GitHub refuses to remove a busy runner is widely reported and not documented, so the jobs are
         // asked as well wherever they can be listed.
-        _ => matches!(evidence.running_jobs, Some(RunningJobs::DoNotNameIt | RunningJobs::Unlistable)),
+        _ => matches!(evidence.running_jobs, Some(RunningJobs::ExcludeRunner | RunningJobs::Unlistable)),
     }
 }
 

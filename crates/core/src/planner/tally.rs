@@ -63,7 +63,7 @@ pub fn tally(input: Input<'_>) -> BTreeMap<String, PoolTally> {
             Role::Idle => &mut pool.idle,
             Role::Busy => &mut pool.busy,
             Role::Leaving | Role::Revoked => &mut pool.stopping,
-            Role::Unexplained | Role::Ended => &mut pool.cleaning,
+            Role::RanUnknownJob | Role::Ended => &mut pool.cleaning,
         } += 1;
     }
     pools

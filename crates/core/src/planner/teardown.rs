@@ -134,7 +134,7 @@ pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
     let skipped = seconds(agenda.plan.ledger.clock.skipped_seconds.saturating_sub(runner.skipped_seconds));
     let time_limit =
         progress.started_at.map(|at| (at + limits.lifetime() + skipped, StopReason::PastTimeLimit));
-    let useless = if progress.deregistered {
+    let early_stop = if progress.deregistered {
         let grace = if is_pending { Duration::ZERO } else { EXIT_GRACE.min(limits.pickup()) };
         member.written_at.map(|at| (at + grace, StopReason::Retired))
     } else if is_pending && member.role == Role::Revoked {
@@ -144,7 +144,7 @@ pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
     } else {
         job_over_at(member).map(|at| (at + limits.boot() / 2, StopReason::JobOver))
     };
-    let Some((due, reason)) = time_limit.filter(|(at, _)| *at <= now).or(useless).or(time_limit) else {
+    let Some((due, reason)) = time_limit.filter(|(at, _)| *at <= now).or(early_stop).or(time_limit) else {
         return;
     };
     let points = if reason == StopReason::JobOver { REMOVAL_POINTS } else { 0 };

@@ -66,13 +66,13 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
     }
 
     /// If the scope's own launches are failing, the newest serial at the time of its last trial.
-    pub fn last_trial(&self, spec: &Spec<'_>, ledger: &Ledger) -> Option<u64> {
+    pub fn serial_at_last_trial(&self, spec: &Spec<'_>, ledger: &Ledger) -> Option<u64> {
         let own = self.breakers(spec, ledger).into_iter().filter(|(_, breaker)| breaker.scope.is_some());
         own.filter(|(_, breaker)| breaker.failures > 0).map(|(_, breaker)| breaker.trials_after).max()
     }
 
     /// With the list of breakers full, a scope that has none may have lost it to make room.
-    pub fn may_be_forgotten(&self, spec: &Spec<'_>, ledger: &Ledger) -> bool {
+    pub fn breaker_may_be_evicted(&self, spec: &Spec<'_>, ledger: &Ledger) -> bool {
         ledger.breakers.len() >= MAX_BREAKERS
             && !self.by_scope.contains_key(&Some(spec.scope_id))
             && self.fleet.in_scope(spec.scope_id).all(|member| member.runner.progress.task.is_none())
@@ -94,7 +94,7 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
             }
             return Err(Wait::Breaker(position));
         }
-        if self.may_be_forgotten(spec, &plan.ledger)
+        if self.breaker_may_be_evicted(spec, &plan.ledger)
             && let Some(at) = self.next_slot(plan.ledger.register_trial_at, REGISTER_TRIAL_SPACING)
         {
             plan.plan_again_at(at);
@@ -104,7 +104,7 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
     }
 
     pub fn record_launch(&mut self, spec: &Spec<'_>, ledger: &mut Ledger) {
-        let mut registers = self.may_be_forgotten(spec, ledger);
+        let mut registers = self.breaker_may_be_evicted(spec, ledger);
         let mut connects = false;
         for (position, breaker) in self.breakers(spec, ledger) {
             self.left[position] -= 1;
@@ -120,7 +120,7 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
         }
     }
 
-    /// If the other failing scopes' trials are in the way of this one, the earliest time that they may not be.
+    /// Returns when this trial may go, if the trials of other failing scopes delay it.
     fn shared_turn(&self, breaker: &Breaker, spec: &Spec<'_>, ledger: &Ledger) -> Option<Time> {
         let pool = spec.route.pool;
         let places = (pool.max_runners as usize / PLACES_PER_CONNECT_TRIAL).max(1);

@@ -14,7 +14,7 @@ use crate::model::ledger::Ledger;
 use crate::text::stable_hash;
 use crate::time::Time;
 
-/// A turn takes about 25 bytes. A scope that is forgotten leads, which those served longest ago would anyway.
+/// An entry takes about 25 bytes, and the oldest are dropped. A scope without one goes first, as it would have anyway.
 const MAX_TURNS: usize = 1000;
 
 pub(super) struct Turns {
@@ -34,7 +34,7 @@ impl Turns {
             let known = [
                 own.map(|member| member.runner.serial),
                 ledger.turns.get(&key).copied(),
-                trials.last_trial(spec, ledger),
+                trials.serial_at_last_trial(spec, ledger),
             ];
             turns.keys.push(key);
             turns.latest.insert(key, known.into_iter().flatten().max().unwrap_or(0));
@@ -57,8 +57,8 @@ impl Turns {
             let pool = spec.route.pool;
             let round: &mut usize = rounds.entry((&pool.name, pool.fair_share.then_some(key))).or_default();
             *round += 1;
-            if trials.may_be_forgotten(spec, ledger) {
-                // Of the scopes that have no breaker, the one with the newest job is the least likely to have had one.
+            if trials.breaker_may_be_evicted(spec, ledger) {
+                // The newest job goes first, since its scope is the least likely to be a failing one.
                 return (0, 0, Reverse(entry.job.since));
             }
             (*round, if pool.fair_share { self.latest[&key] } else { 0 }, Reverse(Time(0)))

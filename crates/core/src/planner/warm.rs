@@ -11,14 +11,14 @@ use crate::model::repo::Scope;
 use crate::model::runner::Purpose;
 use crate::route::Route;
 
-pub(super) struct Reserve<'a, 'f> {
+pub(super) struct WarmRunners<'a, 'f> {
     pub input: Input<'a>,
     pub pool: &'a Pool,
     pub fleet: &'f Fleet<'a>,
     pub scope_ids: &'f ScopeIds<'a>,
 }
 
-impl<'a> Reserve<'a, '_> {
+impl<'a> WarmRunners<'a, '_> {
     pub fn prewarm(&self, queue: &Queue<'_>, admission: &mut Admission<'a, '_>, plan: &mut Plan) {
         let pool = self.pool;
         let Input { records, now, .. } = self.input;
@@ -74,7 +74,7 @@ impl<'a> Reserve<'a, '_> {
         }
     }
 
-    /// It is for whichever repository has the name at the launch, so it names no id.
+    /// The spec has no repository id, because the launch finds the repository by its name.
     fn spec(&self, scope: Scope) -> Spec<'a> {
         let route = Route { pool: self.pool, size: self.pool.size };
         Spec { route, scope_id: self.scope_ids.of(&scope, None), scope, repo_id: None, labels: &[] }

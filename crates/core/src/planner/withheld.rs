@@ -115,7 +115,8 @@ fn find_misses(
         let was_counted = input.ledger.counted_misses.contains(&member.id);
         let mut missed = was_counted;
         let is_at_fault = member.runner.cause() == Some(Cause::RanJob);
-        // What a runner showed before it left still holds, but only a false claim says anything more.
+        // A runner that was counted already extends the holdback only while it is idle, or if it exited with 0
+        // although it had no job.
         let has_news = member.role == Role::Idle || is_at_fault || !was_counted;
         let through = member.passed_over_through().filter(|_| has_news);
         let demands = queue.demands.iter().enumerate().take(if through.is_some() { usize::MAX } else { 0 });
@@ -127,7 +128,7 @@ fn find_misses(
             };
             missed = true;
             let is_new = !holdbacks.contains_key(&demand.key());
-            // An operator has asked for a new try if a runner that was counted has no holdback any more.
+            // If a runner was counted and its holdback is gone, `muster resume` has cleared that on purpose.
             if is_new && was_counted {
                 continue;
             }
@@ -140,7 +141,8 @@ fn find_misses(
             if !input.capabilities().overlooks_idle_runners {
                 *count += 1;
             } else if member.runner.reserved_at >= holdback.missed_at() {
-                // Runners that were up together can all be overlooked for one reason, which a fresh one escapes.
+                // This forge can overlook all its idle runners together, so only a runner that was launched since
+                // the last miss counts, and only once.
                 *count = 1;
             }
         }
@@ -172,7 +174,7 @@ impl<'a> Activity<'a> {
     }
 
     /// The running jobs that are of the same runs as `jobs`, or that were withheld with them and have started since
-    /// `missed_at`. The last job of a run leaves no other to be counted beside.
+    /// `missed_at`. Once a run's last job has started, no queued job has its run id, so time and labels count too.
     fn running_beside(&self, jobs: &[&Job], holdback: &Holdback, missed_at: Time) -> Vec<&'a Job> {
         let runs: HashSet<_> = jobs.iter().map(|job| job.run_id).collect();
         let repos: HashSet<_> = jobs.iter().map(|job| &job.repo).collect();

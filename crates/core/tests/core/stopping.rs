@@ -27,7 +27,7 @@ fn a_task_that_ecs_does_not_show_or_is_already_stopping_is_left_alone() {
         let evidence = Evidence {
             task,
             removal: Some(Removal::Gone),
-            running_jobs: Some(RunningJobs::DoNotNameIt),
+            running_jobs: Some(RunningJobs::ExcludeRunner),
             own_job: own_job(JobState::Done, None),
         };
         assert_eq!(reasons_allowed(forge, &evidence), []);
@@ -37,11 +37,11 @@ fn a_task_that_ecs_does_not_show_or_is_already_stopping_is_left_alone() {
 #[test]
 fn on_github_a_running_task_is_stopped_early_only_if_it_is_deregistered_and_no_running_job_names_it() {
     for (removal, running_jobs, allowed) in [
-        (None, Some(RunningJobs::DoNotNameIt), false),
-        (Some(Removal::Busy), Some(RunningJobs::DoNotNameIt), false),
+        (None, Some(RunningJobs::ExcludeRunner), false),
+        (Some(Removal::Busy), Some(RunningJobs::ExcludeRunner), false),
         (Some(Removal::Gone), None, false),
-        (Some(Removal::Gone), Some(RunningJobs::NameIt), false),
-        (Some(Removal::Gone), Some(RunningJobs::DoNotNameIt), true),
+        (Some(Removal::Gone), Some(RunningJobs::IncludeRunner), false),
+        (Some(Removal::Gone), Some(RunningJobs::ExcludeRunner), true),
         (Some(Removal::Gone), Some(RunningJobs::Unlistable), true),
     ] {
         let own_job = own_job(JobState::Done, Some("ours"));

@@ -38,12 +38,12 @@ impl Auditor {
         let asked_at = self.context.now();
         // The runners come first, so that the jobs will show what any busy one has taken.
         let registered = self.registrations_of(runners).await;
-        let mut last_is_used_up = false;
+        let mut last_run_has_no_queued_jobs = false;
         for run in runs {
-            last_is_used_up = !self.audit_run(run, asked_at).await?;
+            last_run_has_no_queued_jobs = !self.audit_run(run, asked_at).await?;
         }
         // Jobs are handed out oldest first, so the runners may have got further than the runs that were read.
-        if runs.len() == MAX_RUNS_PER_AUDIT && last_is_used_up {
+        if runs.len() == MAX_RUNS_PER_AUDIT && last_run_has_no_queued_jobs {
             return Ok(());
         }
         let registered = registered?;
@@ -115,7 +115,8 @@ impl Auditor {
         }
         let listed: BTreeSet<_> = seen.iter().map(|job| job.id).collect();
         let unlisted = run.queued.iter().filter(|job| !listed.contains(&job.id));
-        // A list can fail for hours. A job whose end was not announced would get a runner after each that idles out.
+        // A list can fail for hours. Unless its jobs are then read one by one, a job that ended without a webhook
+        // keeps getting runners.
         for (count, job) in unlisted.enumerate() {
             if let Some(gap) = failure.take_if(|_| count == MAX_JOBS_READ_WITHOUT_A_LIST) {
                 return Err(gap.into_error("jobs"));

@@ -37,7 +37,7 @@ const MAX_FAILED_PASSES: u32 = 3;
 /// The holder therefore keeps the lease for a moment after a long read, and takes what comes meanwhile in one pass.
 const BATCHING_DELAY_PER_ITEM: Duration = Duration::from_millis(5);
 const MAX_BATCHING_DELAY: Duration = Duration::from_millis(500);
-const LAST_STRETCH: Duration = seconds(5);
+const RELEASE_BEFORE_END: Duration = seconds(5);
 
 /// Lets work that runs beside the loop say that it has recorded something.
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl Waker {
 struct Pass {
     plan: Plan,
     release_at: Time,
-    /// The table says that no pass can plan, and this one did.
+    /// The table records that planning fails, which this pass has shown to be over.
     ends_failure: bool,
 }
 
@@ -172,7 +172,7 @@ impl ControlLoop {
             self.records.table.store.acquire(self.context.name(), fastrand::u64(..1 << 63), now, now + LEASE);
         match join(acquire, self.records.table.get_or_default(key::LEDGER)).await {
             (Ok(Some(lease)), Ok(ledger)) => {
-                Step::Planned(Some(lease), self.plan_and_fence(ledger, until, alarm).await)
+                Step::Planned(Some(lease), self.plan_and_store(ledger, until, alarm).await)
             }
             (Ok(None), _) => Step::Planned(None, Ok(None)),
             (Ok(lease), Err(error)) => Step::Planned(lease, Err(error)),
@@ -180,8 +180,9 @@ impl ControlLoop {
         }
     }
 
+    /// Returns `None` if another planner wrote the ledger first.
     /// The plan's `next_at` is kept only if this invocation is the one to wait for it.
-    async fn plan_and_fence(
+    async fn plan_and_store(
         &self,
         ledger: Stored<Ledger>,
         until: Time,
@@ -195,7 +196,7 @@ impl ControlLoop {
         let rest = (BATCHING_DELAY_PER_ITEM * snapshot.items_read() as u32).min(MAX_BATCHING_DELAY);
         // Near its end an invocation releases the lease at once, or it would collect requests that
         // it has no time to plan for.
-        let release_at = (now + rest).min(plan.next_at.unwrap_or(until)).min(until - LAST_STRETCH);
+        let release_at = (now + rest).min(plan.next_at.unwrap_or(until)).min(until - RELEASE_BEFORE_END);
 
         let others_alarm = plan.ledger.wake_at.filter(|at| *at > now && Some(*at) != alarm);
         plan.next_at = plan

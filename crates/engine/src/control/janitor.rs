@@ -43,7 +43,7 @@ impl Janitor {
     /// Deregisters the runner unless it has a job, and records which it was.
     pub async fn retire(&self, runner: &Runner) -> Result<Removal> {
         let is_busy = !self.context.forge.capabilities().protects_busy_runners
-            && self.running_jobs(runner).await? == RunningJobs::NameIt;
+            && self.running_jobs(runner).await? == RunningJobs::IncludeRunner;
         let removal = if is_busy { Removal::Busy } else { self.remove_registration(runner, true).await? };
         tracing::info!(runner = runner.name, ?removal, "retiring an idle runner");
         let event = match removal {
@@ -56,8 +56,8 @@ impl Janitor {
 
     async fn running_jobs(&self, runner: &Runner) -> Result<RunningJobs> {
         Ok(match self.api.busy_runners(&self.access.current_scope(runner).await?).await? {
-            Some(names) if names.contains(&runner.name) => RunningJobs::NameIt,
-            Some(_) => RunningJobs::DoNotNameIt,
+            Some(names) if names.contains(&runner.name) => RunningJobs::IncludeRunner,
+            Some(_) => RunningJobs::ExcludeRunner,
             None => RunningJobs::Unlistable,
         })
     }

@@ -26,6 +26,7 @@ use crate::records::RecordStore;
 const PAUSES_IF_UNANSWERED: [u64; 3] = [200, 700, 2000];
 /// A burst runs at ECS's full rate, so some calls are throttled. To give one up would hold back all the others.
 const PAUSES_IF_THROTTLED: [u64; 10] = [150, 150, 250, 250, 400, 400, 700, 700, 1000, 2000];
+/// More throttled tries than this show that the region allows fewer launches a second than Muster assumed.
 const TRIES_THAT_SHOW_A_LOWER_RATE: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

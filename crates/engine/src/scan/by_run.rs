@@ -181,7 +181,7 @@ impl Visit<'_> {
         let has_known_job = listed.iter().any(|job| job.state <= JobState::Queued && is_expected(job.id))
             || expected.iter().any(|job| job.state <= JobState::Queued && !is_listed(job.id));
         let is_fresh = self.newest.as_ref().is_some_and(|newest| newest.live.iter().any(|run| run.id == id));
-        // What a filtered list once said is enough for a job that is recorded, and not for recording one.
+        // A filtered list can be stale, so the run is read again before a new job is recorded.
         let is_in_doubt = has_new_job || (has_known_job && !self.with_runs(|runs| runs.is_live(id)));
         if is_fresh || !is_in_doubt {
             return Ok(RunState::MayBeLive);

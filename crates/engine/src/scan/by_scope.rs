@@ -7,7 +7,7 @@ use muster_core::time::Time;
 use super::attempt::Attempt;
 use super::findings::RunState;
 use super::rotation::Work;
-use super::turn::Turn;
+use super::turn::WorkState;
 use crate::error::Rejection;
 use crate::forge::Gap;
 
@@ -36,7 +36,7 @@ pub(super) async fn list_wide_scope(attempt: &Attempt<'_>, scope: &Scope) -> Res
     }
     let asked_at = listed?;
     for repo in memory.inventory.repos.values_mut().filter(|repo| scope.contains(&repo.name)) {
-        repo.jobs = Turn::default();
+        repo.jobs = WorkState::default();
         repo.rotated_at = asked_at;
         repo.swept_at = Some(asked_at);
         attempt.scan.findings().rotated += 1;
@@ -58,7 +58,7 @@ async fn list_live_jobs(
         Some(gap) if gap.is_postponement() => return Err(gap),
         failure => failure.map(|gap| attempt.describe(work, &gap)),
     };
-    if let Some(turn) = attempt.scan.memory().turn_mut(work) {
+    if let Some(turn) = attempt.scan.memory().state_mut(work) {
         turn.note_flaw(flaw.as_deref());
     }
     Ok(asked_at)

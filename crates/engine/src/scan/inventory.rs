@@ -10,7 +10,7 @@ use muster_core::time::{Time, hours, minutes};
 use serde::{Deserialize, Serialize};
 
 use super::runs::{MAX_RUNS, Runs};
-use super::turn::Turn;
+use super::turn::WorkState;
 use crate::forge::{Found, Source};
 
 /// How long after its last job a repository is looked at on every pass.
@@ -38,8 +38,8 @@ pub(super) struct RepoMemory {
     /// There is a sign that it no longer has this name.
     pub needs_lookup: bool,
     pub active_until: Time,
-    pub jobs: Turn,
-    pub runners: Turn,
+    pub jobs: WorkState,
+    pub runners: WorkState,
     /// When it last had its turn in the rotation, and in the slower one of full visits.
     pub rotated_at: Time,
     pub fully_rotated_at: Time,
@@ -57,8 +57,8 @@ impl RepoMemory {
             source: None,
             needs_lookup: false,
             active_until: Time::default(),
-            jobs: Turn::default(),
-            runners: Turn::default(),
+            jobs: WorkState::default(),
+            runners: WorkState::default(),
             rotated_at: Time::default(),
             fully_rotated_at: Time::default(),
             swept_at: None,
@@ -83,7 +83,7 @@ impl RepoMemory {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct SourceMemory {
-    pub turn: Turn,
+    pub turn: WorkState,
     /// Whether it has ever been read to its end.
     pub was_complete: bool,
     /// Whether each search begins with a call that is refused.

@@ -11,7 +11,7 @@ use super::inventory::key_of;
 #[derive(Default)]
 pub(super) struct LiveJobs {
     by_repo: BTreeMap<ScopeId, Vec<Job>>,
-    /// Those whose end is sure to be noticed without the scan.
+    /// These are the jobs whose end is sure to be noticed without the scan.
     pub watched: BTreeSet<u64>,
 }
 

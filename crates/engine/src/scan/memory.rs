@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Scanner;
 use super::inventory::Inventory;
 use super::rotation::Work;
-use super::turn::{Backoff, Outcome, Pass, Turn};
+use super::turn::{Backoff, Outcome, Round, WorkState};
 use super::unannounced::Unheard;
 use crate::error::{Failure, Result};
 use crate::forge::EtagCache;
@@ -48,10 +48,10 @@ pub(super) struct Memory {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct WideScope {
-    pub jobs: Turn,
+    pub jobs: WorkState,
     /// Whether the token was refused the list of jobs when that was last tried.
     pub is_denied: bool,
-    pub runners: Turn,
+    pub runners: WorkState,
 }
 
 impl Memory {
@@ -85,7 +85,7 @@ impl Memory {
     }
 
     /// `None` if the work's subject has gone, or the work keeps no turn.
-    pub(super) fn turn(&self, work: &Work) -> Option<&Turn> {
+    pub(super) fn turn(&self, work: &Work) -> Option<&WorkState> {
         match work {
             Work::Search(source) => self.inventory.sources.get(source).map(|source| &source.turn),
             Work::LookUp(_) => None,
@@ -96,7 +96,7 @@ impl Memory {
         }
     }
 
-    pub(super) fn turn_mut(&mut self, work: &Work) -> Option<&mut Turn> {
+    pub(super) fn state_mut(&mut self, work: &Work) -> Option<&mut WorkState> {
         match work {
             Work::Search(source) => self.inventory.sources.get_mut(source).map(|source| &mut source.turn),
             Work::LookUp(_) => None,
@@ -112,12 +112,12 @@ impl Memory {
     }
 
     pub(super) fn is_failing(&self, work: &Work) -> bool {
-        self.turn(work).is_some_and(Turn::is_failing)
+        self.turn(work).is_some_and(WorkState::is_failing)
     }
 
     /// When a lasting failure ends, the other failures may have had the same cause, so none waits any longer.
-    pub(super) fn note_outcome(&mut self, work: &Work, outcome: &Outcome, pass: Pass, started_at: Time) {
-        let Some(turn) = self.turn_mut(work) else { return };
+    pub(super) fn note_outcome(&mut self, work: &Work, outcome: &Outcome, pass: Round, started_at: Time) {
+        let Some(turn) = self.state_mut(work) else { return };
         let recovers =
             *outcome == Outcome::Complete && turn.backoff.as_ref().is_some_and(Backoff::is_lasting);
         turn.note(outcome, pass, started_at);

@@ -38,7 +38,7 @@ use self::inventory::key_of;
 use self::live_jobs::LiveJobs;
 use self::memory::Memory;
 use self::points::Share;
-use self::turn::Pass;
+use self::turn::Round;
 use crate::context::ForgeContext;
 use crate::control::{Janitor, Waker};
 use crate::error::Result;
@@ -58,7 +58,7 @@ struct Scan<'a> {
 
 /// What all the work of one pass starts from.
 struct Start {
-    pass: Pass,
+    pass: Round,
     jobs: LiveJobs,
 }
 
@@ -158,7 +158,7 @@ impl Scan<'_> {
             memory.note_time(began_at);
             memory.passes += 1;
             snapshot.records().jobs.values().for_each(|job| memory.inventory.note_job(job, began_at));
-            let pass = Pass { number: memory.passes, began_at, interval: self.forge().scan_interval() };
+            let pass = Round { number: memory.passes, began_at, interval: self.forge().scan_interval() };
             (Start { pass, jobs: LiveJobs::new(snapshot.records()) }, Share::of(snapshot.input()))
         };
         self.set_aside(share).await?;

@@ -8,7 +8,7 @@ use muster_core::timing::CLOCKS_DIFFER_BY;
 
 use super::inventory::RepoMemory;
 use super::memory::Memory;
-use super::turn::Turn;
+use super::turn::WorkState;
 use crate::forge::Source;
 
 const MAX_PROBLEMS: usize = 5;
@@ -67,8 +67,8 @@ pub(super) fn report(
     }
 }
 
-fn problems_of<'a>(turns: impl Iterator<Item = &'a Turn>) -> impl Iterator<Item = &'a str> {
-    turns.filter_map(Turn::problem)
+fn problems_of<'a>(turns: impl Iterator<Item = &'a WorkState>) -> impl Iterator<Item = &'a str> {
+    turns.filter_map(WorkState::problem)
 }
 
 fn readable(memory: &Memory) -> impl Iterator<Item = &RepoMemory> {

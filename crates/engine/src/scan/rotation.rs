@@ -11,11 +11,11 @@ use muster_core::timing::{FULL_ROTATION, ROTATION};
 
 use super::inventory::{RepoMemory, SourceMemory};
 use super::memory::Memory;
-use super::turn::{Pass, Turn};
+use super::turn::{Round, WorkState};
 use crate::forge::{LIVE_RUN_STATUSES, Source};
 
 const DISCOVER_EVERY: Duration = minutes(4);
-/// A refusal is paid for, where an unchanged list is free.
+/// Some searches begin with a refused call, which counts toward the rate limit, so they are repeated less often.
 const MIN_INDIRECT_PERIOD: Duration = seconds(30);
 /// A repository that has recovered waits no longer than a quiet one.
 pub(super) const MAX_BACKOFF: Duration = ROTATION;
@@ -75,7 +75,7 @@ const LINES: [Line; 20] = {
 };
 
 /// The work that says which repositories there are.
-pub(super) fn discovery(memory: &Memory, pass: Pass) -> Vec<Work> {
+pub(super) fn discovery(memory: &Memory, pass: Round) -> Vec<Work> {
     // It comes before all other work, and could otherwise take the calls of every pass.
     if memory.ran_short && pass.number.is_multiple_of(2) {
         return Vec::new();
@@ -120,7 +120,7 @@ fn is_readable(memory: &Memory, scope: &Scope) -> bool {
     memory.wide_scopes.get(&scope.path()).is_none_or(|known| !known.is_denied && !known.jobs.is_failing())
 }
 
-pub(super) fn wide_listings(memory: &Memory, forge: &Forge, pass: Pass) -> Vec<Work> {
+pub(super) fn wide_listings(memory: &Memory, forge: &Forge, pass: Round) -> Vec<Work> {
     let is_due = |scope: &Scope| {
         memory.wide_scopes.get(&scope.path()).is_none_or(|known| {
             let period = if known.is_denied { FULL_ROTATION } else { seconds(0) };
@@ -135,7 +135,7 @@ pub(super) fn itinerary(
     memory: &Memory,
     forge: &Forge,
     runner_lists: Vec<Work>,
-    pass: Pass,
+    pass: Round,
 ) -> VecDeque<(Work, Depth)> {
     let mut covered = wide_lists(memory, forge);
     covered.retain(|scope| is_readable(memory, scope));
@@ -157,13 +157,13 @@ pub(super) fn itinerary(
     let mut retries: Vec<_> =
         failing.into_iter().filter(|(_, repo)| repo.jobs.is_due(pass, ROTATION, MAX_BACKOFF)).collect();
     retries.sort_by_key(|(_, repo)| (!is_active(repo), repo.jobs.tried_at));
-    let (sweeps, failing_sweeps) = sweeps(memory, runner_lists, pass);
-    let retries = retries.into_iter().map(|(key, _)| Work::Jobs(key)).chain(failing_sweeps);
+    let (due_lists, failing_lists) = runner_lists_due(memory, runner_lists, pass);
+    let retries = retries.into_iter().map(|(key, _)| Work::Jobs(key)).chain(failing_lists);
 
     let mut lines = [
         active.map(|work| (work.clone(), depths.get(&work).copied().unwrap_or(Depth::Newest))).collect(),
         rotation.into(),
-        sweeps.into_iter().map(|work| (work, Depth::Full)).collect(),
+        due_lists.into_iter().map(|work| (work, Depth::Full)).collect(),
         retries.map(|work| (work, Depth::Common)).collect(),
     ];
     if !behind.is_empty() {
@@ -183,7 +183,7 @@ fn rotation(
     mut repos: Vec<(ScopeId, &RepoMemory)>,
     forge: &Forge,
     has_few: bool,
-    pass: Pass,
+    pass: Round,
 ) -> Vec<(Work, Depth)> {
     // A list by scope takes one call, and without webhooks the scan is the only way to learn of a job.
     let is_cheap = forge.capabilities().job_listing == JobListing::ByScope;
@@ -205,7 +205,7 @@ fn rotation(
 }
 
 /// The lists of runners whose turn it is, and the failing ones that are due again.
-fn sweeps(memory: &Memory, lists: Vec<Work>, pass: Pass) -> (Vec<Work>, Vec<Work>) {
+fn runner_lists_due(memory: &Memory, lists: Vec<Work>, pass: Round) -> (Vec<Work>, Vec<Work>) {
     // A token that may not list runners is refused in every repository, and each refusal is paid for.
     let longest_backoff = if lists.len() <= MAX_REPOS_ALWAYS_VISITED { MAX_BACKOFF } else { FULL_ROTATION };
     let (mut failing, mut healthy): (Vec<_>, Vec<_>) =
@@ -217,18 +217,18 @@ fn sweeps(memory: &Memory, lists: Vec<Work>, pass: Pass) -> (Vec<Work>, Vec<Work
 
     let has_few = memory.inventory.repos.len() <= MAX_REPOS_ALWAYS_VISITED && !memory.ran_short;
     let turns = if has_few { healthy.len() } else { share(healthy.len(), FULL_ROTATION, pass) };
-    let is_unfinished = |work: &Work| memory.turn(work).is_some_and(|turn: &Turn| turn.unfinished);
+    let is_unfinished = |work: &Work| memory.turn(work).is_some_and(|turn: &WorkState| turn.unfinished);
     let due = healthy.into_iter().enumerate().filter(|(place, work)| *place < turns || is_unfinished(work));
     (due.map(|(_, work)| work).collect(), failing)
 }
 
 /// How many of `count` one pass takes, to get through all of them in `period`.
-fn share(count: usize, period: Duration, pass: Pass) -> usize {
+fn share(count: usize, period: Duration, pass: Round) -> usize {
     (count as f64 * pass.interval.div_duration_f64(period)).ceil() as usize
 }
 
 /// Each pass begins at another place in [`LINES`], since it may have calls for only the first piece of work.
-fn interleave(mut lines: [VecDeque<(Work, Depth)>; 4], pass: Pass) -> VecDeque<(Work, Depth)> {
+fn interleave(mut lines: [VecDeque<(Work, Depth)>; 4], pass: Round) -> VecDeque<(Work, Depth)> {
     let mut planned = BTreeSet::new();
     let mut itinerary = VecDeque::new();
     for line in LINES.iter().cycle().skip(pass.number as usize % LINES.len()) {

@@ -13,7 +13,7 @@ use muster_core::timing::{CLOCKS_DIFFER_BY, MAX_MOVING_RUN_INTERVAL};
 use serde::{Deserialize, Serialize};
 
 use super::rotation::{Depth, MAX_BACKOFF};
-use super::turn::{Backoff, Pass};
+use super::turn::{Backoff, Round};
 use crate::forge::wire::parse_time;
 use crate::forge::{LIVE_RUN_STATUSES, NewestRuns, Run};
 
@@ -84,7 +84,7 @@ pub(super) struct OpenJob {
 
 /// A reading of the lists by status, which find the live runs that are not among the newest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Sweep {
+struct StatusListing {
     began_at: Time,
     /// Positions in [`LIVE_RUN_STATUSES`].
     next: usize,
@@ -99,7 +99,7 @@ pub(super) struct Runs {
     by_id: BTreeMap<u64, RunMemory>,
     newest: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
-    sweep: Option<Sweep>,
+    sweep: Option<StatusListing>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sweep_backoff: Option<Backoff>,
     /// When the last sweep that came to its end began.
@@ -180,7 +180,7 @@ impl RunMemory {
 impl Runs {
     /// Takes in the unfiltered page, and begins a sweep if `depth` or that page asks for one.
     /// Returns the depth that the repository is now being read to.
-    pub fn note_newest(&mut self, newest: &NewestRuns, mut depth: Depth, pass: Pass, now: Time) -> Depth {
+    pub fn note_newest(&mut self, newest: &NewestRuns, mut depth: Depth, pass: Round, now: Time) -> Depth {
         if newest.ids().all(|id| id > self.newest) {
             // More may have happened than one page shows.
             depth = depth.max(Depth::Common);
@@ -237,7 +237,7 @@ impl Runs {
 
     fn begin_sweep(&mut self, depth: Depth, now: Time) {
         self.by_id.values_mut().for_each(|run| run.shown = false);
-        self.sweep = Some(Sweep { began_at: now, next: 0, end: depth.statuses(), created_by: None });
+        self.sweep = Some(StatusListing { began_at: now, next: 0, end: depth.statuses(), created_by: None });
     }
 
     /// The status to list next, and the time up to which.
@@ -261,7 +261,7 @@ impl Runs {
         }
     }
 
-    pub fn note_list_failure(&mut self, problem: &str, pass: Pass) {
+    pub fn note_list_failure(&mut self, problem: &str, pass: Round) {
         self.sweep = None;
         self.sweep_backoff = Some(Backoff::after(self.sweep_backoff.as_ref(), problem, pass));
     }
@@ -280,7 +280,7 @@ impl Runs {
 
     /// Compares the runs with the repository's live `jobs` as the table had them when the pass began. `watched`
     /// are the jobs whose end the table is sure to learn of. A run that is over is let go once the table agrees.
-    pub fn note_table(&mut self, jobs: &[&Job], watched: &BTreeSet<u64>, pass: Pass) {
+    pub fn note_table(&mut self, jobs: &[&Job], watched: &BTreeSet<u64>, pass: Round) {
         let is_older = |run: &RunMemory| run.listed_at.is_some_and(|at| at < pass.began_at);
         for job in jobs {
             let run = self.by_id.entry(job.run_id).or_default();
@@ -313,7 +313,7 @@ impl Runs {
         self.by_id.values_mut().filter(unwatched).for_each(|run| run.changed = true);
     }
 
-    pub fn due(&self, pass: Pass, now: Time) -> DueRuns {
+    pub fn due(&self, pass: Round, now: Time) -> DueRuns {
         let waiting_runs = self.by_id.values().filter(|run| run.activity == Activity::Waiting).count();
         let mut urgent = Vec::new();
         let mut routine = Vec::new();
@@ -356,7 +356,7 @@ impl Runs {
         run.backoff = None;
     }
 
-    pub fn note_listing_failure(&mut self, id: u64, problem: &str, pass: Pass) {
+    pub fn note_listing_failure(&mut self, id: u64, problem: &str, pass: Round) {
         if let Some(run) = self.by_id.get_mut(&id) {
             run.backoff = Some(Backoff::after(run.backoff.as_ref(), problem, pass));
         }
@@ -403,7 +403,7 @@ impl Runs {
         }
     }
 
-    /// Those that are by our clock.
+    /// Returns the times that come from Muster's clock, and not from the forge's.
     pub fn times_mut(&mut self) -> impl Iterator<Item = &mut Time> {
         let of_runs = self.by_id.values_mut().filter_map(|run| run.listed_at.as_mut());
         of_runs.chain(&mut self.swept_at).chain(self.sweep.as_mut().map(|sweep| &mut sweep.began_at))

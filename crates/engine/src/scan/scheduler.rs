@@ -93,12 +93,12 @@ impl<'a, 'w> Scheduler<'a, 'w> {
         scan.memory().ran_short = self.ran_short;
     }
 
-    /// Does work whose results decide what comes next. It is waited for while it is prompt, and a source that has
+    /// Does work whose results decide what comes next. It is waited for until it has become slow, and a source that has
     /// never been tried is waited for in any case.
     async fn prepare(&mut self, mut work: Vec<Work>) {
         work.retain(|work| !self.started.contains(work));
         self.start_all(work.into_iter().map(|work| (work, Depth::Full)).collect()).await;
-        while !self.is_over() && (self.workers.prompt() > 0 || self.awaits_first_search()) {
+        while !self.is_over() && (self.workers.fast_work() > 0 || self.awaits_first_search()) {
             self.workers.advance(self.deadline).await;
         }
     }

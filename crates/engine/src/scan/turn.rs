@@ -10,7 +10,7 @@ const MAX_PROBLEM_CHARS: usize = 400;
 
 /// One round through the work that is due.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Pass {
+pub(super) struct Round {
     pub number: u64,
     pub began_at: Time,
     /// From one pass to the next.
@@ -39,7 +39,7 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
-    pub fn after(earlier: Option<&Self>, problem: &str, pass: Pass) -> Self {
+    pub fn after(earlier: Option<&Self>, problem: &str, pass: Round) -> Self {
         Self {
             problem: truncated(problem, MAX_PROBLEM_CHARS),
             failures: earlier.map_or(1, |earlier| earlier.failures.saturating_add(1)),
@@ -48,7 +48,7 @@ impl Backoff {
     }
 
     /// The wait is one pass after the first failure, and doubles up to `longest`.
-    pub fn is_over(&self, pass: Pass, longest: Duration) -> bool {
+    pub fn is_over(&self, pass: Round, longest: Duration) -> bool {
         let wait = doubled(pass.interval, self.failures.saturating_sub(1), longest);
         let passes = wait.div_duration_f64(pass.interval).ceil() as u64;
         self.failed_in_pass.is_none_or(|failed_in| pass.number.abs_diff(failed_in) >= passes)
@@ -65,7 +65,7 @@ impl Backoff {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Turn {
+pub(super) struct WorkState {
     /// The work that was tried longest ago is next in its line.
     pub tried_at: Time,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -80,8 +80,8 @@ pub(super) struct Turn {
     flaw: Option<String>,
 }
 
-impl Turn {
-    pub fn note(&mut self, outcome: &Outcome, pass: Pass, started_at: Time) {
+impl WorkState {
+    pub fn note(&mut self, outcome: &Outcome, pass: Round, started_at: Time) {
         match outcome {
             Outcome::Postponed => return,
             // Work that is cut short has not shown that it no longer fails.
@@ -113,7 +113,7 @@ impl Turn {
     }
 
     /// Whether it is time for work that is done once in each `period`, and backs off for `longest` at most.
-    pub fn is_due(&self, pass: Pass, period: Duration, longest: Duration) -> bool {
+    pub fn is_due(&self, pass: Round, period: Duration, longest: Duration) -> bool {
         match &self.backoff {
             Some(backoff) => backoff.is_over(pass, longest),
             None => self.unfinished || self.tried_at + period <= pass.began_at + pass.interval / 2,

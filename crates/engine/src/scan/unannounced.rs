@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Scan;
 
 const WEBHOOK_MAY_TAKE: Duration = minutes(3);
-/// Far more than raise the alarm.
+/// Three such jobs raise the alarm, so this is ample.
 const MAX_UNHEARD: usize = 200;
 const READS_AT_ONCE: usize = 16;
 

@@ -14,11 +14,11 @@ use super::turn::Outcome;
 
 /// Work that has taken this long leaves its place to the next, and no other work waits for it.
 const SLOW_AFTER: Duration = seconds(2);
-const MAX_PROMPT: usize = 8;
+const MAX_FAST_WORK: usize = 8;
 /// Each can hold a listing, and all must fit the function's memory.
 const MAX_UNDER_WAY: usize = 24;
 /// Beyond this, failing work is left for a later pass, so that it never takes the last places.
-const MAX_SLOW_BESIDE_RETRIES: usize = MAX_UNDER_WAY - 2 * MAX_PROMPT;
+const NO_RETRIES_ABOVE: usize = MAX_UNDER_WAY - 2 * MAX_FAST_WORK;
 /// Work is started only while the pass has about enough calls left for all that is under way.
 const CALLS_PER_WORK: u32 = 4;
 
@@ -48,17 +48,17 @@ impl<'a> Workers<'a> {
         self.slow_from.is_empty()
     }
 
-    pub fn prompt(&self) -> usize {
+    pub fn fast_work(&self) -> usize {
         self.slow_from.values().filter(|from| Instant::now() < **from).count()
     }
 
     pub fn has_room(&self, calls_left: u32) -> bool {
         let affordable = calls_left.div_ceil(CALLS_PER_WORK) as usize;
-        self.prompt() < MAX_PROMPT.min(affordable) && self.slow_from.len() < MAX_UNDER_WAY
+        self.fast_work() < MAX_FAST_WORK.min(affordable) && self.slow_from.len() < MAX_UNDER_WAY
     }
 
     pub fn takes_retries(&self) -> bool {
-        self.slow_from.len() - self.prompt() < MAX_SLOW_BESIDE_RETRIES
+        self.slow_from.len() - self.fast_work() < NO_RETRIES_ABOVE
     }
 
     /// Waits until some work ends or becomes slow, or until the deadline.

@@ -14,9 +14,9 @@ use muster_sandbox::forge::{Forge, ForgeServer, Kind};
 use muster_stack::Bundle;
 use tokio::task::JoinSet;
 
-use super::runners::Crew;
+use super::runners::TaskRunner;
 use super::task_events::TaskEvents;
-use super::webhooks::Post;
+use super::webhooks::WebhookSender;
 use super::{AppKey, FORGE, Functions, LABEL, POOL, REPO, Runners, Webhooks, World, token_secrets};
 use crate::stack::{Stack, WEBHOOK};
 
@@ -131,8 +131,8 @@ impl Builder {
         let kind = self.forge.kind();
         let forge = Arc::new(ForgeServer::start(self.forge));
         forge.log_requests();
-        let crew = Arc::new(Crew::new(forge.clone(), self.runners));
-        let aws = Arc::new(self.aws.unwrap_or_else(|| Aws::start(crew.host())));
+        let task_runner = Arc::new(TaskRunner::new(forge.clone(), self.runners));
+        let aws = Arc::new(self.aws.unwrap_or_else(|| Aws::start(task_runner.host())));
         aws.record_calls();
 
         let directory = tempfile::tempdir().unwrap();
@@ -148,15 +148,25 @@ impl Builder {
             Some(count) => Functions::in_process(&aws, &resources, &path, count),
             None => Functions::built(&aws, &stack, &self.lambda_slots),
         });
-        let post = Arc::new(Post::new(forge.clone(), self.webhooks));
+        let sender = Arc::new(WebhookSender::new(forge.clone(), self.webhooks));
         let mut background = JoinSet::new();
-        background.spawn(post.clone().deliver_to(functions.clone()));
+        background.spawn(sender.clone().deliver_to(functions.clone()));
         let task_events = Arc::new(TaskEvents::new(&aws, functions.clone()));
         background.spawn(task_events.clone().forward());
 
         let background = Mutex::new(background);
-        let world =
-            World { aws, forge, stack, resources, functions, crew, post, task_events, background, directory };
+        let world = World {
+            aws,
+            forge,
+            stack,
+            resources,
+            functions,
+            task_runner,
+            sender,
+            task_events,
+            background,
+            directory,
+        };
         world.set_secrets(self.secrets);
         world
     }

@@ -24,14 +24,14 @@ pub enum Runners {
     Exit(i32),
 }
 
-pub struct Crew {
+pub struct TaskRunner {
     forge: Arc<ForgeServer>,
     usual: Mutex<Runners>,
     next: Mutex<VecDeque<Runners>>,
     releases: watch::Sender<()>,
 }
 
-impl Crew {
+impl TaskRunner {
     pub fn new(forge: Arc<ForgeServer>, usual: Runners) -> Self {
         Self { forge, usual: Mutex::new(usual), next: Mutex::default(), releases: watch::Sender::new(()) }
     }
@@ -50,8 +50,8 @@ impl Crew {
     }
 
     pub fn host(self: &Arc<Self>) -> impl TaskHost {
-        let crew = self.clone();
-        host::from_fn(move |container| crew.clone().run(container))
+        let task_runner = self.clone();
+        host::from_fn(move |container| task_runner.clone().run(container))
     }
 
     async fn run(self: Arc<Self>, container: Container) -> i32 {

@@ -38,28 +38,28 @@ pub fn signed(event: &str, body: impl Into<Bytes>) -> Delivery {
     Delivery { job: 0, action: "", headers: headers.into_iter().collect(), body }
 }
 
-pub struct Post {
+pub struct WebhookSender {
     forge: Arc<ForgeServer>,
     state: Mutex<State>,
 }
 
 struct State {
-    fate: Webhooks,
+    handling: Webhooks,
     due: VecDeque<Delivery>,
     under_way: usize,
     held: Vec<Delivery>,
 }
 
-impl Post {
-    pub fn new(forge: Arc<ForgeServer>, fate: Webhooks) -> Self {
+impl WebhookSender {
+    pub fn new(forge: Arc<ForgeServer>, handling: Webhooks) -> Self {
         Self {
             forge,
-            state: Mutex::new(State { fate, due: VecDeque::new(), under_way: 0, held: Vec::new() }),
+            state: Mutex::new(State { handling, due: VecDeque::new(), under_way: 0, held: Vec::new() }),
         }
     }
 
-    pub fn set(&self, fate: Webhooks) {
-        self.sorted().fate = fate;
+    pub fn set(&self, handling: Webhooks) {
+        self.sorted().handling = handling;
     }
 
     pub fn take_held(&self) -> Vec<Delivery> {
@@ -92,11 +92,11 @@ impl Post {
         state.due.pop_front().inspect(|_| state.under_way += 1)
     }
 
-    /// The state, once everything that the forge has sent so far has met its fate.
+    /// The state, once everything that the forge has sent so far has been delivered, dropped or held.
     fn sorted(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
         for delivery in self.forge.with(|forge, _| forge.take_deliveries()) {
-            match state.fate {
+            match state.handling {
                 Webhooks::Deliver => state.due.push_back(delivery),
                 Webhooks::Drop => {}
                 Webhooks::Double => state.due.extend([delivery.clone(), delivery]),

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::time::{hours, minutes, seconds};
 
 /// A pool's timeouts in seconds. Each runner keeps its own, since the pool may change or go.
+///
+/// This is stored with each runner as a list of three numbers, so another field needs a new table format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits(u64, u64, u64);
 
