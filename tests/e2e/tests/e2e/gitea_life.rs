@@ -3,6 +3,7 @@
 mod healing;
 mod warmth;
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
@@ -20,6 +21,8 @@ struct Site {
     gitea: Gitea,
     /// Every webhook that Muster has answered.
     deliveries: Arc<Mutex<Vec<(HeaderMap, Bytes)>>>,
+    /// While this is set, webhooks do not reach Muster.
+    loses_webhooks: Arc<AtomicBool>,
 }
 
 impl Site {
@@ -35,7 +38,12 @@ impl Site {
         let functions = world.functions.clone();
         let deliveries = Arc::new(Mutex::new(Vec::new()));
         let answered = deliveries.clone();
+        let loses_webhooks = Arc::new(AtomicBool::new(false));
+        let is_lost = loses_webhooks.clone();
         let gateway = axum::Router::new().fallback(async move |uri: Uri, headers: HeaderMap, body: Bytes| {
+            if is_lost.load(Relaxed) {
+                return StatusCode::BAD_GATEWAY;
+            }
             let reply = functions.post(uri.path(), &headers, &body).await.unwrap();
             answered.lock().unwrap().push((headers, body));
             StatusCode::from_u16(reply.status).unwrap()
@@ -44,7 +52,7 @@ impl Site {
         let url = format!("http://{}/webhook/{FORGE}", listener.local_addr().unwrap());
         tokio::spawn(axum::serve(listener, gateway).into_future());
         gitea.add_hook(SCOPE, &url, WEBHOOK_SECRET, &["workflow_job", "push", "create"]).await;
-        Self { world, gitea, deliveries }
+        Self { world, gitea, deliveries, loses_webhooks }
     }
 
     async fn until_jobs(&self, run: u64, what: &str, holds: impl Fn(&Job) -> bool) -> Vec<Job> {

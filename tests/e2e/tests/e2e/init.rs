@@ -50,7 +50,7 @@ async fn an_existing_file_is_replaced_only_with_force() {
     assert_eq!(fs::read_to_string(home.path().join("muster.toml")).unwrap(), "mine");
     run(home.path(), &format!("{gitea} --config it's.toml"))
         .await
-        .expect(0, &[r"deploy --config 'it'\''s.toml'"]);
+        .expect(0, &[r#"deploy --config "it's.toml""#]);
     run(home.path(), &format!("{gitea} --force")).await.expect(0, &[]);
     assert_eq!(written(home.path()).stack.region.as_deref(), Some("eu-west-1"));
 }

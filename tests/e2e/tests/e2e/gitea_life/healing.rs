@@ -1,5 +1,6 @@
 //! Reruns, cancellations, leftovers and the cap.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use muster_core::model::runner::RunnerNames;
@@ -49,6 +50,8 @@ async fn a_running_job_that_is_cancelled_without_an_event_has_its_task_stopped()
     world.scan().await;
     assert_eq!(world.aws.ecs().stop_task_calls(), []);
 
+    // Gitea 1.25 usually sends no event for this, but now and then it does.
+    site.loses_webhooks.store(true, Relaxed);
     gitea.cancel(REPO, run).await;
     world.keep_scanning(SCAN_PAUSE);
     site.is_left_clean().await;
