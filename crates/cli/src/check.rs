@@ -27,7 +27,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let intake = if forge.webhooks {
             format!("POST /webhook/{}", forge.name)
         } else {
-            format!("no webhooks, a scan every {}", span(forge.scan_interval()))
+            format!("no webhooks, a scan every {}", span(forge.scan_interval))
         };
         print(&paragraph(
             &format!("forge {}: ", forge.name),

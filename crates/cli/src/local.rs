@@ -125,7 +125,7 @@ impl TaskLogs for LogDirectory {
 }
 
 fn for_this_machine(mut config: Config, scan_interval: Duration) -> Config {
-    config.forges.values_mut().for_each(|forge| forge.set_scan_interval(scan_interval));
+    config.forges.values_mut().for_each(|forge| forge.scan_interval = scan_interval);
     // The start script would use sudo to start a second daemon beside this machine's own.
     config.pools.values_mut().for_each(|pool| pool.docker = false);
     config

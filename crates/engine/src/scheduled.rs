@@ -74,7 +74,7 @@ impl ScheduledRun {
     async fn scan_repeatedly(&self, scans_before: Time, until: Time, waker: &Waker) -> Metrics {
         let mut found = Metrics::default();
         loop {
-            let next_at = self.context.now() + self.context.forge.scan_interval();
+            let next_at = self.context.now() + self.context.forge.scan_interval;
             match self.scanner.scan(until, waker).await {
                 Ok(Some(report)) => {
                     found.unannounced_jobs += report.unannounced_jobs;
@@ -84,7 +84,7 @@ impl ScheduledRun {
                 Ok(None) => {}
                 Err(error) => tracing::error!(%error, "could not scan"),
             }
-            if next_at.max(self.context.now()) + self.context.forge.scan_interval() / 2
+            if next_at.max(self.context.now()) + self.context.forge.scan_interval / 2
                 >= scans_before.min(until)
             {
                 return found;

@@ -35,19 +35,25 @@ impl Fault {
     }
 }
 
-struct Rule {
+struct Rule<F> {
     needle: String,
     remaining: usize,
-    fault: Fault,
+    fault: F,
 }
 
 /// This list holds the faults that are still to be played. Its clones share them.
-#[derive(Clone, Default)]
-pub struct Faults(Arc<Mutex<Vec<Rule>>>);
+#[derive(Clone)]
+pub struct Faults<F = Fault>(Arc<Mutex<Vec<Rule<F>>>>);
 
-impl Faults {
+impl<F> Default for Faults<F> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<F: Clone> Faults<F> {
     /// Play `fault` on the next `times` calls whose description contains `needle`.
-    pub fn inject(&self, needle: impl Into<String>, times: usize, fault: Fault) {
+    pub fn inject(&self, needle: impl Into<String>, times: usize, fault: F) {
         lock(&self.0).push(Rule { needle: needle.into(), remaining: times, fault });
     }
 
@@ -55,8 +61,12 @@ impl Faults {
         lock(&self.0).clear();
     }
 
+    pub fn is_empty(&self) -> bool {
+        lock(&self.0).is_empty()
+    }
+
     /// Return the fault to play on a call, which is described as `ecs:RunTask` or `GET /path?query`.
-    pub fn take(&self, call: &str) -> Option<Fault> {
+    pub fn take(&self, call: &str) -> Option<F> {
         let mut rules = lock(&self.0);
         let rule = rules.iter_mut().find(|rule| rule.remaining > 0 && call.contains(&rule.needle))?;
         rule.remaining -= 1;

@@ -3,6 +3,7 @@
 
 #[cfg(feature = "servers")]
 pub mod aws;
+pub mod cluster;
 pub mod faults;
 pub mod forge;
 #[cfg(feature = "servers")]

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::Programs;
 use crate::bench::{self, Bench, deliver, peak_memory};
-use crate::table::{Table, mebibytes, percentile, target, time};
+use crate::table::{Table, mebibytes, percentile, time};
 
 const COLD_STARTS: usize = 100;
 const WARM_ANSWERS: usize = 3000;
@@ -66,31 +66,24 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
     }
 
     let [muster, node] = &contenders;
-    let mut table = Table::new(&["Answering", "Muster", "Node.js", "Ratio", "Target"]);
-    let mut compare = |what: &str, sample: &dyn Fn(&Contender) -> Duration, wanted: f64| {
+    let mut table = Table::new(&["Answering", "Muster", "Node.js", "Ratio"]);
+    let mut compare = |what: &str, sample: &dyn Fn(&Contender) -> Duration| {
         let ratio = sample(node).div_duration_f64(sample(muster));
-        let target = target(&format!("{wanted}x"), ratio >= wanted);
-        table.row(&[what, &time(sample(muster)), &time(sample(node)), &format!("{ratio:.1}x"), &target]);
+        table.row(&[what, &time(sample(muster)), &time(sample(node)), &format!("{ratio:.1}x")]);
     };
-    compare("Cold start to answer, p50", &|contender| percentile(&contender.cold, 50), 10.0);
-    compare("Warm answer, p50", &|contender| percentile(&contender.warm[WARM_UP..], 50), 2.0);
-    compare("Warm answer, p99", &|contender| percentile(&contender.warm[WARM_UP..], 99), 2.0);
+    compare("Cold start to answer, p50", &|contender| percentile(&contender.cold, 50));
+    compare("Warm answer, p50", &|contender| percentile(&contender.warm[WARM_UP..], 50));
+    compare("Warm answer, p99", &|contender| percentile(&contender.warm[WARM_UP..], 99));
     for (what, ours, theirs) in [
         ("Peak memory, first answer", muster.memory, node.memory),
         ("Peak memory, in use (Muster also launches)", memory, peak_memory(&node.function)?),
     ] {
         let ratio = theirs as f64 / ours as f64;
-        table.row(&[
-            what,
-            &mebibytes(ours),
-            &mebibytes(theirs),
-            &format!("{ratio:.1}x"),
-            &target("4x", ratio >= 4.0),
-        ]);
+        table.row(&[what, &mebibytes(ours), &mebibytes(theirs), &format!("{ratio:.1}x")]);
     }
     let ours = counts[0].to_string();
     let theirs = counts[1].to_string();
-    table.row(&["Calls before a warm answer", &ours, &theirs, "", &target("1", counts[0] == 1)]);
+    table.row(&["Calls before a warm answer", &ours, &theirs, ""]);
     Ok(table)
 }
 

@@ -69,7 +69,7 @@ pub fn attributes(forge: &str, item: &Item) -> Value {
     for (name, value) in [
         ("pk", json!(forge)),
         ("sk", json!(item.key())),
-        ("format", json!(1)),
+        ("format", json!(2)),
         ("kind", json!(item.kind())),
         ("version", json!(item.version)),
         ("written_at", json!(item.written_at)),
@@ -82,20 +82,6 @@ pub fn attributes(forge: &str, item: &Item) -> Value {
         attributes["expires"] = json!((item.written_at + hours(8 * 24)).epoch_seconds());
     }
     attributes
-}
-
-/// As DynamoDB's API writes it.
-pub fn typed(value: &Value) -> Value {
-    match value {
-        Value::Null => json!({ "NULL": true }),
-        Value::Bool(flag) => json!({ "BOOL": flag }),
-        Value::Number(number) => json!({ "N": number.to_string() }),
-        Value::String(text) => json!({ "S": text }),
-        Value::Array(items) => json!({ "L": items.iter().map(typed).collect::<Value>() }),
-        Value::Object(fields) => {
-            json!({ "M": fields.iter().map(|(name, value)| (name, typed(value))).collect::<Value>() })
-        }
-    }
 }
 
 /// The bytes that DynamoDB counts for an item's attributes, or a map's.

@@ -9,7 +9,7 @@ use muster_sandbox::aws::lambda::Function;
 
 use crate::Programs;
 use crate::bench::{Bench, deliver, last_words, processor_time};
-use crate::table::{Table, percentile, target, time};
+use crate::table::{Table, percentile, time};
 
 const REGISTRATION: Duration = Duration::from_millis(300);
 const SINGLE_LAUNCHES: usize = 15;
@@ -24,9 +24,9 @@ struct Outcome {
 }
 
 pub async fn measure(programs: &Programs) -> Result<Table> {
-    let mut table = Table::new(&["Launching", "Cold", "Warm", "Target, warm"]);
+    let mut table = Table::new(&["Launching", "Cold", "Warm"]);
 
-    let bench = rig_with_latencies(programs)?;
+    let bench = bench_with_latencies(programs)?;
     let function = bench.webhook(programs)?;
     let (mut times, mut work) = ([const { Vec::new() }; 2], [const { Vec::new() }; 2]);
     for _ in 0..SINGLE_LAUNCHES {
@@ -39,31 +39,24 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
         }
     }
     let [cold, warm] = times.map(|times| percentile(&times, 50));
-    let met = target("1.2x the registration", warm <= REGISTRATION.mul_f64(1.2));
-    table.row(&["Webhook to RunTask, p50", &against(cold, REGISTRATION), &against(warm, REGISTRATION), &met]);
+    table.row(&["Webhook to RunTask, p50", &against(cold, REGISTRATION), &against(warm, REGISTRATION)]);
     let [cold, warm] = work.map(|work| time(percentile(&work, 50)));
-    table.row(&["Processor time for that, p50", &cold, &warm, ""]);
+    table.row(&["Processor time for that, p50", &cold, &warm]);
 
-    let bench = rig_with_latencies(programs)?;
+    let bench = bench_with_latencies(programs)?;
     let function = bench.yielding_webhook(programs)?;
     let cold = launch(&bench, &function, BURST).await?;
     // For the rate limit to fill up again.
     tokio::time::sleep(Duration::from_secs(6)).await;
     let warm = launch(&bench, &function, BURST).await?;
-    let met = target("1 s", warm.last_answer <= Duration::from_secs(1));
-    table.row(&["256 at once: last answer", &time(cold.last_answer), &time(warm.last_answer), &met]);
-    let met = target("256", warm.tasks == BURST);
-    table.row(&["256 at once: tasks", &cold.tasks.to_string(), &warm.tasks.to_string(), &met]);
-    let met = target(
-        &format!("1.1x the {} that ECS forces", time(FORCED)),
-        warm.last_run_task <= FORCED.mul_f64(1.1),
-    );
+    table.row(&["256 at once: last answer", &time(cold.last_answer), &time(warm.last_answer)]);
+    table.row(&["256 at once: tasks", &cold.tasks.to_string(), &warm.tasks.to_string()]);
     let [cold, warm] = [cold, warm].map(|outcome| against(outcome.last_run_task, FORCED));
-    table.row(&["256 at once: last RunTask", &cold, &warm, &met]);
+    table.row(&["256 at once: last RunTask", &cold, &warm]);
     Ok(table)
 }
 
-fn rig_with_latencies(programs: &Programs) -> Result<Bench> {
+fn bench_with_latencies(programs: &Programs) -> Result<Bench> {
     let bench = Bench::new(programs)?;
     bench.aws.record_calls();
     bench.aws.set_latency(Service::DynamoDb, Duration::from_millis(5));

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use crate::Programs;
 use crate::bench::{Bench, FORGE, LABELS, NAME, last_words, peak_memory, processor_time};
-use crate::items::{attributes, job_and_runner, repo, stored, typed};
+use crate::items::{attributes, job_and_runner, repo, stored};
 use crate::table::{Table, mebibytes, time};
 
 const REPOS: usize = 300;
@@ -27,7 +27,7 @@ const REPOS: usize = 300;
 const JOBS: usize = 1000;
 const JOBS_IN_A_RUN: usize = 10;
 const OFFLINE_RUNNERS: usize = 100;
-/// Stands for the rest of the minute. A view reads the writes of its last five seconds again.
+/// Stands for the rest of the minute. A cache reads the writes of its last five seconds again.
 const SETTLE: Duration = Duration::from_secs(6);
 
 pub async fn measure(programs: &Programs) -> Result<Table> {
@@ -45,10 +45,10 @@ async fn measure_at(programs: &Programs, scale: usize) -> Result<Vec<(&'static s
     let last_job = fill_forge(&bench, scale);
     fill_history(&bench, scale).await?;
     let function = Arc::new(bench.reconciler(programs)?);
-    let door = operators_door(function.clone());
+    let endpoint = operator_endpoint(function.clone());
     let muster = async |arguments: &[&str], expected: &str| {
         let mut command = tokio::process::Command::new(&programs.muster);
-        let output = command.args(arguments).args(["--local", &door.url()]).output().await?;
+        let output = command.args(arguments).args(["--local", &endpoint.url()]).output().await?;
         let said = String::from_utf8_lossy(&output.stdout);
         ensure!(
             output.status.code() < Some(2) && said.contains(expected),
@@ -90,7 +90,7 @@ async fn timed(work: impl Future<Output = Result<()>>) -> Result<String> {
 }
 
 /// What `muster --local` asks goes to the built function.
-fn operators_door(function: Arc<Function>) -> Server {
+fn operator_endpoint(function: Arc<Function>) -> Server {
     let ask = async move |Json(request): Json<Value>| {
         let answer = function.invoke(&json!({ "operator": request })).await.result;
         Json(answer.unwrap_or_else(|failure| json!({ "error": failure.to_string() })))
@@ -120,11 +120,12 @@ async fn fill_history(bench: &Bench, scale: usize) -> Result<()> {
     let client = reqwest::Client::builder().no_proxy().build()?;
     let now = Clock::System.now();
     let put = async |item: Item| {
+        let item: serde_dynamo::Item = serde_dynamo::to_item(attributes(FORGE, &item))?;
         let request = client
             .post(bench.aws.url())
             .header("x-amz-target", "DynamoDB_20120810.PutItem")
             .header("authorization", "AWS4-HMAC-SHA256 Credential=bench/, Signature=unchecked")
-            .json(&json!({ "TableName": NAME, "Item": typed(&attributes(FORGE, &item))["M"] }));
+            .json(&json!({ "TableName": NAME, "Item": item }));
         request.send().await?.error_for_status().context("could not fill the table")
     };
     for number in 0..JOBS * scale {

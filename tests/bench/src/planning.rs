@@ -1,4 +1,4 @@
-//! The planner alone, on a large picture.
+//! The planner alone, on many records.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -14,17 +14,16 @@ use muster_core::time::{Time, seconds};
 
 use crate::bench::{FORGE, NAME, config_text};
 use crate::items::{job_and_runner, repo, stored};
-use crate::table::{Table, percentile, target, time};
+use crate::table::{Table, percentile, time};
 
 const QUEUED: usize = 10_000;
 const RUNNERS: usize = 2000;
 const ROUNDS: usize = 51;
 
 pub fn measure() -> Result<Table> {
-    let mut table = Table::new(&["Planning 10,000 queued jobs and 2,000 runners", "p50", "Target"]);
+    let mut table = Table::new(&["Planning 10,000 queued jobs and 2,000 runners", "p50"]);
     for (what, repos) in [("In 1 repository", 1), ("In 300", 300), ("In 3,000", 3000)] {
-        let took = time_a_plan(repos)?;
-        table.row(&[what, &time(took), &target("10 ms", took < Duration::from_millis(10))]);
+        table.row(&[what, &time(time_a_plan(repos)?)]);
     }
     Ok(table)
 }

@@ -38,7 +38,3 @@ pub fn time(time: Duration) -> String {
 pub fn mebibytes(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
-
-pub fn target(text: &str, met: bool) -> String {
-    format!("{text}: {}", if met { "met" } else { "**missed**" })
-}

@@ -11,7 +11,7 @@ use muster_sim::{Habits, Workload, World, simulate};
 use crate::Programs;
 use crate::bench::{Bench, FORGE, LABELS, REPO, config_text, deliver};
 use crate::meter::{Meter, Metered, Units};
-use crate::table::{Table, target};
+use crate::table::Table;
 
 const REPOS: usize = 300;
 const WARM_UP: Duration = minutes(15);
@@ -55,27 +55,20 @@ pub fn measure(billed_by_sandbox: Units) -> Result<Table> {
             runs.map(|(what, run)| Ok((what, run.join().expect("the simulation does not panic")?)));
         finished.into_iter().collect::<Result<Vec<_>>>()
     })?;
-    let mut table = Table::new(&["DynamoDB units per job", "Read", "Write", "Both", "Target"]);
+    let mut table = Table::new(&["DynamoDB units per job", "Read", "Write", "Both"]);
     let usual = loads[0].1;
     for (position, (what, units)) in loads.into_iter().enumerate() {
         let [read, written, both] = [0, 1, 2].map(|column| match position {
             0 => format!("{:.0}", units[column]),
             _ => format!("{:.0} ({:.1}x)", units[column], units[column] / usual[column]),
         });
-        let met = units.iter().zip(usual).all(|(units, usual)| *units <= 2.0 * usual);
-        table.row(&[
-            what,
-            &read,
-            &written,
-            &both,
-            &if position == 0 { String::new() } else { target("2x", met) },
-        ]);
+        table.row(&[what, &read, &written, &both]);
     }
     let simulated = billed_by_simulation();
     let [read, written] =
         [(simulated.read, billed_by_sandbox.read), (simulated.written, billed_by_sandbox.written)]
             .map(|(simulated, sandbox)| format!("{simulated} / {sandbox}"));
-    table.row(&["Calibration: ten launches, simulation / sandbox", &read, &written, "", ""]);
+    table.row(&["Calibration: ten launches, simulation / sandbox", &read, &written, ""]);
     Ok(table)
 }
 

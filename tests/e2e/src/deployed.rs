@@ -12,7 +12,6 @@ use muster_engine::ports::secrets::{ForgeSecrets, Secrets};
 use muster_engine::ports::transport::Network;
 use muster_sandbox::aws::{Aws, host};
 use muster_sandbox::serve::Server;
-use muster_stack::Bundle;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
@@ -38,14 +37,11 @@ impl Deployed {
     /// Its secret is empty, its subnets are public, and its tasks start and then do nothing.
     pub fn new(config: &str) -> Self {
         let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("muster.toml");
-        std::fs::write(&path, config).unwrap();
-        let bundle = Bundle::read(&path).unwrap_or_else(|error| panic!("{error}"));
         let aws = Aws::start(host::idle());
-        let stack = Stack::create(&bundle, &aws);
+        let stack = Stack::from_config(config, directory.path(), &aws);
         let variables = stack.environment(WEBHOOK);
-        let resources = Resources::from_variables(|name| variables.get(name).cloned()).unwrap();
-        let config = Arc::new(bundle.config);
+        let resources = stack.resources();
+        let config = stack.config.clone();
         let functions = Embedded::new([embedded::engine(&aws, &config, &resources, Network::default())]);
 
         let answers = Arc::<Mutex<Vec<u16>>>::default();

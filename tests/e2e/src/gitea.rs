@@ -6,25 +6,12 @@ mod api;
 mod server;
 mod web;
 
-use std::time::{Duration, Instant};
-
 pub use api::{Job, Runner, Visibility};
 pub use server::{Gitea, Options};
 
 /// The site administrator, who owns everything the harness creates.
 pub const ADMIN: &str = "ci-admin";
 const PASSWORD: &str = "test-password-1";
-
-async fn eventually<T>(what: &str, mut look: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    loop {
-        if let Some(found) = look().await {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-}
 
 async fn send(request: reqwest::RequestBuilder) -> reqwest::Response {
     let response = request.send().await.expect("Gitea answers");

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
+use muster_aws::Resources;
+use muster_core::config::Config;
 use muster_sandbox::aws::{ACCOUNT, Aws, REGION, lambda};
 use muster_stack::Bundle;
 use serde_json::{Value, json};
@@ -16,6 +19,7 @@ pub const WEBHOOK: &str = "WebhookFunction";
 pub const RECONCILER: &str = "ReconcilerFunction";
 
 pub struct Stack {
+    pub config: Arc<Config>,
     template: Value,
     /// What `Ref` and `Fn::GetAtt` give, under names such as `Table` and `Table.Arn`.
     values: BTreeMap<String, String>,
@@ -23,10 +27,18 @@ pub struct Stack {
 }
 
 impl Stack {
+    /// Saves `config` as `muster.toml` in `directory`. Then creates its stack.
+    pub fn from_config(config: &str, directory: &Path, aws: &Aws) -> Self {
+        let path = directory.join("muster.toml");
+        std::fs::write(&path, config).unwrap();
+        Self::create(&Bundle::read(&path).unwrap_or_else(|error| panic!("{error}")), aws)
+    }
+
     /// Creates the table, the bucket, the secret, the cluster and the task definitions.
     pub fn create(bundle: &Bundle, aws: &Aws) -> Self {
         let template = muster_stack::template(bundle).expect("the config renders");
-        let mut stack = Self { template, values: BTreeMap::new(), layer: TempDir::new().unwrap() };
+        let config = Arc::new(bundle.config.clone());
+        let mut stack = Self { config, template, values: BTreeMap::new(), layer: TempDir::new().unwrap() };
         bundle.write(stack.layer.path()).unwrap();
         let name = &bundle.config.stack.name;
         let arn =
@@ -75,6 +87,11 @@ impl Stack {
             ecs.capacity_providers = serde_json::from_value(cluster["CapacityProviders"].clone()).unwrap();
         });
         stack
+    }
+
+    pub fn resources(&self) -> Resources {
+        let variables = self.environment(WEBHOOK);
+        Resources::from_variables(|name| variables.get(name).cloned()).unwrap()
     }
 
     /// Such as `Bucket` or `Table.Arn`.

@@ -10,7 +10,6 @@
 //! assert_eq!(world.finished().await, Tally::clean(53));
 //! ```
 
-mod app;
 pub mod binaries;
 mod builder;
 mod functions;
@@ -21,26 +20,27 @@ mod task_events;
 mod webhooks;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use muster::embedded::{self, Embedded};
 use muster_aws::Resources;
 use muster_core::model::runner::RunnerNames;
-use muster_engine::ports::secrets::{ForgeSecrets, Secrets};
+use muster_engine::ports::secrets::{App, ForgeSecrets, Secrets};
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::ecs::{Status, Task};
+pub use muster_sandbox::forge::AppKey;
 use muster_sandbox::forge::{
     Conclusion, Delivery, ForgeServer, JobId, JobState, Kind, RunId, RunSpec, TOKEN, WEBHOOK_SECRET,
 };
 use serde_json::Value;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
-pub use self::app::AppKey;
 pub use self::builder::Builder;
 pub use self::functions::{Functions, Reply};
 pub use self::local::Local;
 pub use self::runners::Runners;
-pub use self::webhooks::{Webhooks, signed};
+pub use self::webhooks::Webhooks;
 use crate::stack::Stack;
 
 pub const KINDS: [Kind; 2] = [Kind::GitHub, Kind::Gitea];
@@ -138,11 +138,6 @@ impl World {
     /// What the tasks that start from now on do.
     pub fn set_runners(&self, runners: Runners) {
         self.task_runner.set(runners);
-    }
-
-    /// What the next `count` tasks do, before the usual applies again.
-    pub fn next_runners(&self, count: usize, runners: Runners) {
-        self.task_runner.queue(count, runners);
     }
 
     /// Lets every idle task connect and every held job finish. Later tasks just work.
@@ -281,7 +276,7 @@ impl World {
 
     pub fn tally(&self) -> Tally {
         let tasks = self.tasks();
-        let launched = |name: &str| tasks.iter().any(|task| task.group.ends_with(name));
+        let launched = |name: &str| tasks.iter().any(|task| task.launch.group.ends_with(name));
         let jobs_run = self.forge.with(|forge, _| {
             let succeeded = forge.jobs().filter(|job| job.state == JobState::Done(Conclusion::Success));
             succeeded.filter(|job| job.runner.as_ref().is_some_and(|(_, name)| launched(name))).count()
@@ -316,6 +311,12 @@ impl Drop for World {
 /// The secrets that a new stand-in forge accepts.
 pub fn token_secrets() -> ForgeSecrets {
     ForgeSecrets { webhook_secrets: vec![WEBHOOK_SECRET.into()], token: Some(TOKEN.into()), app: None }
+}
+
+/// The secrets of an App with this text for its key, and no token.
+pub fn app_secrets(private_key: &str) -> ForgeSecrets {
+    let app = App { id: AppKey::APP_ID, private_key: private_key.into() };
+    ForgeSecrets { app: Some(app), token: None, ..token_secrets() }
 }
 
 /// Looks until something is found, or gives up after two minutes.

@@ -1,22 +1,22 @@
-//! ECS's API and events. What a task does once it is started is in `task`.
+//! ECS's API and events, over the sandbox's model of a cluster. What a task does once it is started is in `task`.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use muster_aws::ecs::{EcsTask, group, shortage};
+use muster_aws::ecs::{CONTAINER, Container, EcsTask, group, shortage};
 use muster_core::model::runner::{Cause, Runner, RunnerNames};
-use muster_core::time::{Time, hours, seconds};
+use muster_core::time::{Time, seconds};
 use muster_engine::error::Result;
 use muster_engine::ports::compute::{Compute, Launch, Task};
+use muster_sandbox::cluster::{self, ON_DEMAND, Placement, Receipt, SPOT, StopCause, is_expired};
 use muster_sandbox::forge::{JobId, RunnerId, Scope};
+use serde_json::Value;
 use tokio::sync::Notify;
 
-use crate::conditions::{Conditions, Outage, arrivals, between};
+use crate::conditions::{Outage, arrivals, between};
 use crate::link::{Fault, Link, Service};
 use crate::referee::{self, Promise};
-use crate::task::Misbehaviour;
 use crate::world::State;
 
 /// Fargate bills from the image pull, which comes at least this long after RunTask.
@@ -25,7 +25,10 @@ const ARN_PREFIX: &str = "arn:aws:ecs:us-east-1:123456789012:task/muster/";
 /// Another stack's task, which every listing shows.
 const FOREIGN_TASK: &str = "arn:aws:ecs:us-east-1:123456789012:task/muster/foreign";
 
-pub(crate) type TaskId = usize;
+pub(crate) type TaskId = u64;
+pub(crate) type Cluster = cluster::Cluster<TaskDetails>;
+/// The true state of a task, which may differ from what Muster has recorded.
+pub type SimTask = cluster::Task<TaskDetails>;
 
 /// A runner's registration on its forge.
 #[derive(Clone, Debug)]
@@ -35,13 +38,10 @@ pub(crate) struct Registration {
     pub labels: Vec<String>,
 }
 
-/// The true state of a task, which may differ from what Muster has recorded.
 #[derive(Clone, Debug)]
-pub struct SimTask {
+pub struct TaskDetails {
     /// The runner that was passed to RunTask.
     pub runner: Runner,
-    /// The task as the ECS API describes it.
-    pub ecs: EcsTask,
     pub launched_at: Time,
     /// The runner's id on the forge, which is set once the runner is online.
     pub registration: Option<RunnerId>,
@@ -61,95 +61,25 @@ pub struct SimTask {
     /// Whether the start script ended the task before the first step of the job that it took.
     pub refused_its_job: bool,
     pub(crate) wakeup: Arc<Notify>,
-    visible_at: Time,
 }
 
-impl SimTask {
-    pub fn is_stopped(&self) -> bool {
-        self.ecs.stopped_at.is_some()
-    }
-
-    /// Returns the time from the image pull until the task stopped, or `None` if it has not stopped.
-    pub fn billed_time(&self) -> Option<Duration> {
-        Some(Time::from(self.ecs.stopped_at?).since(self.billed_from()))
-    }
-
-    pub(crate) fn billed_from(&self) -> Time {
+impl TaskDetails {
+    pub fn billed_from(&self) -> Time {
         self.launched_at + UNBILLED
     }
 
     pub(crate) fn scope(&self) -> Option<Scope> {
         self.registered_as.as_ref().map(|registration| registration.scope)
     }
-
-    pub fn exit_code(&self) -> Option<i32> {
-        self.ecs.containers.first()?.exit_code
-    }
 }
 
-#[derive(Default)]
-pub(crate) struct Cluster {
-    pub tasks: BTreeMap<TaskId, SimTask>,
-    /// The tasks that have not stopped.
-    live: BTreeSet<TaskId>,
-    /// RunTask's first answer to each client token: the task, or why there is none.
-    answers: HashMap<String, Result<TaskId, &'static str>>,
-    recent_calls: VecDeque<Time>,
-    last_id: TaskId,
-    /// The misbehaviours of the next tasks, each with the number of tasks that it applies to.
-    pub misbehaviours: VecDeque<(usize, Misbehaviour)>,
-    /// The misbehaviour of every task of a repository, by the repository's name.
-    pub lasting_misbehaviours: BTreeMap<String, Misbehaviour>,
+/// Returns the time from the image pull until the task stopped, or `None` if it has not stopped.
+pub fn billed_time(task: &SimTask) -> Option<Duration> {
+    Some(Time::from(task.stopped_at?).since(task.billed_from()))
 }
 
-impl Cluster {
-    pub fn live(&self) -> impl Iterator<Item = &SimTask> + Clone {
-        self.live.iter().map(|id| &self.tasks[id])
-    }
-
-    pub fn task(&mut self, id: TaskId) -> &mut SimTask {
-        self.tasks.get_mut(&id).expect("a live task is never forgotten")
-    }
-
-    pub fn note_stopped(&mut self, id: TaskId) {
-        self.live.remove(&id);
-    }
-
-    /// ECS keeps a stopped task for an hour.
-    pub fn forget_stopped(&mut self, now: Time) {
-        for (_, task) in self.tasks.extract_if(.., |_, task| is_forgotten(task, now)) {
-            self.answers.remove(&task.runner.name);
-        }
-    }
-
-    fn is_throttled(&mut self, per_second: usize, now: Time) -> bool {
-        self.recent_calls.retain(|at| *at + seconds(1) > now);
-        let throttled = self.recent_calls.len() >= per_second;
-        self.recent_calls.extend((!throttled).then_some(now));
-        throttled
-    }
-
-    fn next_misbehaviour(&mut self) -> Option<Misbehaviour> {
-        self.misbehaviours.retain(|(tasks, _)| *tasks > 0);
-        let (tasks, misbehaviour) = self.misbehaviours.front_mut()?;
-        *tasks -= 1;
-        Some(*misbehaviour)
-    }
-
-    fn check_capacity(&self, runner: &Runner, conditions: &Conditions) -> Result<(), &'static str> {
-        let cpu = || self.live().map(|task| task.runner.size.cpu).sum::<u32>() + runner.size.cpu;
-        if runner.spot && conditions.is_down(Outage::Spot) {
-            Err("Capacity is unavailable at this time. Please try again later")
-        } else if conditions.vcpu_quota.is_some_and(|vcpus| cpu() > vcpus * 1024) {
-            Err("You’ve reached the limit on the number of vCPUs you can run concurrently")
-        } else {
-            Ok(())
-        }
-    }
-}
-
-fn is_forgotten(task: &SimTask, now: Time) -> bool {
-    task.ecs.stopped_at.is_some_and(|at| Time::from(at) + hours(1) < now)
+fn arn_of(id: TaskId) -> String {
+    format!("{ARN_PREFIX}{id}")
 }
 
 fn id_of(arn: &str) -> Option<TaskId> {
@@ -175,34 +105,33 @@ fn not_started(fault: Fault) -> Launch {
     }
 }
 
-fn run_task(state: &mut State, forge: &str, runner: &Runner) -> Launch {
-    if state.cluster.is_throttled(state.conditions.run_tasks_per_second, state.clock.now()) {
-        return not_started(Fault::Refuse("ThrottlingException: Rate exceeded"));
-    }
-    let answer = match state.cluster.answers.get(&runner.name) {
-        Some(first) => *first,
-        None => {
-            state.cluster.check_capacity(runner, &state.conditions).map(|()| start_task(state, forge, runner))
-        }
-    };
-    state.cluster.answers.insert(runner.name.clone(), answer);
-    answer.map_or_else(declined, |id| Launch::Started(format!("{ARN_PREFIX}{id}")))
+/// This allows no burst, and so is stricter than the token bucket that AWS documents.
+fn is_throttled(state: &mut State) -> bool {
+    let now = state.clock.now();
+    state.run_task_calls.retain(|at| *at + seconds(1) > now);
+    let throttled = state.run_task_calls.len() >= state.conditions.run_tasks_per_second;
+    state.run_task_calls.extend((!throttled).then_some(now));
+    throttled
 }
 
-fn start_task(state: &mut State, forge: &str, runner: &Runner) -> TaskId {
-    state.cluster.last_id += 1;
-    let id = state.cluster.last_id;
+fn run_task(state: &mut State, forge: &str, runner: &Runner) -> Launch {
+    if is_throttled(state) {
+        return not_started(Fault::Refuse("ThrottlingException: Rate exceeded"));
+    }
+    if !state.cluster.receipts.contains_key(&runner.name) {
+        let outcomes = vec![start_task(state, forge, runner)];
+        let receipt = Receipt { request: Value::Null, outcomes, at: state.clock.now().timestamp() };
+        state.cluster.receipts.insert(runner.name.clone(), receipt);
+    }
+    let outcome = state.cluster.receipts[&runner.name].outcomes[0];
+    outcome.map_or_else(declined, |id| Launch::Started(arn_of(id)))
+}
+
+fn start_task(state: &mut State, forge: &str, runner: &Runner) -> Result<TaskId, &'static str> {
     let now = state.clock.now();
     let site = state.site_named(forge);
-    let task = SimTask {
+    let details = TaskDetails {
         runner: runner.clone(),
-        ecs: EcsTask {
-            task_arn: format!("{ARN_PREFIX}{id}"),
-            group: group(forge, runner),
-            last_status: "PENDING".into(),
-            created_at: Some(now.timestamp()),
-            ..EcsTask::default()
-        },
         launched_at: now,
         registration: None,
         job: None,
@@ -215,25 +144,39 @@ fn start_task(state: &mut State, forge: &str, runner: &Runner) -> TaskId {
         is_doubtful: false,
         refused_its_job: false,
         wakeup: Arc::default(),
-        visible_at: now + between(&(Duration::ZERO..state.conditions.tasks_invisible_for)),
     };
-    state.cluster.tasks.insert(id, task);
-    state.cluster.live.insert(id);
+    let placement = Placement {
+        capacity_provider: if runner.spot { SPOT } else { ON_DEMAND },
+        cpu: runner.size.cpu,
+        vcpu_quota: state.conditions.vcpu_quota,
+        spot_shortage: state.conditions.is_down(Outage::Spot),
+        visibility_delay: between(&(Duration::ZERO..state.conditions.tasks_invisible_for)),
+    };
+    let id = state.cluster.place(&placement, details, now.timestamp())?;
     referee::judge_launch(state, id);
-    let misbehaviour = lasting_misbehaviour(state, id).or_else(|| state.cluster.next_misbehaviour());
-    tokio::spawn(crate::task::run(state.world(), id, misbehaviour));
-    id
+    crate::task::spawn(state, id);
+    Ok(id)
 }
 
-fn lasting_misbehaviour(state: &State, id: TaskId) -> Option<Misbehaviour> {
-    let task = &state.cluster.tasks[&id];
-    let forge = &state.sites[task.site].forge;
-    let Scope::Repo(repo) = task.scope()? else { return None };
-    state.cluster.lasting_misbehaviours.get(&forge.repo(repo).full_name).copied()
+/// Returns the task as ECS's API and its events describe it.
+pub(crate) fn ecs_task(state: &State, task: &SimTask) -> EcsTask {
+    let stop = task.stop_cause.as_ref().map(StopCause::code_and_reason);
+    EcsTask {
+        task_arn: arn_of(task.number),
+        group: group(&state.sites[task.site].name, &task.runner),
+        last_status: format!("{:?}", task.status).to_uppercase(),
+        created_at: Some(task.created_at),
+        started_at: task.started_at,
+        stopping_at: task.stopping_at,
+        stopped_at: task.stopped_at,
+        stop_code: stop.map(|(code, _)| code.into()),
+        stopped_reason: stop.map(|(_, reason)| reason.into()),
+        containers: vec![Container { name: CONTAINER.into(), exit_code: task.exit_code, reason: None }],
+    }
 }
 
 fn describe_task(state: &State, arn: &str) -> Option<EcsTask> {
-    let now = state.clock.now();
+    let now = state.clock.now().timestamp();
     if arn == FOREIGN_TASK {
         return Some(EcsTask {
             task_arn: arn.into(),
@@ -244,16 +187,17 @@ fn describe_task(state: &State, arn: &str) -> Option<EcsTask> {
         });
     }
     let task = state.cluster.tasks.get(&id_of(arn)?)?;
-    (task.visible_at <= now && !is_forgotten(task, now)).then(|| task.ecs.clone())
+    (task.is_visible(now) && !is_expired(task.stopped_at, now)).then(|| ecs_task(state, task))
 }
 
 fn stop_task(state: &mut State, arn: &str, reason: &str) {
     let Some(id) = id_of(arn) else {
         return referee::breach(state, Promise::Trespassed, format!("StopTask on {arn}"));
     };
-    if state.cluster.live.contains(&id) && state.cluster.task(id).stop_reason.is_none() {
+    if state.cluster.tasks.get(&id).is_some_and(|task| !task.is_stopped() && task.stop_reason.is_none()) {
         referee::judge_ending(state, id, reason);
         let task = state.cluster.task(id);
+        task.begin_stopping(StopCause::Requested(reason.into()), state.clock.now().timestamp());
         task.stop_reason = Some(reason.into());
         task.wakeup.notify_one();
     }
@@ -265,7 +209,7 @@ pub fn send_task_event(state: &mut State, id: TaskId) {
     let lost = if conditions.is_down(Outage::Ecs) { 1.0 } else { conditions.events_lost };
     for delay in arrivals(lost, conditions.events_doubled, conditions.events_reordered) {
         let world = state.world();
-        let event = state.cluster.tasks[&id].ecs.clone();
+        let event = ecs_task(state, &state.cluster.tasks[&id]);
         tokio::spawn(async move {
             tokio::time::sleep(delay).await;
             if world.handle_task_event(&event).await
@@ -301,10 +245,9 @@ impl Compute for Link {
 
     async fn list(&self) -> Result<Vec<String>> {
         self.aws(Service::Ecs, "ecs:ListTasks", "muster", |state| {
-            let now = state.clock.now();
-            let shown =
-                state.cluster.live().filter(|task| task.visible_at <= now && task.ecs.stop_code.is_none());
-            shown.map(|task| task.ecs.task_arn.clone()).chain([FOREIGN_TASK.into()]).collect()
+            let now = state.clock.now().timestamp();
+            let shown = state.cluster.live().filter(|task| task.is_visible(now) && task.stop_cause.is_none());
+            shown.map(|task| arn_of(task.number)).chain([FOREIGN_TASK.into()]).collect()
         })
         .await
     }

@@ -10,7 +10,7 @@ use muster_core::time::{Time, minutes};
 use muster_engine::metrics::Metrics;
 use muster_sandbox::forge::{Change, Delivery, Event, JobId, Kind, RepoId};
 
-use crate::ecs::SimTask;
+use crate::ecs::{SimTask, billed_time};
 use crate::forges::Site;
 use crate::referee;
 use crate::world::State;
@@ -82,9 +82,9 @@ impl Figures {
     }
 
     pub(crate) fn note_stopped(&mut self, task: &SimTask) {
-        self.billed_time += task.billed_time().unwrap_or_default();
+        self.billed_time += billed_time(task).unwrap_or_default();
         if task.job.is_none() {
-            let code = task.exit_code().map(|code| format!("exit {code}"));
+            let code = task.exit_code.map(|code| format!("exit {code}"));
             *self.unused_tasks.entry(code.unwrap_or_else(|| "never started".into())).or_default() += 1;
         }
     }

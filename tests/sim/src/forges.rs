@@ -1,22 +1,18 @@
 //! Connects the sandbox's forge models to the engine: their API, their webhooks and their hosted runners.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use aws_lc_rs::encoding::AsDer;
-use aws_lc_rs::rsa::{KeyPair, KeySize};
-use aws_lc_rs::signature::KeyPair as _;
-use base64::Engine as _;
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
 use muster_core::config::{self, ForgeKind};
 use muster_core::model::runner::RunnerNames;
 use muster_core::time::{Time, seconds};
-use muster_engine::ports::transport::Transport;
+use muster_engine::ports::secrets::App;
+use muster_engine::ports::transport::{SendError, Transport};
 use muster_sandbox::forge::{
-    App, Call, Change, Conclusion, Delivery, Forge, JobId, Kind, RepoId, RunId, RunnerId, Scope,
+    AppKey, Call, Change, Conclusion, Delivery, Forge, JobId, Kind, RepoId, RunId, RunnerId, Scope,
 };
 use tokio::time::sleep;
 
@@ -29,12 +25,6 @@ use crate::world::{DEPLOYMENT, State, World};
 
 /// A job with this label runs on the forge's own runners.
 pub const HOSTED: &str = "ubuntu-latest";
-
-const APP_ID: u64 = 42;
-
-/// The App's key differs from one process to the next, but nothing that is simulated depends on it.
-static APP_KEY: LazyLock<KeyPair> =
-    LazyLock::new(|| KeyPair::generate(KeySize::Rsa2048).expect("an RSA key can be generated"));
 
 /// One forge of the config, with what the simulation tracks about it.
 pub(crate) struct Site {
@@ -92,14 +82,11 @@ impl Site {
     }
 
     /// Installs the App on `owner`, and returns the credentials that Muster needs to call as the App.
-    pub fn install_app(&mut self, owner: &str) -> muster_engine::ports::secrets::App {
-        self.forge.settings.app = Some(App::from_der(APP_ID, APP_KEY.public_key().as_ref()));
+    pub fn install_app(&mut self, owner: &str) -> App {
+        self.forge.settings.app = Some(AppKey::shared().public());
         self.forge.install_app(owner);
         self.uses_app = true;
-        let der = APP_KEY.as_der().expect("a generated key can be exported");
-        let key = base64::engine::general_purpose::STANDARD.encode(der.as_ref());
-        let pem = format!("-----BEGIN PRIVATE KEY-----\n{key}\n-----END PRIVATE KEY-----");
-        muster_engine::ports::secrets::App { id: APP_ID, private_key: pem.into() }
+        App { id: AppKey::APP_ID, private_key: AppKey::shared().pkcs8().into() }
     }
 
     /// Returns whether the forge lets Muster's credential see and manage the repository's runners.
@@ -234,21 +221,22 @@ fn note_deregistered(state: &mut State, site: usize, id: RunnerId, name: &str) {
 
 #[async_trait]
 impl Transport for Link {
-    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
+    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, SendError> {
+        let no_reply = |why: &str| SendError::NoReply(why.into());
         let describe = || format!("{} {}", request.method(), request.uri());
-        let site = site_of(&self.world.state().sites, &request).ok_or("no such host")?;
+        let site = site_of(&self.world.state().sites, &request).ok_or_else(|| no_reply("no such host"))?;
         let response = match self.call(Service::Forge, describe, |state| serve(state, site, &request)).await {
             Ok(Some(response)) | Err(Fault::Reply(response)) => response,
             Ok(None) => {
                 sleep(Service::Forge.timeout()).await;
-                return Err("no answer".into());
+                return Err(no_reply("no answer"));
             }
             Err(Fault::Fail) => {
                 let mut response = Response::new(Bytes::from_static(b"Service Unavailable"));
                 *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
                 response
             }
-            Err(_) => return Err("connection reset".into()),
+            Err(_) => return Err(no_reply("connection reset")),
         };
         referee::judge_answer(&mut self.world.state(), site, &request, response.status());
         Ok(response)

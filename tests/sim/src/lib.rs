@@ -23,7 +23,7 @@ mod world;
 mod write_capacity;
 
 pub use self::conditions::{Conditions, Outage};
-pub use self::ecs::SimTask;
+pub use self::ecs::{SimTask, TaskDetails, billed_time};
 pub use self::figures::{Figures, Samples};
 pub use self::forges::HOSTED;
 pub use self::link::Fault;

@@ -38,12 +38,6 @@ pub enum Fault {
     Before(Arc<dyn Fn(&World) + Send + Sync>),
 }
 
-pub(crate) struct InjectedFault {
-    pub needle: String,
-    pub remaining: usize,
-    pub fault: Fault,
-}
-
 #[derive(Clone, Copy)]
 pub(crate) enum Service {
     Forge,
@@ -172,13 +166,10 @@ impl Link {
         if state.conditions.is_down(service.outage()) {
             return Some(Fault::Fail);
         }
-        if !state.injected.is_empty() {
-            let call = describe();
-            let mut armed = state.injected.iter_mut().filter(|rule| rule.remaining > 0);
-            if let Some(rule) = armed.find(|rule| call.contains(&rule.needle)) {
-                rule.remaining -= 1;
-                return Some(rule.fault.clone());
-            }
+        if !state.injected.is_empty()
+            && let Some(fault) = state.injected.take(&describe())
+        {
+            return Some(fault);
         }
         chance(state.conditions.replies_lost)
             .then(|| if fastrand::bool() { Fault::LoseReply } else { Fault::TimeOut })

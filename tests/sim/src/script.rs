@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::hmac;
-use http::{HeaderMap, HeaderValue};
 use jiff::Timestamp;
+use muster_aws::ecs::EcsTask;
 use muster_core::config::Config;
 use muster_core::model::ledger::Ledger;
 use muster_core::model::records::{Item, Kind, Records, key};
@@ -16,10 +15,10 @@ use muster_core::time::{Time, hours, minutes, seconds};
 use muster_engine::metrics::Metrics;
 use muster_engine::ports::store::Store;
 use muster_engine::{Answer, Ports};
-use muster_sandbox::forge::{Delivery, Forge, JobId, RepoId, RunId, RunSpec, WEBHOOK_SECRET};
+use muster_sandbox::forge::{Delivery, Forge, JobId, RepoId, RunId, RunSpec};
 
 use crate::forges::{self, Site};
-use crate::link::{InjectedFault, Link};
+use crate::link::Link;
 use crate::referee::{self, Rules};
 use crate::{Breach, Conditions, DEPLOYMENT, Fault, Figures, Misbehaviour, SimTask, World};
 
@@ -50,7 +49,7 @@ impl World {
     /// Injects `fault` into the next `times` calls whose description contains `needle`. Descriptions are like
     /// `GET https://api.github.com/...`, `ecs:RunTask POOL`, `s3:PutObject KEY` and `dynamodb:PutItem ledger`.
     pub fn inject(&self, needle: &str, times: usize, fault: Fault) {
-        self.state().injected.push(InjectedFault { needle: needle.into(), remaining: times, fault });
+        self.state().injected.inject(needle, times, fault);
     }
 
     /// Begins a new list for [`Self::calls`].
@@ -67,12 +66,12 @@ impl World {
 
     /// The next `tasks` that are launched do this, after those of any earlier call.
     pub fn misbehave(&self, tasks: usize, misbehaviour: Misbehaviour) {
-        self.state().cluster.misbehaviours.push_back((tasks, misbehaviour));
+        self.state().misbehaviours.next.push_back((tasks, misbehaviour));
     }
 
     /// Every task that is launched for a runner registered in `repo` does this, until it is called with `None`.
     pub fn misbehave_in(&self, repo: &str, misbehaviour: Option<Misbehaviour>) {
-        let lasting = &mut self.state().cluster.lasting_misbehaviours;
+        let lasting = &mut self.state().misbehaviours.lasting;
         match misbehaviour {
             Some(misbehaviour) => lasting.insert(repo.into(), misbehaviour),
             None => lasting.remove(repo),
@@ -110,7 +109,7 @@ impl World {
     pub fn heal(&self) {
         let mut state = self.state();
         state.injected.clear();
-        state.cluster.misbehaviours.clear();
+        state.misbehaviours.next.clear();
     }
 
     /// Ends every fault that a script can set and cancels every live run, so that the world can come to rest.
@@ -118,7 +117,7 @@ impl World {
         self.heal();
         let mut state = self.state();
         state.conditions = Conditions { deadline: state.conditions.deadline, ..Conditions::default() };
-        state.cluster.lasting_misbehaviours.clear();
+        state.misbehaviours.lasting.clear();
         state.sites.iter_mut().for_each(|site| site.hanging_lists.clear());
         drop(state);
         for name in self.config().forges.keys() {
@@ -162,19 +161,9 @@ impl World {
             "repository": { "id": repo.id, "full_name": repo.full_name, "private": repo.private },
         })
         .to_string();
-        let signature =
-            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, WEBHOOK_SECRET.as_bytes()), body.as_bytes());
-        let signature = HeaderValue::try_from(format!("sha256={}", hex::encode(signature)));
-        let mut headers = HeaderMap::new();
-        headers.insert("x-github-event", HeaderValue::from_static("push"));
-        headers.insert("x-hub-signature-256", signature.expect("hex digits make a header"));
         let repo = repo.id;
         referee::note_push(&mut state, site, repo, git_ref);
-        forges::send_webhook(
-            &mut state,
-            site,
-            Delivery { job: 0, action: "push", headers, body: body.into() },
-        );
+        forges::send_webhook(&mut state, site, Delivery::signed("push", body));
     }
 
     /// Sets how long this job takes, if it has not started yet.
@@ -249,6 +238,11 @@ impl World {
         self.state().cluster.tasks.values().cloned().collect()
     }
 
+    /// Returns the task as ECS's events describe it.
+    pub fn describe(&self, task: &SimTask) -> EcsTask {
+        crate::ecs::ecs_task(&self.state(), task)
+    }
+
     /// Returns the record under one of [`muster_core::model::records::key`]'s keys.
     pub fn record<T: Kind>(&self, forge: &str, key: &str) -> Option<T> {
         self.state().partition(forge).get(key)?.value.clone().try_into().ok()
@@ -299,7 +293,7 @@ impl World {
     pub fn expire_old_data(&self) {
         let mut state = self.state();
         let now = self.now();
-        state.cluster.forget_stopped(now);
+        state.cluster.forget_expired(now.timestamp());
         state.table.values_mut().for_each(|partition| partition.expire(now - hours(24)));
     }
 

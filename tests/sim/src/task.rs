@@ -1,19 +1,19 @@
 //! Models one task: its boot on Fargate, the start script and the runner, as `docs/runners.md` describes them.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::Engine as _;
-use muster_aws::ecs::{CONTAINER, Container};
 use muster_core::model::runner::Limits;
 use muster_core::time::{Time, minutes, seconds};
 use muster_engine::ports::bucket::credential_key;
-use muster_sandbox::forge::{Conclusion, Credential, Gone, JobId, Kind, RunnerId};
+use muster_sandbox::cluster::{StopCause, parse_environment_file};
+use muster_sandbox::forge::{Conclusion, Credential, Gone, JobId, Kind, RunnerId, Scope};
 use tokio::sync::Notify;
 
 use crate::conditions::{Outage, between, chance, millis};
 use crate::ecs::{self, TaskId};
-use crate::world::World;
+use crate::world::{State, World};
 use crate::{forges, referee};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +47,24 @@ impl Misbehaviour {
             self,
             Self::None | Self::BootsIn(_) | Self::IgnoresDeregistration | Self::InterruptedAfter(_)
         )
+    }
+}
+
+/// The misbehaviours that a script has ordered.
+#[derive(Default)]
+pub(crate) struct Misbehaviours {
+    /// Each applies to this many of the next tasks.
+    pub next: VecDeque<(usize, Misbehaviour)>,
+    /// Each applies to every task of the repository with this name.
+    pub lasting: BTreeMap<String, Misbehaviour>,
+}
+
+impl Misbehaviours {
+    fn take_next(&mut self) -> Option<Misbehaviour> {
+        self.next.retain(|(tasks, _)| *tasks > 0);
+        let (tasks, misbehaviour) = self.next.front_mut()?;
+        *tasks -= 1;
+        Some(*misbehaviour)
     }
 }
 
@@ -86,7 +104,18 @@ struct Lifecycle {
     interrupted_at: Time,
 }
 
-pub(crate) async fn run(world: World, id: TaskId, scripted: Option<Misbehaviour>) {
+pub(crate) fn spawn(state: &mut State, id: TaskId) {
+    let task = &state.cluster.tasks[&id];
+    let lasting = match task.scope() {
+        Some(Scope::Repo(repo)) => {
+            state.misbehaviours.lasting.get(&state.sites[task.site].forge.repo(repo).full_name).copied()
+        }
+        _ => None,
+    };
+    tokio::spawn(run(state.world(), id, lasting.or_else(|| state.misbehaviours.take_next())));
+}
+
+async fn run(world: World, id: TaskId, scripted: Option<Misbehaviour>) {
     let lifecycle = Lifecycle::new(world, id, scripted);
     lifecycle.world.state().cluster.task(id).is_doubtful = !lifecycle.misbehaviour.can_take_a_job();
     let (Ok(ending) | Err(ending)) = lifecycle.run().await;
@@ -176,9 +205,7 @@ impl Lifecycle {
         let file =
             file.ok_or(Ending::FailedToStart("ResourceInitializationError: failed to download env files"))?;
         let environment = Environment::read(file, self.kind);
-        let task = &mut state.cluster.task(self.id).ecs;
-        task.last_status = "RUNNING".into();
-        task.started_at = Some(self.world.now().timestamp());
+        state.cluster.task(self.id).start_container(self.world.now().timestamp());
         ecs::send_task_event(&mut state, self.id);
         Ok(environment)
     }
@@ -288,10 +315,7 @@ impl Lifecycle {
         tokio::time::sleep(stop_time).await;
 
         let mut state = self.world.state();
-        let task = &mut state.cluster.task(self.id).ecs;
-        task.last_status = "STOPPED".into();
-        task.stopped_at = Some(self.world.now().timestamp());
-        state.cluster.note_stopped(self.id);
+        state.cluster.finish_stopping(self.id, self.world.now().timestamp());
         referee::note_task_stopped(&mut state, self.id);
         ecs::send_task_event(&mut state, self.id);
     }
@@ -299,33 +323,28 @@ impl Lifecycle {
     fn note_stopping(&self, ending: Ending) {
         let mut state = self.world.state();
         let task = state.cluster.task(self.id);
-        let signalled = task.ecs.started_at.map(|_| 85);
-        let (stop_code, reason, exit_code) = match ending {
-            Ending::FailedToStart(reason) => ("TaskFailedToStart", reason, None),
-            Ending::Exit(code) => {
-                ("EssentialContainerExited", "Essential container in task exited", Some(code))
-            }
-            Ending::Stopped => ("UserInitiated", task.stop_reason.as_deref().unwrap_or_default(), signalled),
-            Ending::Interrupted => ("SpotInterruption", "Your Spot Task was interrupted.", signalled),
+        let signalled = task.started_at.map(|_| 85);
+        let (exit_code, cause) = match ending {
+            Ending::FailedToStart(reason) => (None, StopCause::FailedToStart(reason.into())),
+            Ending::Exit(code) => (Some(code), StopCause::ContainerExited),
+            Ending::Stopped => (signalled, StopCause::ContainerExited),
+            Ending::Interrupted => (signalled, StopCause::SpotInterruption),
         };
-        task.ecs.stopping_at = Some(self.world.now().timestamp());
-        task.ecs.last_status = "DEPROVISIONING".into();
-        task.ecs.stop_code = Some(stop_code.into());
-        task.ecs.stopped_reason = Some(reason.into());
-        task.ecs.containers = vec![Container { name: CONTAINER.into(), exit_code, reason: None }];
+        task.end_container(exit_code, cause, self.world.now().timestamp());
     }
 }
 
 impl Environment {
     fn read(file: &[u8], kind: Kind) -> Self {
-        let text = String::from_utf8_lossy(file);
-        let variable = |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+        let mut variables = parse_environment_file(file).expect("ECS accepts the file");
+        let mut variable = |name| variables.remove(name);
         Self {
-            credential: variable("MUSTER_CREDENTIAL").and_then(|encoded| read_credential(encoded, kind)),
+            credential: variable("MUSTER_CREDENTIAL")
+                .and_then(|encoded| Credential::decode(kind, &encoded).ok()),
             short_idle_timeout: variable("MUSTER_SHORT_IDLE_TIMEOUT")
                 .and_then(|count| count.parse().ok())
                 .map(seconds),
-            owners: variable("MUSTER_OWNERS").map(String::from),
+            owners: variable("MUSTER_OWNERS"),
         }
     }
 
@@ -334,15 +353,5 @@ impl Environment {
         let repo = repo.to_ascii_lowercase();
         let matches = |owner: &str| owner.contains('*') || repo.starts_with(&format!("{owner}/"));
         self.owners.as_ref().is_some_and(|owners| !owners.split('|').any(matches))
-    }
-}
-
-fn read_credential(encoded: &str, kind: Kind) -> Option<Credential> {
-    match kind {
-        Kind::GitHub => Credential::from_jit_config(encoded).ok(),
-        Kind::Gitea => {
-            let file = base64::engine::general_purpose::STANDARD.decode(encoded).ok()?;
-            Credential::from_runner_file(std::str::from_utf8(&file).ok()?).ok()
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! Everything that is simulated, and the runtime that it lives in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
@@ -12,6 +12,7 @@ use muster_engine::metrics::Metrics;
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::secrets::{ForgeSecrets, Secrets};
 use muster_engine::ports::store::Store;
+use muster_sandbox::faults::Faults;
 use muster_sandbox::forge::{Forge, JobState, TOKEN, WEBHOOK_SECRET};
 use tracing::subscriber::DefaultGuard;
 use tracing_subscriber::fmt::format::Writer;
@@ -22,9 +23,10 @@ use crate::ecs::{Cluster, SimTask};
 use crate::figures::{Figures, Measurements};
 use crate::forges::{self, Site};
 use crate::functions::Functions;
-use crate::link::InjectedFault;
+use crate::link::Fault;
 use crate::referee::{self, Referee, Rules};
 use crate::store::{Partition, Table};
+use crate::task::Misbehaviours;
 
 /// The simulated stack's [`Deployment::id`](muster_engine::Deployment::id).
 pub const DEPLOYMENT: &str = "simulated";
@@ -49,7 +51,7 @@ pub(crate) struct State {
     pub config: Arc<Config>,
     pub secrets: Secrets,
     pub conditions: Conditions,
-    pub injected: Vec<InjectedFault>,
+    pub injected: Faults<Fault>,
     /// The log of calls is kept only if a script asks for it.
     pub calls: Option<Vec<(Time, String)>>,
     pub sites: Vec<Site>,
@@ -57,6 +59,9 @@ pub(crate) struct State {
     pub wrap_store: Arc<WrapStore>,
     pub bucket: BTreeMap<String, Bytes>,
     pub cluster: Cluster,
+    pub misbehaviours: Misbehaviours,
+    /// When the RunTask calls of the last second came.
+    pub run_task_calls: VecDeque<Time>,
     pub functions: Functions,
     pub referee: Referee,
     pub measurements: Measurements,
@@ -101,13 +106,15 @@ impl World {
                 engine_clock,
                 secrets: Secrets::new(config.forges.keys().map(|name| (name.clone(), secrets.clone()))),
                 conditions: Conditions::default(),
-                injected: Vec::new(),
+                injected: Faults::default(),
                 calls: None,
                 sites: config.forges.values().map(Site::new).collect(),
                 table: config.forges.keys().map(|name| (name.clone(), Partition::default())).collect(),
                 wrap_store: Arc::new(|store| store),
                 bucket: BTreeMap::new(),
                 cluster: Cluster::default(),
+                misbehaviours: Misbehaviours::default(),
+                run_task_calls: VecDeque::new(),
                 functions: Functions::default(),
                 referee: Referee::default(),
                 measurements: Measurements::default(),

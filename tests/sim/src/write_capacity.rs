@@ -1,7 +1,5 @@
 //! What DynamoDB lets one partition take: 1,000 write units a second, in items of at most 400 KB.
 
-use std::io;
-
 use muster_core::model::records::Record;
 use muster_core::time::Time;
 
@@ -42,20 +40,5 @@ impl WriteCapacity {
 
 /// Returns the length of the record's JSON, which is a little more than DynamoDB counts.
 pub(crate) fn size_of(record: &Record) -> usize {
-    let mut counter = ByteCounter(0);
-    serde_json::to_writer(&mut counter, record).expect("a record can be written as JSON");
-    counter.0
-}
-
-struct ByteCounter(usize);
-
-impl io::Write for ByteCounter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0 += bytes.len();
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    serde_json::to_vec(record).expect("a record can be written as JSON").len()
 }

@@ -43,7 +43,7 @@ fn with_a_runner_to_copy(script: impl AsyncFnOnce(&World, Runner)) {
         assert_eq!(world.settle().await, []);
         silence(world);
         world.pass(minutes(2)).await;
-        script(world, world.tasks().remove(0).runner).await;
+        script(world, world.tasks()[0].runner.clone()).await;
     });
 }
 
@@ -72,7 +72,7 @@ fn each_job_on_either_forge_gets_one_task_and_nothing_is_left() {
         push(world, "gitea", 5);
 
         assert_eq!(world.settle().await, []);
-        assert_eq!(world.tasks().iter().map(|task| task.exit_code()).collect::<Vec<_>>(), [Some(0); 10]);
+        assert_eq!(world.tasks().iter().map(|task| task.exit_code).collect::<Vec<_>>(), [Some(0); 10]);
     });
 }
 

@@ -93,7 +93,7 @@ pub fn installation_page(forge: &Forge, html_url: &str) -> String {
 
 /// The installations on the config's owners, and the owners and repositories that have none.
 pub async fn installations(api: &Api) -> Result<(Vec<Installation>, Vec<String>), Gap> {
-    let forge = &api.forge;
+    let forge = api.forge();
     let mut found: Vec<Installation> =
         api.client.list("/app/installations", As::App, None).await.complete()?;
     found.retain(|installation| forge.lists_owner(installation.owner()));
@@ -123,7 +123,7 @@ pub async fn await_installation(api: &Api, patience: Duration) -> anyhow::Result
             return Ok(());
         }
         if missing != announced {
-            let page = Settings::read(api).await?.installation_page(&api.forge);
+            let page = Settings::read(api).await?.installation_page(api.forge());
             say(&format!("Waiting for you to install the App on {}:", missing.join(", ")));
             tell(&format!("  {page}"));
             announced = missing;
@@ -151,7 +151,7 @@ pub async fn webhook_url(api: &Api) -> Result<Option<String>> {
 pub async fn point_webhook(api: &Api, url: &str, secret: &Secret, take_over: bool) -> anyhow::Result<()> {
     match webhook_url(api).await? {
         None => {
-            let page = Settings::read(api).await?.page(&api.forge);
+            let page = Settings::read(api).await?.page(api.forge());
             bail!(
                 "the App's webhook is off; at {page} tick Active and enter {url} as its URL, then run this \
                  again"

@@ -90,7 +90,7 @@ pub fn subscription_fault(subscribed: &[String], wanted: &[&str]) -> Option<Stri
 
 /// The fewest places whose hooks cover `repos`, also as repositories are added.
 pub async fn places(api: &Api) -> Result<BTreeSet<Scope>, Gap> {
-    let forge = &api.forge;
+    let forge = api.forge();
     if forge.capabilities().has_instance_scope && needs::spans_owners(forge) {
         return Ok([Scope::Instance].into());
     }

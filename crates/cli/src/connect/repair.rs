@@ -19,7 +19,7 @@ pub struct Wanted<'a> {
 
 /// Returns the paths of the hooks that the repaired one supersedes.
 pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec<String>> {
-    let setup = setup(api.forge.kind);
+    let setup = setup(api.forge().kind);
     let can_change_secret = setup.conventions().can_change_hook_secret;
     let mut ours = hooks::list(api, place).await.map_err(anyhow::Error::msg)?;
     ours.retain(|hook| hooks::same_address(hook.url(), wanted.url));

@@ -17,7 +17,7 @@ use super::{Args, app, hooks, needs, random_secret, say};
 use crate::site::Site;
 
 pub async fn set_up_webhooks(site: &Site, api: &Api, mut secrets: ForgeSecrets, args: &Args) -> Result<()> {
-    let forge = &api.forge;
+    let forge = api.forge();
     if args.rotate_secret || secrets.webhook_secrets.is_empty() {
         let fresh = random_secret()?;
         secrets = site.store(forge, |entry| entry.webhook_secrets.insert(0, fresh)).await?;
@@ -56,7 +56,7 @@ pub async fn set_up_webhooks(site: &Site, api: &Api, mut secrets: ForgeSecrets, 
 
 /// Has every hook sign with `secret`. Returns the hooks that are now one too many.
 async fn switch_forge(site: &Site, api: &Api, secret: &Secret, args: &Args) -> Result<Vec<(Scope, String)>> {
-    let forge = &api.forge;
+    let forge = api.forge();
     let url = site.webhook_url(forge)?;
     if api.client.uses_app().await? {
         app::point_webhook(api, &url, secret, args.replace_webhook).await?;

@@ -9,8 +9,8 @@ use muster_core::config::Config;
 use muster_engine::ports::secrets::{ForgeSecrets, Secrets};
 use muster_engine::ports::transport::Network;
 use muster_engine::{Answer, Deployment};
+use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::ecs::Status;
-use muster_sandbox::aws::{Aws, host};
 use muster_sandbox::forge::{
     Conclusion, Delivery, Forge, ForgeServer, JobState, RunnerOptions, TOKEN, WEBHOOK_SECRET,
 };
@@ -65,9 +65,9 @@ impl Demo {
         );
         let config = Arc::new(Config::parse("the demo's config", &config)?);
 
-        let aws = Aws::start(host::from_fn(|container| async move {
+        let aws = Aws::start(|container| async move {
             runner::run(&container, RunnerOptions { work: JOB_TIME, ..RunnerOptions::default() }).await
-        }));
+        });
         aws.record_calls();
         let secrets = ForgeSecrets {
             webhook_secrets: vec![WEBHOOK_SECRET.into()],

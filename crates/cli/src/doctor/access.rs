@@ -39,7 +39,7 @@ pub async fn sign_in(site: &Site, api: Api) -> (Finding, Result<Reached, CallErr
         api.client
             .send(
                 Method::GET,
-                setup(api.forge.kind).conventions().version_path,
+                setup(api.forge().kind).conventions().version_path,
                 As::Owner(&Scope::Instance),
                 None,
             )
@@ -48,11 +48,11 @@ pub async fn sign_in(site: &Site, api: Api) -> (Finding, Result<Reached, CallErr
     };
     let app = match answer {
         Ok(app) => app,
-        Err(error) => return (judge_refusal(site, &api.forge, uses_app, &error), Err(error)),
+        Err(error) => return (judge_refusal(site, api.forge(), uses_app, &error), Err(error)),
     };
     let accepted = app.as_ref().map_or("the token".into(), |app| format!("the key of App {}", app.slug));
     let (found, gaps) = api.discover(None).await;
-    let repos = sample(&site.config, &api.forge, &found);
+    let repos = sample(&site.config, api.forge(), &found);
     (Finding::pass(format!("the forge accepts {accepted}")), Ok(Reached { api, app, repos, gaps }))
 }
 
@@ -117,7 +117,7 @@ impl Need {
     }
 
     async fn try_at(self, api: &Api, scope: &Scope) -> Result<(), CallError> {
-        let setup = setup(api.forge.kind);
+        let setup = setup(api.forge().kind);
         let list = match self {
             Self::ReadJobs => setup.conventions().jobs_probe,
             Self::ListRunners => "runners?page=1",
@@ -130,7 +130,7 @@ impl Need {
 
 pub async fn permissions(site: &Site, reached: &Reached) -> Vec<Finding> {
     let Reached { api, app, repos, gaps } = reached;
-    let forge = &api.forge;
+    let forge = api.forge();
     let (mut findings, fix) = match app {
         None => (Vec::new(), new_token(site, forge)),
         Some(app) => {

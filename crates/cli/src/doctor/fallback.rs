@@ -32,7 +32,7 @@ pub async fn examine(
     let api = &reached.api;
     let pools = site
         .config
-        .pools_of(&api.forge)
+        .pools_of(api.forge())
         .filter(|pool| pool.scope != ScopeLevel::Repository && !pool.allow_public);
     let mut findings = Vec::new();
     for installation in installations {
@@ -46,7 +46,7 @@ pub async fn examine(
         for id in BTreeSet::from_iter(serving.map(|pool| pool.runner_group_id.unwrap_or(1))) {
             let path = format!("{}/actions/runner-groups/{id}", org.path());
             match api.client.get::<RunnerGroup>(&path, As::Owner(&org)).await {
-                Ok(group) => findings.extend(judge(&group, org.owner(), &app.page(&api.forge))),
+                Ok(group) => findings.extend(judge(&group, org.owner(), &app.page(api.forge()))),
                 Err(error) => findings.push(Finding::unchecked(error)),
             }
         }

@@ -94,7 +94,7 @@ impl<'a> Signed<'a> {
         let failed =
             |why: &str| CallError::new(Failure::Unknown, format!("{}:{action}", service.name), url, why);
         let sent = tokio::time::timeout(seconds(20), self.network.send(request.body(body.into())?)).await;
-        let reply = sent.map_err(|_| failed("no answer in 20s"))?.map_err(|why| failed(&why))?;
+        let reply = sent.map_err(|_| failed("no answer in 20s"))?.map_err(|why| failed(&why.to_string()))?;
         if reply.status().is_success() {
             return Ok(reply.into_body());
         }

@@ -19,8 +19,9 @@ const MAX_STREAMS: usize = 3;
 
 pub async fn of_forge(Reached { api, repos, .. }: &Reached) -> Finding {
     let scope = repos.first().cloned().map_or(Scope::Instance, Scope::Repo);
-    match api.client.get::<Value>(setup(api.forge.kind).conventions().version_path, As::Owner(&scope)).await {
-        Ok(reply) => setup(api.forge.kind)
+    match api.client.get::<Value>(setup(api.forge().kind).conventions().version_path, As::Owner(&scope)).await
+    {
+        Ok(reply) => setup(api.forge().kind)
             .judge_version(reply["version"].as_str().or(reply["installed_version"].as_str())),
         Err(error) => Finding::unchecked(error),
     }

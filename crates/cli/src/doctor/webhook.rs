@@ -41,7 +41,7 @@ struct Delivery {
 }
 
 pub async fn examine(site: &Site, Reached { api, app, .. }: &Reached, secrets: &[Secret]) -> Vec<Finding> {
-    let forge = &api.forge;
+    let forge = api.forge();
     let url = match site.webhook_url(forge) {
         Ok(url) => url,
         Err(error) => return vec![Finding::unchecked(error)],

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::{Either, select};
 use muster_sandbox::aws::host::Container;
 use muster_sandbox::forge::{Credential, Ending, Kind, RunnerOptions, run_runner};
@@ -46,9 +45,6 @@ pub async fn run(container: &Container, options: RunnerOptions) -> i32 {
 /// The one-job credential that the task was given.
 pub fn credential(container: &Container) -> Result<Credential> {
     let variable = |name| container.environment.get(name).with_context(|| format!("{name} is not set"));
-    let encoded = variable("MUSTER_CREDENTIAL")?;
-    match variable("MUSTER_RUNNER_KIND")?.as_str() {
-        "gitea" => Credential::from_runner_file(str::from_utf8(&BASE64_STANDARD.decode(encoded)?)?),
-        _ => Credential::from_jit_config(encoded),
-    }
+    let kind = if variable("MUSTER_RUNNER_KIND")? == "gitea" { Kind::Gitea } else { Kind::GitHub };
+    Credential::decode(kind, variable("MUSTER_CREDENTIAL")?)
 }

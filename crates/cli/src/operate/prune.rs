@@ -20,7 +20,8 @@ const REMOVALS_PER_REQUEST: usize = 24;
 /// Remove offline runners: Muster's own, or those that an earlier set-up left
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits with 1 if a runner could not be removed, or a list could not be read other than for want of a permission that Muster does not need.
+    after_help = "Exits with 1 if a runner could not be removed, or a list could not be read other than for want of a \
+        permission that Muster does not need.
 
 Example:
   muster prune --name 'ecs-runner-*'"

@@ -30,7 +30,8 @@ pub struct ResumeArgs {
 /// Pause, retire idle runners, and wait until none is left
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits with 0 once nothing is running, and 1 if the time runs out first. After a drain with no pool named, the stack can be deleted.
+    after_help = "Exits with 0 once nothing is running, and 1 if the time runs out first. After a drain \
+        with no pool named, the stack can be deleted.
 
 Example:
   muster drain --timeout 1h"

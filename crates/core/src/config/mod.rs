@@ -3,6 +3,7 @@
 mod check;
 mod error;
 mod forge;
+mod forge_section;
 mod overlap;
 mod pool;
 mod pool_section;
@@ -20,6 +21,7 @@ use toml::de::DeTable;
 pub use self::error::ConfigError;
 use self::error::Problem;
 pub use self::forge::Forge;
+use self::forge_section::ForgeSection;
 pub use self::pool::{Architecture, Pool, Prewarm, ScopeLevel, is_generic_label};
 use self::pool_section::PoolSection;
 pub use self::schedule::Schedule;
@@ -32,7 +34,7 @@ use crate::model::spend::SpendConfig;
 #[serde(deny_unknown_fields, default)]
 struct ConfigFile {
     stack: Stack,
-    forges: BTreeMap<String, Forge>,
+    forges: BTreeMap<String, ForgeSection>,
     pools: BTreeMap<String, PoolSection>,
     spend: SpendConfig,
 }
@@ -128,8 +130,8 @@ impl Config {
         check::stack(&written.stack)?;
         check::sections(&written)?;
         let mut forges = BTreeMap::new();
-        for (name, mut forge) in written.forges {
-            forge.resolve(&name).map_err(|problem| problem.under("forges", &name))?;
+        for (name, section) in written.forges {
+            let forge = section.resolve(&name).map_err(|problem| problem.under("forges", &name))?;
             forges.insert(forge.name.clone(), forge);
         }
         let mut pools = BTreeMap::new();

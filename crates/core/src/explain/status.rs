@@ -84,7 +84,7 @@ fn overdue_scan(input: Input<'_>, scan: &ScanReport) -> Option<Verdict> {
         None => {
             "No scan has finished yet, so Muster does not know whether it can see its repositories.".into()
         }
-        Some(age) if age > ScanReport::OVERDUE_AFTER + input.forge.scan_interval() => {
+        Some(age) if age > ScanReport::OVERDUE_AFTER + input.forge.scan_interval => {
             format!("No scan has finished for {}, so a job whose webhook is lost goes unnoticed.", span(age))
         }
         Some(_) => return None,

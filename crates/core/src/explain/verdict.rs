@@ -154,7 +154,7 @@ pub fn refused(refusal: &Refusal, input: Input<'_>) -> Verdict {
 fn unseen(scan: &ScanReport, input: Input<'_>) -> Verdict {
     let trouble = match (scan.last_scan_at.map(|at| input.now.since(at)), scan.problems.first()) {
         (None, _) => Some("No scan has run yet.".into()),
-        (Some(age), _) if age > ScanReport::OVERDUE_AFTER + input.forge.scan_interval() => {
+        (Some(age), _) if age > ScanReport::OVERDUE_AFTER + input.forge.scan_interval => {
             Some(format!("No scan has run for {}; check the stack's schedule rule.", span(age)))
         }
         (_, Some(problem)) => Some(format!("The scan may not find it either, as it reports: {problem}.")),

@@ -64,15 +64,7 @@ pub struct RepoInfo {
     pub public: bool,
 }
 
-impl RepoInfo {
-    /// Names decide only where an id is missing.
-    pub fn is_same_repo(&self, other: &Self) -> bool {
-        match (self.id, other.id) {
-            (Some(own), Some(other)) => own == other,
-            _ => self.name == other.name,
-        }
-    }
-}
+impl RepoInfo {}
 
 /// Where a runner is registered, and so whose jobs it can be given.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -30,8 +30,8 @@ pub enum Action {
         pool: String,
         scope: Scope,
     },
-    /// Ask ECS about a task that no event has reported started.
-    Inspect(Runner),
+    /// Ask the compute service about the tasks with these ids, which no event has reported started.
+    Inspect(Vec<String>),
     /// Send the same RunTask again.
     Resume(Runner),
     /// Give up a reservation that never got as far as RunTask.
@@ -70,6 +70,20 @@ pub(super) fn plan_actions<'a>(
             }
             RunnerState::Finished | RunnerState::Failed => teardown::clean_up(member, agenda),
         }
+    }
+    merge_inspections(&mut plan.actions);
+}
+
+/// One call describes a hundred tasks, so a plan asks about all of them together.
+fn merge_inspections(actions: &mut Vec<Action>) {
+    let mut all_ids = Vec::new();
+    actions.retain_mut(|action| {
+        let Action::Inspect(ids) = action else { return true };
+        all_ids.append(ids);
+        false
+    });
+    if !all_ids.is_empty() {
+        actions.push(Action::Inspect(all_ids));
     }
 }
 

@@ -121,7 +121,9 @@ pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
             first: limits.boot() / 8,
             longest: limits.boot(),
         };
-        agenda.offer(member.wants(ActionKind::Inspect, timing, 0), |_| Action::Inspect(runner.clone()));
+        agenda.offer(member.wants(ActionKind::Inspect, timing, 0), |_| {
+            Action::Inspect(Vec::from_iter(progress.task.clone()))
+        });
         if member.role == Role::Starting {
             agenda.plan.plan_again_at(launched_at + limits.boot());
         }

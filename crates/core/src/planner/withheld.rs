@@ -2,8 +2,8 @@
 //!
 //! A job counts as withheld only after a runner that could have taken it was seen idle for long enough, and each such
 //! runner is counted once. Jobs that are queued later are not held back. For example, if a runner is idle at 12:00:30
-//! beside jobs that were queued by 12:00:00, those jobs share a few trial runners from then on, and a job that is queued
-//! at 12:05 gets a runner of its own at once.
+//! beside jobs that were queued by 12:00:00, those jobs share a few trial runners from then on, and a job that is
+//! queued at 12:05 gets a runner of its own at once.
 
 use std::collections::BTreeMap;
 

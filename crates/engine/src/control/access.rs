@@ -96,7 +96,7 @@ impl AccessChecker {
                     repository = %name,
                     "its pool no longer allows the repository"
                 );
-                self.records.apply(&runner.name, &[RunnerEvent::Revoked]).await?;
+                self.records.apply(&runner.name, RunnerEvent::Revoked).await?;
             }
         }
         Ok(())

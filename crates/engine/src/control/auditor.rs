@@ -11,7 +11,7 @@ use muster_core::time::Time;
 use crate::context::ForgeContext;
 use crate::control::AccessChecker;
 use crate::error::{Rejection, Result};
-use crate::forge::{Api, Registered, log_listing};
+use crate::forge::{Api, Gap, Registered, log_listing};
 use crate::records::RecordStore;
 
 /// If a run's jobs cannot be listed, this many of them are read one by one, oldest first.
@@ -55,9 +55,7 @@ impl Auditor {
                 None => Presence::Absent,
             };
             let busy = found.is_some_and(|found| found.busy);
-            self.records
-                .apply(&runner.name, &[RunnerEvent::Audited { at: asked_at, presence, busy }])
-                .await?;
+            self.records.apply(&runner.name, RunnerEvent::Audited { at: asked_at, presence, busy }).await?;
         }
         Ok(())
     }
@@ -94,36 +92,40 @@ impl Auditor {
 
     /// Reads and records the run's jobs, and returns what the API said.
     async fn reread_run(&self, run: &RunJobs, asked_at: Time) -> Result<Vec<JobObservation>> {
-        let mut seen: Vec<JobObservation> = Vec::new();
-        let mut failure = None;
-        if run.queued.len() > 1 {
-            let repo = run.queued[0].repo_info();
-            let listing = self.api.jobs_of_run(&run.repo, run.run_id, None).await;
-            let wanting = listing.items.iter().filter(|job| self.context.wants_runner(job)).count();
-            log_listing("jobs", &run.repo, Some(run.run_id), &listing, Some(wanting));
-            for observation in &listing.items {
-                let known = self.records.known_job(observation.id).await;
-                if known.is_some() || self.records.explains_a_runner(observation).await {
-                    self.records.record_answer(known, observation.clone(), &repo, asked_at).await?;
-                }
-            }
-            match listing.gap {
-                Some(gap) if gap.is_postponement() => return Err(gap.into_error("jobs")),
-                gap => failure = gap.filter(|gap| !gap.is(Rejection::NotFound)),
-            }
-            seen = listing.items;
-        }
+        let (mut seen, failure) = match run.queued.len() {
+            0 | 1 => (Vec::new(), None),
+            _ => self.relist_run(run, asked_at).await?,
+        };
         let listed: BTreeSet<_> = seen.iter().map(|job| job.id).collect();
-        let unlisted = run.queued.iter().filter(|job| !listed.contains(&job.id));
+        let unlisted: Vec<_> = run.queued.iter().filter(|job| !listed.contains(&job.id)).collect();
         // A list can fail for hours. Unless its jobs are then read one by one, a job that ended without a webhook
         // keeps getting runners.
-        for (count, job) in unlisted.enumerate() {
-            if let Some(gap) = failure.take_if(|_| count == MAX_JOBS_READ_WITHOUT_A_LIST) {
-                return Err(gap.into_error("jobs"));
-            }
+        let most_reads = if failure.is_some() { MAX_JOBS_READ_WITHOUT_A_LIST } else { usize::MAX };
+        for job in unlisted.iter().take(most_reads) {
             seen.extend(self.records.reread_job(job).await?);
         }
-        Ok(seen)
+        match failure {
+            Some(gap) if unlisted.len() > most_reads => Err(gap.into_error("jobs")),
+            _ => Ok(seen),
+        }
+    }
+
+    /// Lists and records the run's jobs. Returns them, and the failure that cut the list short, if one did.
+    async fn relist_run(&self, run: &RunJobs, asked_at: Time) -> Result<(Vec<JobObservation>, Option<Gap>)> {
+        let repo = run.queued[0].repo_info();
+        let listing = self.api.jobs_of_run(&run.repo, run.run_id, None).await;
+        let wanting = listing.items.iter().filter(|job| self.context.wants_runner(job)).count();
+        log_listing("jobs", &run.repo, Some(run.run_id), &listing, Some(wanting));
+        for observation in &listing.items {
+            let known = self.records.known_job(observation.id).await;
+            if known.is_some() || self.records.explains_a_runner(observation).await {
+                self.records.record_answer(known, observation.clone(), &repo, asked_at).await?;
+            }
+        }
+        match listing.gap {
+            Some(gap) if gap.is_postponement() => Err(gap.into_error("jobs")),
+            gap => Ok((listing.items, gap.filter(|gap| !gap.is(Rejection::NotFound)))),
+        }
     }
 }
 

@@ -1,8 +1,9 @@
 //! The loop of one invocation: it plans, acts, and plans again for as long as there is reason to.
 //!
 //! Any number of functions can run this at once, and no plan is acted on before its ledger has been written on
-//! condition of the version that was read. For example, if two functions both read ledger 7 and both plan a runner for one job,
-//! only one of them writes ledger 8. The other drops its plan, plans again, and finds the job paired with that runner.
+//! condition of the version that was read. For example, if two functions both read ledger 7 and both plan a runner
+//! for one job, only one of them writes ledger 8. The other drops its plan, plans again, and finds the job paired
+//! with that runner.
 //!
 //! A lease keeps such conflicts rare. One function plans at a time, and the others ask it to plan again and exit.
 

@@ -61,25 +61,7 @@ impl Executor {
             };
             launch.boxed()
         });
-        launches.chain(self.start_actions(plan.actions))
-    }
-
-    fn start_actions(&self, actions: Vec<Action>) -> Vec<BoxFuture<'_, Next>> {
-        let mut futures = Vec::new();
-        let mut to_inspect = Vec::new();
-        for action in actions {
-            match action {
-                // One call describes a hundred tasks.
-                Action::Inspect(runner) => to_inspect.extend(runner.progress.task.clone()),
-                action => futures.push(self.act(action).boxed()),
-            }
-        }
-        if !to_inspect.is_empty() {
-            let inspected =
-                async move { succeeded("inspect tasks", self.tasks.inspect(&to_inspect).map_ok(drop).await) };
-            futures.push(inspected.map(|_| Next::PlanAgain).boxed());
-        }
-        futures
+        launches.chain(plan.actions.into_iter().map(|action| self.act(action).boxed()))
     }
 
     async fn act(&self, action: Action) -> Next {
@@ -93,13 +75,11 @@ impl Executor {
                 "look for public repositories",
                 self.access.check_scope(&self.context.config.pools[&pool], &scope).map_ok(drop).await,
             ),
-            Action::Inspect(runner) => {
-                ("inspect a task", self.tasks.inspect(runner.progress.task.as_slice()).map_ok(drop).await)
-            }
+            Action::Inspect(ids) => ("inspect tasks", self.tasks.inspect(&ids).map_ok(drop).await),
             Action::Resume(runner) => ("resume a launch", self.launcher.resume(&runner.name).await),
             Action::Abandon(runner) => ("give up a launch", self.launcher.abandon(runner).await),
             Action::Assign(name, assignment) => {
-                let stored = self.records.apply(&name, &[RunnerEvent::Assigned(assignment)]).await;
+                let stored = self.records.apply(&name, RunnerEvent::Assigned(assignment)).await;
                 ("note a runner's job", stored.map(drop))
             }
             Action::Retire(runner) => ("retire a runner", self.janitor.retire(&runner).map_ok(drop).await),
@@ -108,7 +88,10 @@ impl Executor {
                 ("clean up", self.janitor.clean_up(&runner, deregister, last_try).await)
             }
         };
-        if succeeded(what, outcome) && is_routine { Next::Nothing } else { Next::PlanAgain }
+        if let Err(error) = &outcome {
+            tracing::warn!(%error, "could not {what}");
+        }
+        if outcome.is_ok() && is_routine { Next::Nothing } else { Next::PlanAgain }
     }
 
     async fn refresh_job(&self, job: &Job) -> Result<()> {
@@ -123,8 +106,4 @@ impl Executor {
         }
         read.map(drop)
     }
-}
-
-fn succeeded(what: &str, outcome: Result<()>) -> bool {
-    outcome.inspect_err(|error| tracing::warn!(%error, "could not {what}")).is_ok()
 }

@@ -50,7 +50,7 @@ impl Janitor {
             Removal::Gone => RunnerEvent::Deregistered,
             Removal::Busy => RunnerEvent::FoundBusy,
         };
-        self.records.apply(&runner.name, &[event]).await?;
+        self.records.apply(&runner.name, event).await?;
         Ok(removal)
     }
 
@@ -101,7 +101,7 @@ impl Janitor {
     pub async fn clean_up(&self, runner: &Runner, deregister: bool, last_try: bool) -> Result<()> {
         let removed = self.remove_traces(runner, deregister).await;
         if removed.is_ok() || last_try {
-            self.records.apply(&runner.name, &[RunnerEvent::CleanedUp]).await?;
+            self.records.apply(&runner.name, RunnerEvent::CleanedUp).await?;
         }
         removed
     }

@@ -2,13 +2,15 @@
 //!
 //! A function can die after any step, and a reservation must still get at most one task. So the runner's record is
 //! written before the task is asked for, only the function that wins that write asks, and every try carries the
-//! runner's name as its idempotency token. For example, if a function dies just after sending RunTask, another finds a record
-//! without a task 30 seconds later, sends the same request, and is told of the task that the first one started.
+//! runner's name as its idempotency token. For example, if a function dies just after sending RunTask, another finds
+//! a record without a task 30 seconds later, sends the same request, and is told of the task that the first one
+//! started.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use muster_core::model::records::{Stored, key};
 use muster_core::model::runner::{Cause, End, Runner, RunnerEvent, RunnerState, TaskObservation};
 use muster_core::timing::{RECONCILER_TIMEOUT, TASK_RECORDED_WITHIN};
@@ -22,10 +24,12 @@ use crate::ports::compute::{Compute, Launch};
 use crate::ports::store::Put;
 use crate::records::RecordStore;
 
-/// Milliseconds between tries of a RunTask that got no answer.
-const PAUSES_IF_UNANSWERED: [u64; 3] = [200, 700, 2000];
+/// The pauses between tries of a RunTask that got no answer.
+const BACKOFF_IF_UNANSWERED: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_factor(3.2).with_max_times(3);
 /// A burst runs at ECS's full rate, so some calls are throttled. To give one up would hold back all the others.
-const PAUSES_IF_THROTTLED: [u64; 10] = [150, 150, 250, 250, 400, 400, 700, 700, 1000, 2000];
+const BACKOFF_IF_THROTTLED: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(150)).with_factor(1.3).with_max_times(10);
 /// More throttled tries than this show that the region allows fewer launches a second than Muster assumed.
 const TRIES_THAT_SHOW_A_LOWER_RATE: usize = 4;
 
@@ -141,16 +145,20 @@ impl Launcher {
 
     /// Once any try `may_have_started` a task, a prompt refusal no longer proves that there is none.
     async fn start(&self, record: Stored<Runner>, mut may_have_started: bool) -> Result<LaunchOutcome> {
-        let mut unanswered = PAUSES_IF_UNANSWERED.into_iter();
-        let mut throttled = PAUSES_IF_THROTTLED.into_iter();
+        let mut unanswered = BACKOFF_IF_UNANSWERED.build();
+        let mut throttled = BACKOFF_IF_THROTTLED.build();
+        let mut tries = 0;
         let (cause, detail) = loop {
             let outcome = self.compute.run(self.context.name(), &record).await;
             may_have_started |= matches!(outcome, Launch::Unknown(_));
-            let pause =
-                if matches!(outcome, Launch::Unknown(_)) { unanswered.next() } else { throttled.next() };
-            match (outcome, pause.map(Duration::from_millis)) {
+            let pause = if matches!(outcome, Launch::Unknown(_)) {
+                unanswered.next()
+            } else {
+                tries += 1;
+                throttled.next()
+            };
+            match (outcome, pause) {
                 (Launch::Started(id), _) => {
-                    let tries = PAUSES_IF_THROTTLED.len() - throttled.len();
                     self.record_start(record, id, tries).await?;
                     return Ok(LaunchOutcome::Started);
                 }

@@ -48,7 +48,6 @@ impl NewestRuns {
 }
 
 pub struct Api {
-    pub forge: Forge,
     /// The command makes its own calls through this, for setting a forge up.
     pub client: Client,
     pub(super) adapter: Box<dyn Adapter>,
@@ -65,9 +64,12 @@ impl Api {
         timeout: Duration,
     ) -> Self {
         let adapter = super::adapter_for(forge.kind);
-        let client =
-            Client::new(forge.clone(), adapter.dialect(), transport, secrets, shared, clock, timeout);
-        Self { forge, client, adapter }
+        let client = Client::new(forge, adapter.dialect(), transport, secrets, shared, clock, timeout);
+        Self { client, adapter }
+    }
+
+    pub fn forge(&self) -> &Forge {
+        &self.client.forge
     }
 
     /// Returns the id of the run that has `number` in the address of its page.
@@ -117,7 +119,8 @@ impl Api {
         listing.filter_map(|job| Some(job.observation(repo)))
     }
 
-    /// This needs a forge that lists jobs by scope. With all live statuses in one list, a job that starts does not shift the pages.
+    /// This needs a forge that lists jobs by scope. With all live statuses in one list, a job that starts does not
+    /// shift the pages.
     pub async fn live_jobs(&self, scope: &Scope, budget: Option<&ScanBudget>) -> Listing<JobObservation> {
         let path = format!("{}/actions/jobs?status=queued&status=in_progress&status=waiting", scope.path());
         self.client.list(&path, As::Owner(scope), budget).await.filter_map(|job: WireJob| match scope {

@@ -125,7 +125,7 @@ impl Gitea {
             ephemeral: bool,
         }
         let token = self.registration_token(api, runner).await?;
-        let url = format!("{}/api/actions/runner.v1.RunnerService/Register", api.forge.url);
+        let url = format!("{}/api/actions/runner.v1.RunnerService/Register", api.forge().url);
         let request =
             json!({ "name": runner.name, "token": token, "labels": runner.labels, "ephemeral": true });
         let reply = api
@@ -153,7 +153,7 @@ impl Gitea {
         let labels: Vec<_> = runner.labels.iter().map(|label| format!("{label}:host")).collect();
         let file = json!({
             "id": id, "uuid": identity.uuid, "name": runner.name, "token": identity.token,
-            "address": api.forge.url, "labels": labels, "ephemeral": true,
+            "address": api.forge().url, "labels": labels, "ephemeral": true,
         });
         Ok(Registration {
             id,

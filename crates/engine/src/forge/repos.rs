@@ -147,9 +147,9 @@ impl Api {
     /// The listed repositories that are not archived, and whatever kept the search from being complete.
     pub async fn discover(&self, budget: Option<&ScanBudget>) -> (BTreeSet<Repo>, Vec<Gap>) {
         // One that is named in full is there even if no list shows it, so that its errors are reported.
-        let mut repos: BTreeSet<Repo> = self.forge.named_repos().collect();
+        let mut repos: BTreeSet<Repo> = self.forge().named_repos().collect();
         let mut gaps = Vec::new();
-        let mut sources = Source::all_of(&self.forge);
+        let mut sources = Source::all_of(self.forge());
         // `Everything` comes first, so an owner that it adds is listed once.
         while let Some(source) = sources.pop_first() {
             let found = self.search(&source, budget).await;
@@ -181,7 +181,8 @@ impl Api {
 
     fn found(&self, listing: Listing<Repository>) -> Found {
         let active = listing.items.iter().filter(|found| !found.archived);
-        let repos = active.filter_map(|found| found.info().ok()).filter(|repo| self.forge.lists(&repo.name));
+        let repos =
+            active.filter_map(|found| found.info().ok()).filter(|repo| self.forge().lists(&repo.name));
         Found {
             repos: repos.collect(),
             owners: Vec::new(),
@@ -196,7 +197,7 @@ impl Api {
         let listing = self.client.list::<Installation>("/app/installations", As::App, budget).await;
         let mut owners: Vec<_> =
             listing.items.iter().map(|found| found.account.login.to_ascii_lowercase()).collect();
-        owners.retain(|owner| Repo::new(&format!("{owner}/x")).is_ok() && self.forge.lists_owner(owner));
+        owners.retain(|owner| Repo::new(&format!("{owner}/x")).is_ok() && self.forge().lists_owner(owner));
         Found { shows_any: !owners.is_empty(), owners, gap: listing.gap, ..Found::default() }
     }
 

@@ -29,7 +29,7 @@ impl Api {
     /// The names that the scope's running jobs give as their runners. GitHub cannot list an organisation's.
     pub async fn busy_runners(&self, scope: &Scope) -> Result<Option<BTreeSet<String>>> {
         let incomplete = |gap: Gap| gap.into_error("running jobs");
-        let jobs = match (self.forge.capabilities().job_listing, scope.repo()) {
+        let jobs = match (self.forge().capabilities().job_listing, scope.repo()) {
             (JobListing::ByScope, _) => self.live_jobs(scope, None).await.complete().map_err(incomplete)?,
             (JobListing::ByRun, None) => return Ok(None),
             (JobListing::ByRun, Some(repo)) => {

@@ -7,13 +7,20 @@ use http::{Request, Response};
 /// A page of a hundred runs is about 2 MB.
 pub const MAX_REPLY_BYTES: usize = 16 << 20;
 
-/// How the error for a reply begins when a smaller page might fit.
-pub const REPLY_TOO_LARGE: &str = "the reply is larger than";
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SendError {
+    /// A smaller page might fit.
+    #[error("the reply is larger than {} MiB", MAX_REPLY_BYTES >> 20)]
+    TooLarge,
+    /// The text says why there was no reply.
+    #[error("{0}")]
+    NoReply(String),
+}
 
 #[async_trait]
 pub trait Transport: Send + Sync {
-    /// Follows no redirect. The error says why there was no reply.
-    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String>;
+    /// Sends the request once, and follows no redirect.
+    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, SendError>;
 }
 
 #[cfg(feature = "network")]
@@ -80,15 +87,19 @@ mod network {
 
     #[async_trait]
     impl Transport for Network {
-        async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
-            let failed = |error: reqwest::Error| with_causes(&error.without_url());
-            let mut reply =
-                self.client()?.execute(request.try_into().map_err(failed)?).await.map_err(failed)?;
+        async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, SendError> {
+            let failed = |error: reqwest::Error| SendError::NoReply(with_causes(&error.without_url()));
+            let mut reply = self
+                .client()
+                .map_err(SendError::NoReply)?
+                .execute(request.try_into().map_err(failed)?)
+                .await
+                .map_err(failed)?;
             let mut body = Vec::new();
             let mut permit = None;
             while let Some(chunk) = reply.chunk().await.map_err(failed)? {
                 if body.len() + chunk.len() > MAX_REPLY_BYTES {
-                    return Err(format!("{REPLY_TOO_LARGE} {} MiB", MAX_REPLY_BYTES >> 20));
+                    return Err(SendError::TooLarge);
                 }
                 if permit.is_none() && body.len() + chunk.len() > LARGE_REPLY_BYTES {
                     permit = self.large_replies.acquire().await.ok();

@@ -1,9 +1,9 @@
 //! A function instance's copy of one forge's records.
 //!
 //! After one full read, an instance reads only what has been written since, so a pass costs the same under a long
-//! backlog as under none. "Since" rests on clocks, and a pool's cap must not. Runners therefore have serial numbers, and the
-//! cache is used only if it has every runner up to the ledger's serial. For example, if the ledger says 41 and the cache
-//! has 39 and 41, runner 40 was written with a wrong time, and everything is read again.
+//! backlog as under none. "Since" rests on clocks, and a pool's cap must not. Runners therefore have serial numbers,
+//! and the cache is used only if it has every runner up to the ledger's serial. For example, if the ledger says 41
+//! and the cache has 39 and 41, runner 40 was written with a wrong time, and everything is read again.
 
 use std::time::Duration;
 

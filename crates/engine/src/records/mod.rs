@@ -157,10 +157,10 @@ impl RecordStore {
         self.table.update(Some(job), moved).await.map(drop)
     }
 
-    /// Applies the events to a runner's record, if it has one.
-    pub async fn apply(&self, name: &str, events: &[RunnerEvent]) -> Result<Change> {
+    /// Applies the event to a runner's record, if it has one.
+    pub async fn apply(&self, name: &str, event: RunnerEvent) -> Result<Change> {
         let known = self.table.get(&key::runner(name)).await?;
-        self.edit_runner(known, |runner| events.iter().for_each(|event| runner.apply(event.clone()))).await
+        self.edit_runner(known, |runner| runner.apply(event.clone())).await
     }
 
     /// Edits a runner's record, starting from what it is `known` to be. `edit` is called again after a conflict.

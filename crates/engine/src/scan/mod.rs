@@ -5,7 +5,8 @@
 //! For example, if one repository's lists hang, its visit gives up its place after two seconds and is then tried ever
 //! more rarely, while the other repositories are visited on time.
 //!
-//! `rotation` and `runs` decide what is due, without any I/O. `scheduler` runs that work, and `attempt` makes the calls.
+//! `rotation` and `runs` decide what is due, without any I/O. `scheduler` runs that work, and `attempt` makes the
+//! calls.
 
 mod attempt;
 mod by_run;
@@ -158,7 +159,7 @@ impl Scan<'_> {
             memory.note_time(began_at);
             memory.passes += 1;
             snapshot.records().jobs.values().for_each(|job| memory.inventory.note_job(job, began_at));
-            let pass = Round { number: memory.passes, began_at, interval: self.forge().scan_interval() };
+            let pass = Round { number: memory.passes, began_at, interval: self.forge().scan_interval };
             (Start { pass, jobs: LiveJobs::new(snapshot.records()) }, Share::of(snapshot.input()))
         };
         self.set_aside(share).await?;

@@ -21,7 +21,7 @@ impl Share {
             .iter()
             .filter(|(_, wait)| matches!(wait, Wait::Launching | Wait::Pacing | Wait::RateLimited { .. }))
             .count() as u32;
-        let passes = minutes(1).div_duration_f64(input.forge.scan_interval()).max(1.0) as u32;
+        let passes = minutes(1).div_duration_f64(input.forge.scan_interval).max(1.0) as u32;
         let of_launches = input.ledger.points.recent(input.now);
         let points = input.forge.points_per_minute.map(|per_minute| {
             input.records.allowance.points_for_scan(

@@ -29,7 +29,7 @@ struct Scheduler<'a, 'w> {
 
 /// Returns how many passes it made, and the start of the last.
 pub(super) async fn make_passes(scan: &Scan<'_>) -> Result<(u32, Arc<Start>)> {
-    let interval = scan.forge().scan_interval();
+    let interval = scan.forge().scan_interval;
     // By the runtime's clock, which no step of the system's can move.
     let end = Instant::now() + scan.budget.until().since(scan.now());
     let mut workers = Workers::default();

@@ -14,14 +14,14 @@ use muster_engine::error::{CallError, Failure};
 use muster_engine::forge::{Api, EtagCache, Gap, ScanBudget};
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::secrets::{ForgeSecrets, SecretCache, SecretSource, Secrets};
-use muster_engine::ports::transport::Transport;
+use muster_engine::ports::transport::{SendError, Transport};
 use serde_json::json;
 
 struct Server<F>(F);
 
 #[async_trait]
 impl<F: Fn(&Request<Bytes>) -> Response<Bytes> + Send + Sync> Transport for Server<F> {
-    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
+    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, SendError> {
         Ok(self.0(&request))
     }
 }

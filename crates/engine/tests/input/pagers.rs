@@ -10,7 +10,7 @@ use muster_core::time::{Time, seconds};
 use muster_engine::forge::Api;
 use muster_engine::ports::clock::Clock;
 use muster_engine::ports::secrets::{ForgeSecrets, SecretCache, Secrets};
-use muster_engine::ports::transport::Transport;
+use muster_engine::ports::transport::{SendError, Transport};
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -36,7 +36,7 @@ struct Server {
 
 #[async_trait]
 impl Transport for Server {
-    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
+    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, SendError> {
         let turn = self.turns.lock().unwrap().pop_front().unwrap_or(Turn::Plain);
         match turn {
             Turn::Plain => {}

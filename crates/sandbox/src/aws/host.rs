@@ -41,32 +41,23 @@ pub trait TaskHost: Send + Sync + 'static {
     async fn run(&self, container: Container) -> i32;
 }
 
-/// Return a host that runs every task as a call of `run`.
-pub fn from_fn<F>(run: impl Fn(Container) -> F + Send + Sync + 'static) -> impl TaskHost
-where
-    F: Future<Output = i32> + Send,
-{
-    FnHost(run)
-}
-
 /// Return a host whose tasks do nothing until they are stopped.
 pub fn idle() -> impl TaskHost {
-    from_fn(|container| async move {
+    |container: Container| async move {
         container.stop.received().await;
         128 + Signal::SIGTERM as i32
-    })
+    }
 }
 
-struct FnHost<R>(R);
-
+/// A function is a host that runs every task as one call.
 #[async_trait]
-impl<R, F> TaskHost for FnHost<R>
+impl<R, F> TaskHost for R
 where
     R: Fn(Container) -> F + Send + Sync + 'static,
     F: Future<Output = i32> + Send,
 {
     async fn run(&self, container: Container) -> i32 {
-        self.0(container).await
+        self(container).await
     }
 }
 

@@ -99,8 +99,7 @@ pub(super) struct Request {
 
 impl Request {
     pub(super) fn new(head: &Parts, body: Bytes) -> Self {
-        const PARAMETERS: [&str; 6] =
-            ["x-id", "list-type", "prefix", "max-keys", "continuation-token", "start-after"];
+        const PARAMETERS: [&str; 5] = ["x-id", "list-type", "prefix", "max-keys", "continuation-token"];
         const UNSUPPORTED_HEADERS: [&str; 4] = ["if-match", "if-none-match", "range", "x-amz-copy-source"];
 
         let path = percent_decode_str(head.uri.path().trim_start_matches('/')).decode_utf8_lossy();
@@ -185,7 +184,7 @@ fn list(bucket: &Bucket, request: &Request) -> Response<Bytes> {
     let after = match request.parameter("continuation-token").map(hex::decode) {
         Some(Ok(key)) => String::from_utf8_lossy(&key).into_owned(),
         Some(Err(_)) => return invalid("The continuation token provided is incorrect"),
-        None => request.parameter("start-after").unwrap_or_default().to_owned(),
+        None => String::new(),
     };
     let mut rest =
         bucket.range((Bound::Excluded(after), Bound::Unbounded)).filter(|(key, _)| key.starts_with(prefix));

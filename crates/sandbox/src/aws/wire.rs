@@ -10,7 +10,8 @@ pub const JSON_1_1: &str = "application/x-amz-json-1.1";
 
 pub type ApiResult<T = Value> = Result<T, ApiError>;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{body}")]
 pub struct ApiError {
     pub status: StatusCode,
     pub body: Value,
@@ -29,14 +30,6 @@ impl ApiError {
         response(self.status, JSON_1_1, self.body.to_string())
     }
 }
-
-impl std::fmt::Display for ApiError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.body.fmt(f)
-    }
-}
-
-impl std::error::Error for ApiError {}
 
 pub fn parse<T: DeserializeOwned>(input: &Value) -> ApiResult<T> {
     T::deserialize(input).map_err(|error| ApiError::new("ValidationException", error.to_string()))

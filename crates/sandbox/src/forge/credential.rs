@@ -97,6 +97,14 @@ impl Credential {
         self.labels.iter().filter_map(|label| label.split(':').next()).collect()
     }
 
+    /// Read the form that a task is given.
+    pub fn decode(kind: Kind, encoded: &str) -> anyhow::Result<Self> {
+        match kind {
+            Kind::GitHub => Self::from_jit_config(encoded),
+            Kind::Gitea => decode(encoded),
+        }
+    }
+
     /// Encode the credential in the form that a task is given.
     pub fn encoded(&self) -> String {
         match self.kind {

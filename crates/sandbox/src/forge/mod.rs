@@ -8,6 +8,7 @@
 //! This file has the methods for access and repositories, `runs` has those for runs and jobs, and `runners`
 //! has those for runners. In `github` and `gitea`, functions that take the forge answer requests.
 
+mod app_key;
 mod credential;
 mod gitea;
 mod github;
@@ -29,6 +30,7 @@ mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use app_key::AppKey;
 use bytes::Bytes;
 pub use credential::Credential;
 pub use github::App;

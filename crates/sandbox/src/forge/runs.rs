@@ -270,14 +270,11 @@ impl Forge {
     }
 
     fn refresh_run(&mut self, id: RunId, now: Timestamp) {
-        let jobs_touch_run = self.settings.jobs_touch_run;
         let run = self.run_mut(id);
         let previous = run.status;
         let status = run.derive_status();
         if status == previous {
-            if jobs_touch_run && status != RunStatus::Completed {
-                run.updated_at = now;
-            }
+            // Nothing promises that GitHub moves `updated_at` with a job, so only the run's status moves it here.
             return;
         }
         let previous_update = std::mem::replace(&mut run.updated_at, now);

@@ -25,15 +25,10 @@ pub struct Settings {
     pub filtered_lists: FilteredLists,
     /// GitHub's API still shows an approved job as waiting for this long.
     pub approval_lag: SignedDuration,
-    /// GitHub moves a run's `updated_at` with every change to a job. Nothing promises that, so by default it
-    /// moves only with the run's own status.
-    pub jobs_touch_run: bool,
     /// GitHub reports busy runners as not busy, and lets them be deleted. Their jobs go on.
     pub hide_busy: bool,
     /// A GitHub organisation's runner group gives its runners the jobs of public repositories.
     pub group_admits_public: bool,
-    /// Gitea returns at most this many rows on a page.
-    pub max_page_size: usize,
     /// On Gitea before 1.27, a runner that fetches within a second of another's claim loses the race, and
     /// then idles until another job is queued in its scope.
     pub lost_wake_up: bool,
@@ -45,8 +40,6 @@ pub struct Webhook {
     pub secret: Option<String>,
     /// The webhook sends `payload=...` in place of JSON.
     pub form: bool,
-    /// GitHub's deliveries name the owner's installation, if it has one, as an App's own hook does.
-    pub names_installation: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +60,7 @@ pub enum FilteredLists {
 
 impl Default for Webhook {
     fn default() -> Self {
-        Self { secret: Some(super::WEBHOOK_SECRET.to_owned()), form: false, names_installation: true }
+        Self { secret: Some(super::WEBHOOK_SECRET.to_owned()), form: false }
     }
 }
 
@@ -91,10 +84,8 @@ impl Settings {
             limits: None,
             filtered_lists: FilteredLists::Fresh,
             approval_lag: SignedDuration::ZERO,
-            jobs_touch_run: false,
             hide_busy: false,
             group_admits_public: true,
-            max_page_size: 50,
             lost_wake_up: false,
         }
     }

@@ -7,7 +7,7 @@ use sha2::Sha256;
 
 use super::model::next;
 use super::wire::set_header;
-use super::{Forge, JobId, JobState, Kind, gitea, github, uuid};
+use super::{Forge, JobId, JobState, Kind, WEBHOOK_SECRET, gitea, github, uuid};
 
 const GITEA_EVENT_HEADERS: [&str; 5] =
     ["x-gitea-event", "x-gitea-event-type", "x-gogs-event", "x-gogs-event-type", "x-github-event-type"];
@@ -22,6 +22,20 @@ pub struct Delivery {
 }
 
 impl Delivery {
+    /// Sign any body as a delivery of `event`, as GitHub does. Its `job` and `action` mean nothing.
+    pub fn signed(event: &str, body: impl Into<Bytes>) -> Self {
+        let body = body.into();
+        let mut headers = HeaderMap::new();
+        set_header(&mut headers, "content-type", "application/json");
+        set_header(&mut headers, "x-github-event", event);
+        set_header(
+            &mut headers,
+            "x-hub-signature-256",
+            &format!("sha256={}", signature(WEBHOOK_SECRET, &body)),
+        );
+        Self { job: 0, action: "", headers, body }
+    }
+
     /// Return the same event under another delivery id, as a second hook or Gitea's replay sends it.
     pub fn with_id(&self, id: &str) -> Self {
         let mut copy = self.clone();
@@ -46,7 +60,7 @@ pub(super) fn announce_as(forge: &mut Forge, id: JobId, state: JobState) {
         return;
     };
     let json = Bytes::from(match forge.kind {
-        Kind::GitHub => github::webhook_payload(forge, job, state, webhook.names_installation),
+        Kind::GitHub => github::webhook_payload(forge, job, state),
         Kind::Gitea => gitea::webhook_payload(forge, job),
     });
     let (content_type, body) = if webhook.form {

@@ -8,7 +8,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{ADMIN, Gitea, PASSWORD, eventually, send};
+use super::{ADMIN, Gitea, PASSWORD, send};
+use crate::world::eventually;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Visibility {
@@ -94,12 +95,13 @@ impl Gitea {
         let body = json!({"content": BASE64_STANDARD.encode(yaml), "message": "Add a workflow"});
         let pushed = self.post(&format!("repos/{repo}/contents/.gitea/workflows/{file}"), body).await;
         let runs = format!("repos/{repo}/actions/runs?head_sha={}", text(&pushed["commit"]["sha"]));
-        eventually("the pushed workflow's run", async || {
+        eventually(async || {
             let reply = self.get(&runs).await;
             let mut runs = reply["workflow_runs"].as_array()?.iter();
             runs.find(|run| text(&run["path"]).starts_with(&file))?["id"].as_u64()
         })
         .await
+        .expect("the pushed workflow has a run")
     }
 
     /// Pushes a matrix of `jobs` jobs that ask for `labels`, and returns the id of its run.

@@ -7,8 +7,9 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-use super::{ADMIN, PASSWORD, eventually};
+use super::{ADMIN, PASSWORD};
 use crate::tools;
+use crate::world::eventually;
 
 #[derive(Default)]
 pub struct Options {
@@ -77,14 +78,15 @@ impl Gitea {
     }
 
     async fn wait_until_healthy(&mut self) {
-        eventually("Gitea to start", async || {
+        eventually(async || {
             if let Some(status) = self.process.try_wait().unwrap() {
                 panic!("Gitea ended with {status}:\n{}", self.log());
             }
             let reply = self.http.get(format!("{}/api/healthz", self.url)).send().await.ok()?;
             reply.status().is_success().then_some(())
         })
-        .await;
+        .await
+        .expect("Gitea starts");
     }
 }
 

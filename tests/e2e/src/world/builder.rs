@@ -4,21 +4,21 @@ use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use muster_aws::Resources;
 use muster_core::timing::FORGE_CALL_TIMEOUT;
 use muster_engine::ports::secrets::ForgeSecrets;
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::host::TaskHost;
 use muster_sandbox::aws::lambda::Slots;
 use muster_sandbox::forge::{Forge, ForgeServer, Kind};
-use muster_stack::Bundle;
 use tokio::task::JoinSet;
 
 use super::runners::TaskRunner;
 use super::task_events::TaskEvents;
 use super::webhooks::WebhookSender;
-use super::{AppKey, FORGE, Functions, LABEL, POOL, REPO, Runners, Webhooks, World, token_secrets};
-use crate::stack::{Stack, WEBHOOK};
+use super::{
+    AppKey, FORGE, Functions, LABEL, POOL, REPO, Runners, Webhooks, World, app_secrets, token_secrets,
+};
+use crate::stack::Stack;
 
 pub struct Builder {
     forge: Forge,
@@ -86,7 +86,7 @@ impl Builder {
     pub fn app(mut self) -> Self {
         self.forge.settings.app = Some(AppKey::shared().public());
         self.forge.install_app("acme");
-        Self { secrets: AppKey::secrets(&AppKey::shared().pkcs1()), ..self }
+        Self { secrets: app_secrets(&AppKey::shared().pkcs1()), ..self }
     }
 
     pub fn secrets(self, secrets: ForgeSecrets) -> Self {
@@ -138,10 +138,9 @@ impl Builder {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("muster.toml");
         let more = format!("{}\n{}", self.pool_keys, self.sections);
-        std::fs::write(&path, config(kind, forge.url(), &self.repos, &self.forge_keys, &more)).unwrap();
-        let stack = Stack::create(&Bundle::read(&path).unwrap_or_else(|error| panic!("{error}")), &aws);
-        let variables = stack.environment(WEBHOOK);
-        let mut resources = Resources::from_variables(|name| variables.get(name).cloned()).unwrap();
+        let config = config(kind, forge.url(), &self.repos, &self.forge_keys, &more);
+        let stack = Stack::from_config(&config, directory.path(), &aws);
+        let mut resources = stack.resources();
         resources.deployment.forge_timeout = self.forge_timeout;
 
         let functions = Arc::new(match self.instances {

@@ -1,11 +1,10 @@
 //! What a world's tasks do.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use muster::embedded::runner::{self, exit};
-use muster_sandbox::aws::host::{self, Container, TaskHost};
+use muster_sandbox::aws::host::{Container, TaskHost};
 use muster_sandbox::forge::{Conclusion, ForgeServer, RunnerEvent, RunnerOptions};
 use tokio::sync::{Notify, watch};
 
@@ -27,21 +26,16 @@ pub enum Runners {
 pub struct TaskRunner {
     forge: Arc<ForgeServer>,
     usual: Mutex<Runners>,
-    next: Mutex<VecDeque<Runners>>,
     releases: watch::Sender<()>,
 }
 
 impl TaskRunner {
     pub fn new(forge: Arc<ForgeServer>, usual: Runners) -> Self {
-        Self { forge, usual: Mutex::new(usual), next: Mutex::default(), releases: watch::Sender::new(()) }
+        Self { forge, usual: Mutex::new(usual), releases: watch::Sender::new(()) }
     }
 
     pub fn set(&self, runners: Runners) {
         *lock(&self.usual) = runners;
-    }
-
-    pub fn queue(&self, count: usize, runners: Runners) {
-        lock(&self.next).extend(std::iter::repeat_n(runners, count));
     }
 
     pub fn release(&self) {
@@ -51,12 +45,12 @@ impl TaskRunner {
 
     pub fn host(self: &Arc<Self>) -> impl TaskHost {
         let task_runner = self.clone();
-        host::from_fn(move |container| task_runner.clone().run(container))
+        move |container| task_runner.clone().run(container)
     }
 
     async fn run(self: Arc<Self>, container: Container) -> i32 {
         let mut releases = self.releases.subscribe();
-        let runners = lock(&self.next).pop_front().unwrap_or(*lock(&self.usual));
+        let runners = *lock(&self.usual);
         let work = |work| runner::run(&container, RunnerOptions { work, ..RunnerOptions::default() });
         match runners {
             Runners::Work(time) => work(time).await,

@@ -4,11 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use bytes::Bytes;
-use hmac::{Hmac, KeyInit, Mac};
-use http::HeaderName;
-use muster_sandbox::forge::{Delivery, ForgeServer, WEBHOOK_SECRET};
-use sha2::Sha256;
+use muster_sandbox::forge::{Delivery, ForgeServer};
 
 use super::{Functions, lock};
 
@@ -21,21 +17,6 @@ pub enum Webhooks {
     Double,
     /// Kept for the test to deliver, alter or reorder.
     Hold,
-}
-
-/// Any body as a delivery of `event`, signed as GitHub signs. Its `job` and `action` mean nothing.
-pub fn signed(event: &str, body: impl Into<Bytes>) -> Delivery {
-    let body = body.into();
-    let digest =
-        Hmac::<Sha256>::new_from_slice(WEBHOOK_SECRET.as_bytes()).unwrap().chain_update(&body).finalize();
-    let signature = format!("sha256={}", hex::encode(digest.into_bytes()));
-    let headers = [
-        ("content-type", "application/json"),
-        ("x-github-event", event),
-        ("x-hub-signature-256", &signature),
-    ];
-    let headers = headers.map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap()));
-    Delivery { job: 0, action: "", headers: headers.into_iter().collect(), body }
 }
 
 pub struct WebhookSender {

@@ -21,7 +21,7 @@ async fn run_task_names_the_pool_the_network_and_the_credentials_object_and_noth
     let name = &world.registrations()[0];
     let credential = format!("arn:aws:s3:::{}/credentials/{FORGE}/{name}.env", resources.bucket);
     assert_eq!(
-        *world.tasks()[0].request,
+        world.tasks()[0].launch.request,
         json!({
             "cluster": resources.cluster,
             "taskDefinition": resources.task_definitions[POOL],
@@ -65,8 +65,11 @@ async fn a_docker_pool_launches_on_its_capacity_provider_within_the_functions_ri
     assert_eq!(world.finished().await, Tally::clean(1));
 
     let task = &world.tasks()[0];
-    assert_eq!((task.capacity_provider.as_str(), task.memory_mib), ("ci-instances", 7 * 1024));
-    assert_eq!(task.request["networkConfiguration"]["awsvpcConfiguration"]["assignPublicIp"], "DISABLED");
+    assert_eq!((task.capacity_provider.as_str(), task.launch.size.memory_mib), ("ci-instances", 7 * 1024));
+    assert_eq!(
+        task.launch.request["networkConfiguration"]["awsvpcConfiguration"]["assignPublicIp"],
+        "DISABLED"
+    );
     assert_eq!(task.environment["MUSTER_DOCKER"], "1");
     assert_allowed(&world.stack, &world.aws.calls());
 }

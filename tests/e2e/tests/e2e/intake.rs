@@ -2,7 +2,7 @@
 
 use futures::future::{join, join_all};
 use http::{HeaderValue, StatusCode};
-use muster_e2e::world::{KINDS, LABEL, REPO, Runners, Tally, Webhooks, World, signed};
+use muster_e2e::world::{KINDS, LABEL, REPO, Runners, Tally, Webhooks, World};
 use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{Delivery, JobState, RepoSpec, RunSpec};
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ fn undelivered(world: &World, repo: &str, labels: &[&str]) -> Delivery {
 pub fn edited(delivery: &Delivery, edit: impl FnOnce(&mut Value)) -> Delivery {
     let mut payload = serde_json::from_slice(&delivery.body).unwrap();
     edit(&mut payload);
-    signed("workflow_job", payload.to_string())
+    Delivery::signed("workflow_job", payload.to_string())
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -131,10 +131,10 @@ async fn a_signed_but_malformed_body_gets_400_with_the_cause() {
     let mut nameless = genuine.clone();
     nameless.headers.remove("x-github-event");
     for (delivery, cause) in [
-        (signed("workflow_job", ""), "EOF while parsing"),
-        (signed("workflow_job", genuine.body.slice(..200)), "EOF while parsing"),
-        (signed("workflow_job", &b"\xff\xfe{}"[..]), "line 1 column 1"),
-        (signed("workflow_job", r#"{"action": "queued"}"#), "missing field `workflow_job`"),
+        (Delivery::signed("workflow_job", ""), "EOF while parsing"),
+        (Delivery::signed("workflow_job", genuine.body.slice(..200)), "EOF while parsing"),
+        (Delivery::signed("workflow_job", &b"\xff\xfe{}"[..]), "line 1 column 1"),
+        (Delivery::signed("workflow_job", r#"{"action": "queued"}"#), "missing field `workflow_job`"),
         (edited(&genuine, |payload| payload["workflow_job"]["id"] = "seven".into()), "expected u64"),
         (edited(&genuine, |payload| payload["repository"]["full_name"] = "acme/../x".into()), "acme/../x"),
         (nameless, "no X-GitHub-Event header"),
@@ -150,7 +150,7 @@ async fn an_event_or_action_that_muster_does_not_use_gets_200() {
     let world = World::github().start();
     let unknown_action = edited(&undelivered_job(&world), |payload| payload["action"] = "pondered".into());
     for (delivery, named) in
-        [(signed("ping", "{}"), "\"ping\" events"), (unknown_action, "\"pondered\" action")]
+        [(Delivery::signed("ping", "{}"), "\"ping\" events"), (unknown_action, "\"pondered\" action")]
     {
         let reply = world.deliver(&delivery).await;
         assert!(reply.verdict() == (200, "ignored") && reply.reason.contains(named), "{reply:?}");

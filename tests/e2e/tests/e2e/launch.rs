@@ -8,8 +8,8 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use muster::embedded;
 use muster_core::config::Config;
-use muster_e2e::world::{AppKey, KINDS, LABEL, REPO, Runners, Tally, Webhooks, World};
-use muster_engine::ports::transport::{Network, Transport};
+use muster_e2e::world::{AppKey, KINDS, LABEL, REPO, Runners, Tally, Webhooks, World, app_secrets};
+use muster_engine::ports::transport::{Network, SendError, Transport};
 use muster_engine::{Engine, Ports, operator};
 use muster_sandbox::aws::ecs::faults;
 use muster_sandbox::faults::Fault;
@@ -113,7 +113,7 @@ async fn the_app_key_works_however_it_was_pasted() {
         pem.replace('\n', "\r\n"),
         pem.replace('\n', "\\n"),
     ] {
-        let world = World::github().app().secrets(AppKey::secrets(&text)).start();
+        let world = World::github().app().secrets(app_secrets(&text)).start();
         world.push_job();
         assert_eq!(world.finished().await, Tally::clean(1));
     }
@@ -123,7 +123,7 @@ async fn the_app_key_works_however_it_was_pasted() {
 async fn an_openssh_key_fails_with_advice_and_is_not_printed() {
     let key =
         AppKey::pem("OPENSSH PRIVATE KEY", b"openssh-key-v1\0 and then the bytes that must stay private");
-    let world = World::github().app().secrets(AppKey::secrets(&key)).start();
+    let world = World::github().app().secrets(app_secrets(&key)).start();
     world.push_job();
 
     let error = first_launch_error(&world).await;
@@ -172,7 +172,7 @@ struct Unplugged(Mutex<Vec<String>>);
 
 #[async_trait]
 impl Transport for Unplugged {
-    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, String> {
+    async fn send(&self, request: Request<Bytes>) -> Result<Response<Bytes>, SendError> {
         self.0.lock().unwrap().push(request.uri().to_string());
         Ok(Response::builder().status(StatusCode::NOT_FOUND).body(Bytes::new()).unwrap())
     }

@@ -77,9 +77,9 @@ async fn our_orphans_are_removed_and_another_stacks_are_not() {
             !world.registrations().contains(&ours) && world.tally().credentials == 0
         })
         .await;
-    let task = |name: &str| world.tasks().into_iter().find(|task| task.group.ends_with(name)).unwrap();
+    let task = |name: &str| world.tasks().into_iter().find(|task| task.launch.group.ends_with(name)).unwrap();
     assert_eq!(task(&ours).stop_task_reasons, ["Muster: the task did not start in time"]);
-    assert!(task(&theirs).stop.is_none() && world.registrations().contains(&theirs));
+    assert!(task(&theirs).stop_cause.is_none() && world.registrations().contains(&theirs));
     assert_eq!(world.state_of(job), JobState::Running);
 }
 

@@ -231,7 +231,7 @@ async fn a_job_whose_url_names_another_host_is_read_from_our_own() {
 
 #[tokio::test]
 async fn a_reply_beyond_the_limit_is_refused_with_its_cause() {
-    use muster_engine::ports::transport::{MAX_REPLY_BYTES, Network, Transport};
+    use muster_engine::ports::transport::{MAX_REPLY_BYTES, Network, SendError, Transport};
     let reply = async |path: axum::extract::Path<usize>| vec![b' '; path.0];
     let server =
         muster_sandbox::serve::Server::start(axum::Router::new().route("/{size}", axum::routing::get(reply)));
@@ -240,5 +240,5 @@ async fn a_reply_beyond_the_limit_is_refused_with_its_cause() {
         Network::loopback().send(request.unwrap()).await.map(|reply| reply.body().len())
     };
     assert_eq!(fetch(MAX_REPLY_BYTES).await, Ok(MAX_REPLY_BYTES));
-    assert_eq!(fetch(MAX_REPLY_BYTES + 1).await, Err("the reply is larger than 16 MiB".into()));
+    assert_eq!(fetch(MAX_REPLY_BYTES + 1).await, Err(SendError::TooLarge));
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderName};
 use muster::embedded;
 use muster_e2e::tools;
-use muster_e2e::world::{Builder, Reply, World, signed, token_secrets};
+use muster_e2e::world::{Builder, Reply, World, token_secrets};
 use muster_engine::Engine;
 use muster_engine::ports::secrets::ForgeSecrets;
 use muster_engine::ports::transport::Network;
 use muster_engine::webhook::delivery::Delivery;
+use muster_sandbox::forge;
 use serde_json::Value;
 
 /// Answers deliveries and never follows them up, so the table holds what they said and no more.
@@ -33,7 +34,7 @@ impl Doorman {
     }
 
     async fn answer_example(&self, event: &str, payload: &Value) -> Reply {
-        let delivery = signed(event, payload.to_string());
+        let delivery = forge::Delivery::signed(event, payload.to_string());
         self.answer(&delivery.headers, &delivery.body).await
     }
 

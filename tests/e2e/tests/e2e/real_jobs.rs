@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use muster_e2e::real_runner::Proxy;
 use muster_e2e::tools;
 use muster_e2e::world::{LABEL, REPO, Tally, World};
-use muster_sandbox::aws::host::{self, ProcessHost, TaskHost};
+use muster_sandbox::aws::host::{Container, ProcessHost, TaskHost};
 use muster_sandbox::forge::{Conclusion, JobId, JobSpec, JobState, RunId, RunSpec};
 use tempfile::TempDir;
 use tokio::sync::watch;
@@ -48,7 +48,7 @@ impl Trial {
 
         let host = ProcessHost::new(path("logs"));
         let processes = host.clone();
-        let in_image = host::from_fn(move |mut container| {
+        let in_image = move |mut container: Container| {
             // A task's variables outrank its image's.
             for (name, value) in &image {
                 container.environment.entry((*name).into()).or_insert_with(|| value.clone());
@@ -59,7 +59,7 @@ impl Trial {
                 booted.wait_for(|booted| *booted).await.unwrap();
                 processes.run(container).await
             }
-        });
+        };
         let pool = pool(&directory.path().join("out"));
         let world = World::github().built_functions().pool(&pool).host(in_image).start();
         let job = JobSpec::new("build", &[LABEL]).var("PRIVATE", VARIABLE).steps(steps);

@@ -59,10 +59,10 @@ async fn keeps_its_secrets(builder: Builder) {
     ];
     let mut secrets = lasting_secrets(&world);
     for task in world.tasks() {
-        let mut environment = task.environment;
+        let mut environment = task.environment.clone();
         let encoded = environment.remove("MUSTER_CREDENTIAL").unwrap();
         let credential = decode(&world, &encoded);
-        assert!(task.group.ends_with(&credential.name), "a task gets its own credential");
+        assert!(task.launch.group.ends_with(&credential.name), "a task gets its own credential");
         assert_absent(
             &lasting_secrets(&world),
             "a task's credential",

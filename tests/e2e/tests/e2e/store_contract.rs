@@ -30,25 +30,9 @@ struct Subject {
     lose_reply: Box<dyn Fn(&str)>,
 }
 
-macro_rules! for_both_stores {
-    ($($clause:ident),* $(,)?) => {
-        mod dynamodb {
-            $(#[tokio::test]
-            async fn $clause() {
-                super::$clause(super::on_dynamodb()).await;
-            })*
-        }
-
-        mod simulated {
-            $(#[test]
-            fn $clause() {
-                super::in_the_simulation(super::$clause);
-            })*
-        }
-    };
-}
-
-for_both_stores!(
+for_both!(
+    on_dynamodb,
+    in_the_simulation,
     every_kind_of_record_comes_back_as_it_was_written,
     a_write_needs_the_version_before_its_own,
     a_webhook_moves_a_job_exactly_when_the_job_accepts_it,

@@ -45,7 +45,7 @@ async fn the_old_runners_count_toward_the_cap_finish_their_jobs_and_make_way_for
         let left_behind =
             Tally { jobs_left: 3, tasks: 2, live_tasks: 2, registrations: 2, credentials: 1, jobs_run: 0 };
         assert_eq!(world.tally(), left_behind);
-        assert!(world.tasks().iter().all(|task| task.group.starts_with("muster:")));
+        assert!(world.tasks().iter().all(|task| task.launch.group.starts_with("muster:")));
 
         world.scan().await;
         world.push_job();
@@ -66,7 +66,8 @@ async fn the_old_runners_count_toward_the_cap_finish_their_jobs_and_make_way_for
         world.release();
         assert_eq!(world.finished().await, Tally::clean(4));
         assert_eq!((world.aws.ecs().peak_tasks(), world.calls_of("ecs:StopTask")), (2, 0));
-        let serials = Vec::from_iter(world.tasks().iter().filter_map(|task| task.group.chars().last()));
+        let serials =
+            Vec::from_iter(world.tasks().iter().filter_map(|task| task.launch.group.chars().last()));
         assert!(matches!(serials[..], ['2', '3', '4', '5'] | ['2', '3', '5', '4']), "{serials:?}");
 
         let ever = json!({ "command": "usage", "since": Time(0), "from": Time(0), "to": Time(i64::MAX) });

@@ -41,7 +41,7 @@ impl Duty {
 /// Whether a lasting fault of the repository's own keeps every runner from taking its jobs.
 pub(super) fn fault_prevents_running(state: &State, site: usize, id: RepoId) -> bool {
     let repo = state.sites[site].forge.repo(id);
-    let misbehaviour = state.cluster.lasting_misbehaviours.get(&repo.full_name);
+    let misbehaviour = state.misbehaviours.lasting.get(&repo.full_name);
     misbehaviour.is_some_and(|misbehaviour| !misbehaviour.can_take_a_job())
         || repo.refuses_runners
         || !state.sites[site].can_manage_runners(id)

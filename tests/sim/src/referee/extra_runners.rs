@@ -88,14 +88,13 @@ fn can_count_on(state: &State, task: &SimTask, planned_at: Time, oldest_job: Opt
     }
     let forge = &state.sites[task.site].forge;
     let is_registered = || task.registered_as.as_ref().is_some_and(|own| forge.runner(own.id).is_some());
-    if task.job.is_none() && (task.ecs.stop_code.is_some() || task.stop_reason.is_some() || !is_registered())
-    {
+    if task.job.is_none() && (task.stop_cause.is_some() || !is_registered()) {
         return false;
     }
     if !task.start_heard && now >= task.reserved_at + limits.boot() {
         return false;
     }
-    task.ecs.started_at.map(Time::from).is_none_or(|started_at| {
+    task.started_at.map(Time::from).is_none_or(|started_at| {
         // A runner's successor must be launched one boot time before the runner retires.
         let retires_soon = now + limits.boot() >= started_at + limits.idle();
         let passes_a_job_over = oldest_job.is_some_and(|at| now >= at.max(started_at) + limits.pickup());

@@ -54,7 +54,7 @@ fn unneeded_resources(state: &State) -> Vec<Unneeded> {
     }
     for key in state.bucket.keys() {
         if let Some((_, name)) = key.strip_suffix(".env").and_then(|key| key.rsplit_once('/'))
-            && tasks.get(name).is_none_or(|task| task.ecs.started_at.is_some())
+            && tasks.get(name).is_none_or(|task| task.started_at.is_some())
         {
             let what = format!("credential {key}");
             unneeded.push(Unneeded { what, duty: Duty::DeleteCredential, out_of_reach: false });
@@ -66,7 +66,7 @@ fn unneeded_resources(state: &State) -> Vec<Unneeded> {
 fn unneeded_task(state: &State, task: &SimTask) -> Option<Unneeded> {
     let now = state.clock.now();
     let limits = task.runner.limits;
-    let (is_unneeded, duty) = match (task.job, task.ecs.started_at) {
+    let (is_unneeded, duty) = match (task.job, task.started_at) {
         (Some(_), _) => (!state.has_running_job(task), Duty::StopStartedTask),
         (None, Some(started_at)) => {
             (now > Time::from(started_at) + limits.idle_backstop(), Duty::StopStartedTask)

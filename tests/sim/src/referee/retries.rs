@@ -52,7 +52,7 @@ pub(super) struct Accounts(BTreeMap<(usize, Scope), BTreeMap<Waste, Account>>);
 pub(super) fn judge_unused_task(state: &mut State, id: TaskId) {
     let task = &state.cluster.tasks[&id];
     let Some(scope) = task.scope().filter(|_| task.job.is_none()) else { return };
-    let waited = task.ecs.started_at.map(|at| state.clock.now().since(at.into()));
+    let waited = task.started_at.map(|at| state.clock.now().since(at.into()));
     // A runner that the config asks for has done its work by waiting.
     let served_as_reserve = matches!(task.runner.purpose, Purpose::Warm | Purpose::Prewarm)
         && task.registration.is_some()

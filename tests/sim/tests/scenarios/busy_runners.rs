@@ -15,7 +15,7 @@ fn a_job_that_comes_in_a_runners_last_idle_seconds_finishes() {
         on_both("", async |scenario| {
             scenario.jobs_take(minutes(10));
             let spare = scenario.spare_runner().await;
-            let moment = Time::from(spare.ecs.started_at.unwrap()) + seconds(idle_for);
+            let moment = Time::from(spare.started_at.unwrap()) + seconds(idle_for);
             scenario.pass(moment.since(scenario.now())).await;
             let job = scenario.queue();
 

@@ -150,7 +150,7 @@ fn the_spend_limit_holds_across_two_forges_lets_running_jobs_finish_and_lifts_at
         scenario.jobs_take(minutes(1));
         scenario.finish(&[early[0], late[0]]).await;
         let tasks = scenario.tasks();
-        assert_eq!(Vec::from_iter(tasks.iter().map(|task| task.exit_code())), [Some(0); 4]);
+        assert_eq!(Vec::from_iter(tasks.iter().map(|task| task.exit_code)), [Some(0); 4]);
         let in_the_first_minute = |at: Time| (midnight..midnight + minutes(1)).contains(&at);
         assert!(tasks[2..].iter().all(|task| in_the_first_minute(task.launched_at)));
         assert_eq!(scenario.metrics().unwrap().spend_limit_reached, Some(0));

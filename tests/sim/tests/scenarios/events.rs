@@ -29,7 +29,7 @@ fn an_approved_job_runs_whatever_the_order_of_its_webhooks_and_holds_no_runner_m
             scenario.set(|conditions| conditions.schedule = order.is_sorted());
             scenario.pass(wait.saturating_sub(minutes(10))).await;
             for task in scenario.tasks().iter().filter(|_| wait > minutes(8)) {
-                assert!(task.ecs.stopped_at.is_some_and(|at| task.launched_at + minutes(8) > at.into()));
+                assert!(task.stopped_at.is_some_and(|at| task.launched_at + minutes(8) > at.into()));
             }
             // Only a `queued` that comes before the `waiting` is believed.
             assert!(scenario.tasks().len() <= usize::from(forge == GITHUB && order[0] == 0));
@@ -139,7 +139,7 @@ fn a_gitea_job_cancelled_without_an_event_has_its_task_stopped_once_the_api_conf
 
         scenario.heal();
         scenario.first_task_stops_within(minutes(2)).await;
-        assert_says(&scenario.task_of(job).stop_reason.unwrap(), "job is over");
+        assert_says(scenario.task_of(job).stop_reason.as_ref().unwrap(), "job is over");
         scenario.finish(&[]).await;
         assert_eq!(scenario.tasks().len(), 1);
     });

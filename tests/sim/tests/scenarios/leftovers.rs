@@ -4,7 +4,7 @@ use muster_aws::ecs::group;
 use muster_core::model::runner::RunnerNames;
 use muster_core::time::{minutes, seconds};
 use muster_engine::ports::bucket::credential_key;
-use muster_sim::{DEPLOYMENT, Fault, Misbehaviour, SimTask};
+use muster_sim::{DEPLOYMENT, Fault, Misbehaviour};
 
 use crate::scenario::{ONE_BOOT, REPO, Scenario, assert_says, on_both, reply};
 
@@ -105,7 +105,8 @@ fn an_event_about_another_stacks_task_changes_nothing() {
         scenario.finish(&[job]).await;
         scenario.stop_schedule();
         scenario.pass(minutes(2)).await;
-        let SimTask { ecs: mut task, mut runner, .. } = scenario.task_of(job);
+        let mut task = scenario.describe(&scenario.task_of(job));
+        let mut runner = scenario.task_of(job).runner.clone();
         runner.name = RunnerNames::new("another stack", scenario.name).name(1, scenario.now());
         task.group = group(scenario.name, &runner);
 

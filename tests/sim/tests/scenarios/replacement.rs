@@ -23,7 +23,7 @@ fn a_job_whose_runner_was_taken_gets_one_more_when_the_other_dies() {
         scenario.finish(&[a, b]).await;
         assert_eq!(scenario.jobs_of_tasks(), [None, Some(a), Some(b)]);
         let taken = scenario.task_of(a);
-        assert_eq!((taken.runner.purpose, taken.stop_reason), (Purpose::Job(b), None));
+        assert_eq!((taken.runner.purpose, &taken.stop_reason), (Purpose::Job(b), &None));
     });
 }
 
@@ -146,7 +146,11 @@ fn a_registration_whose_reply_is_lost_costs_no_task_and_is_removed() {
             scenario.starts_within(minutes(1) + ONE_BOOT, &[job]).await;
             let names =
                 scenario.on_forge(|forge| Vec::from_iter(forge.runners().map(|runner| runner.name.clone())));
-            assert_eq!(names[2..], [scenario.task_of(job).runner.name], "after the two of other people's");
+            assert_eq!(
+                names[2..],
+                [scenario.task_of(job).runner.name.clone()],
+                "after the two of other people's"
+            );
             scenario.finish(&[job]).await;
             assert_eq!(scenario.jobs_of_tasks(), [Some(job)]);
             assert_eq!(scenario.calls(scenario.registering()).len(), 2);
@@ -181,8 +185,7 @@ fn twenty_five_jobs_pass_through_a_cap_of_fifteen_as_places_come_free() {
             scenario.finish(&jobs).await;
             let tasks = scenario.tasks();
             assert_eq!((scenario.most_tasks_at_once(), tasks.len()), (15, 25));
-            let mut freed =
-                Vec::from_iter(tasks.iter().filter_map(|task| task.ecs.stopped_at.map(Time::from)));
+            let mut freed = Vec::from_iter(tasks.iter().filter_map(|task| task.stopped_at.map(Time::from)));
             freed.sort();
             for (freed_at, task) in freed.iter().zip(&tasks[15..]) {
                 let delay = task.launched_at.since(*freed_at);

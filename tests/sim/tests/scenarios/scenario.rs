@@ -209,7 +209,7 @@ impl Scenario {
     pub fn most_tasks_at_once(&self) -> usize {
         let tasks = self.tasks();
         let alive_at = |time| {
-            let spans = tasks.iter().map(|task| (task.launched_at, task.ecs.stopped_at.map(Time::from)));
+            let spans = tasks.iter().map(|task| (task.launched_at, task.stopped_at.map(Time::from)));
             spans.filter(|(from, to)| *from <= time && to.is_none_or(|to| time < to)).count()
         };
         tasks.iter().map(|task| alive_at(task.launched_at)).max().unwrap_or(0)

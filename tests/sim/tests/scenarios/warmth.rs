@@ -10,7 +10,7 @@ const PREWARM: &str = "prewarm = { branches = ['main'] }";
 fn idle_runners(scenario: &Scenario) -> usize {
     let tasks = scenario.live_tasks();
     let waiting = tasks.iter().filter(|task| task.registration.is_some() && task.job.is_none());
-    waiting.filter(|task| task.ecs.stop_code.is_none()).count()
+    waiting.filter(|task| task.stop_cause.is_none()).count()
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn warm_runners_keep_to_their_schedule_in_its_time_zone() {
         assert!((opens..opens + minutes(1)).contains(&tasks[0].launched_at));
         let last = tasks.last().unwrap();
         assert!(last.launched_at < opens + hours(1));
-        assert!(Time::from(last.ecs.stopped_at.unwrap()) > opens + hours(1));
+        assert!(Time::from(last.stopped_at.unwrap()) > opens + hours(1));
         scenario.finish(&[]).await;
     });
 }

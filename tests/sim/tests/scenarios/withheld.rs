@@ -5,7 +5,7 @@ use std::time::Duration;
 use muster_core::planner::Wait;
 use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobId, JobSpec, JobState, RunSpec};
-use muster_sim::{Fault, Misbehaviour};
+use muster_sim::{Fault, Misbehaviour, billed_time};
 
 use crate::scenario::{
     GITHUB, LABELS, ONE_BOOT, ONE_STOP, OTHER_REPO, REPO, Scenario, assert_says, on, on_both,
@@ -19,7 +19,7 @@ fn withhold(scenario: &Scenario, count: usize) -> Vec<JobId> {
 }
 
 fn billed(scenario: &Scenario) -> Duration {
-    scenario.tasks().iter().map(|task| task.billed_time().unwrap()).sum()
+    scenario.tasks().iter().map(|task| billed_time(task).unwrap()).sum()
 }
 
 #[test]

@@ -31,6 +31,9 @@ const MAX_SPARE_INTERVAL: Duration = minutes(4);
 const MAX_SPARE_INTERVAL_UNAUTHORIZED: Duration = seconds(30);
 /// How often a 404 may cause a look at who holds the owner's name.
 const LOOK_UP_EVERY: Duration = seconds(30);
+/// After a failure to make a token, the wait before the next try doubles from the first of these to the second.
+const FIRST_MINT_BACKOFF: Duration = seconds(2);
+const MAX_MINT_BACKOFF: Duration = seconds(45);
 const MAX_SLOTS: usize = 2000;
 const MAX_TRIED: usize = 1000;
 
@@ -109,7 +112,7 @@ struct Slot {
     seek_spare_at: Time,
     /// The addresses that the spare has been tried on.
     tried: BTreeSet<String>,
-    failure: Option<(Time, CallError)>,
+    failure: Option<MintFailure>,
 }
 
 impl Slot {
@@ -125,17 +128,31 @@ impl Slot {
         self.token.insert(Token { spares: 0, ..token }).clone()
     }
 
-    /// The last failure to make a token, while it still stands for another try.
+    fn record_failure(&mut self, error: CallError, now: Time) {
+        let earlier_failures =
+            self.failure.as_ref().map_or(0, |last| last.earlier_failures.saturating_add(1));
+        self.failure = Some(MintFailure { at: now, error, earlier_failures });
+    }
+
+    /// The last failure to make a token, while it still stands for another try. Without this, each call that
+    /// needs the token would ask for one again, and so would each retry of that call.
     fn recent_failure(&self, scanning: bool, now: Time) -> Option<CallError> {
-        let (at, error) = self.failure.as_ref()?;
+        let MintFailure { at, error, earlier_failures } = self.failure.as_ref()?;
         let stands_for = match error.failure {
             Failure::RateLimited(wait) => wait,
-            // Otherwise each of the owner's repositories would ask again.
-            _ if scanning => NEW_FOR,
-            _ => Duration::ZERO,
+            // A breaker spaces such launches minutes apart, so each has to see whether the cause has been fixed.
+            Failure::Refused if !scanning => Duration::ZERO,
+            _ => doubled(FIRST_MINT_BACKOFF, *earlier_failures, MAX_MINT_BACKOFF),
         };
         (distance(*at, now) < stands_for).then(|| error.clone())
     }
+}
+
+struct MintFailure {
+    at: Time,
+    error: CallError,
+    /// How many failures in a row came before this one.
+    earlier_failures: u32,
 }
 
 /// By owner. ETags are good only with the token that got them, so a token is kept as long as it works.
@@ -227,7 +244,7 @@ impl<'c> AppTokens<'c> {
                 Ok(slot.put(token))
             }
             Err(error) => {
-                slot.failure = Some((self.0.clock.now(), error.clone()));
+                slot.record_failure(error.clone(), self.0.clock.now());
                 Err(error)
             }
         }
@@ -269,9 +286,10 @@ impl<'c> AppTokens<'c> {
             if is_due(&slot) {
                 let spares = slot.spare.as_ref().map_or(1, |spare| spare.spares.saturating_add(1));
                 let minted = self.mint(refused.app, scope, &mut slot).await.inspect_err(|error| {
-                    if let Failure::RateLimited(wait) = error.failure {
-                        slot.seek_spare_at = now + wait.min(MAX_SPARE_INTERVAL);
-                    }
+                    slot.seek_spare_at = match error.failure {
+                        Failure::RateLimited(wait) => now + wait.min(MAX_SPARE_INTERVAL),
+                        _ => now + MAX_MINT_BACKOFF,
+                    };
                 });
                 let spare = Token { spares, ..minted? };
                 self.0.installations.share(&self.spare_key(scope), &spare).await;

@@ -22,7 +22,7 @@ use crate::error::{CallError, Failure, Rejection, Result};
 use crate::ports::bucket::Bucket;
 use crate::ports::clock::Clock;
 use crate::ports::secrets::{Secret, SecretCache};
-use crate::ports::transport::{REPLY_TOO_LARGE, Transport};
+use crate::ports::transport::{SendError, Transport};
 
 /// A longer wait that the forge asks for is not slept through; it is shared with the other functions.
 const MAX_RETRY_WAIT: Duration = seconds(5);
@@ -98,7 +98,9 @@ impl Reply {
     /// The error quotes nothing of the reply, which may hold a credential.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         if self.response.body().iter().filter(|byte| **byte == b',').count() > MAX_JSON_VALUES {
-            return Err(self.error(Failure::TooLarge, &format!("{REPLY_TOO_LARGE} {MAX_JSON_VALUES} values")));
+            return Err(
+                self.error(Failure::TooLarge, &format!("the reply is larger than {MAX_JSON_VALUES} values"))
+            );
         }
         serde_json::from_slice(self.response.body()).map_err(|error| {
             let size = self.response.body().len();
@@ -254,8 +256,10 @@ impl Client {
         };
         let response = match tokio::time::timeout(timeout, self.transport.send(request)).await {
             Ok(Ok(response)) => response,
-            Ok(Err(why)) if why.starts_with(REPLY_TOO_LARGE) => return Err(failed(Failure::TooLarge, &why)),
-            Ok(Err(why)) => return Err(failed(Failure::Unknown, &why)),
+            Ok(Err(error @ SendError::TooLarge)) => {
+                return Err(failed(Failure::TooLarge, &error.to_string()));
+            }
+            Ok(Err(SendError::NoReply(why))) => return Err(failed(Failure::Unknown, &why)),
             // The forge was not given its full time, so this says nothing against it.
             Err(_) if timeout < self.timeout => {
                 return Err(failed(Failure::Yielded, "no answer before the scan's end"));

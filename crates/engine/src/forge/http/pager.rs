@@ -372,7 +372,8 @@ impl Pager<'_> {
     }
 }
 
-/// Logs the line that says whether a listing can be trusted. `queued_matching` counts jobs that want one of our runners.
+/// Logs the line that says whether a listing can be trusted. `queued_matching` counts jobs that want one of our
+/// runners.
 pub(crate) fn log_listing<T>(
     what: &str,
     repository: &dyn std::fmt::Display,

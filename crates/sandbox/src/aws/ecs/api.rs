@@ -1,13 +1,15 @@
 //! This module serves ECS's operations, and says what IAM checks for each.
 
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::request::RunTask;
-use super::{Ecs, State, Stop, Task, cluster_arn, definition, invalid, require, task};
+use super::{Ecs, State, Task, cluster_arn, definition, invalid, require, task};
 use crate::aws::endpoint::{Intent, JsonApi};
 use crate::aws::wire::{ApiError, ApiResult, parse};
 use crate::aws::{Access, lock};
+use crate::cluster::StopCause;
 
 const MAX_PAGE_SIZE: usize = 100;
 
@@ -93,7 +95,7 @@ impl State {
     }
 
     fn visible_task(&self, id_or_arn: &str) -> Option<&Task> {
-        self.task(id_or_arn).filter(|task| task.is_visible())
+        self.task(id_or_arn).filter(|task| task.is_visible(Timestamp::now()))
     }
 
     fn describe_tasks(&self, request: DescribeTasks) -> ApiResult {
@@ -122,10 +124,10 @@ impl State {
         require((1..=MAX_PAGE_SIZE).contains(&limit), "maxResults must be between 1 and 100.")?;
         let first = request.next_token.as_deref().map_or(Ok(0), str::parse);
         let first = first.map_err(|_| invalid("Invalid nextToken."))?;
-        let mut matches = self.tasks.range(first..).map(|(_, task)| task).filter(|task| {
-            task.is_visible()
+        let mut matches = self.cluster.tasks.range(first..).map(|(_, task)| task).filter(|task| {
+            task.is_visible(Timestamp::now())
                 && task.desired_status() == desired_status.as_deref().unwrap_or("RUNNING")
-                && (started_by.is_none() || task.started_by == *started_by)
+                && (started_by.is_none() || task.launch.started_by == *started_by)
                 && family.as_ref().is_none_or(|family| task.launch.definition.family == *family)
         });
         let arns: Value = matches.by_ref().take(limit).map(|task| task.arn.as_str()).collect();
@@ -142,8 +144,9 @@ impl State {
         let task =
             self.visible_task(&request.task).ok_or_else(|| invalid("The referenced task was not found."))?;
         let number = task.number;
-        self.stop(number, Stop::new("UserInitiated", &reason));
-        self.tasks.entry(number).and_modify(|task| task.stop_task_reasons.push(reason));
-        Ok(json!({ "task": self.tasks[&number].describe(false) }))
+        self.stop(number, StopCause::Requested(reason.clone()));
+        let task = self.cluster.task(number);
+        task.stop_task_reasons.push(reason);
+        Ok(json!({ "task": task.describe(false) }))
     }
 }

@@ -8,12 +8,8 @@ use serde_json::{Value, json};
 
 use super::invalid;
 use crate::aws::wire::{self, ApiError};
+use crate::cluster::{NO_CAPACITY, OVER_QUOTA};
 use crate::faults::Fault;
-
-pub(super) const NO_CAPACITY: &str =
-    "Capacity is unavailable at this time. Please try again later or in a different availability zone";
-pub(super) const OVER_QUOTA: &str =
-    "You\u{2019}ve reached the limit on the number of vCPUs you can run concurrently";
 
 pub fn throttle() -> Fault {
     Fault::Reply(throttled().into_response())

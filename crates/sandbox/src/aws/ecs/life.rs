@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::request::Launch;
-use super::{Ecs, Status, Stop, Task};
-use crate::aws::host::Container;
+use super::{Ecs, Task};
+use crate::aws::host::{Container, StopSignal};
 use crate::aws::lock;
+use crate::cluster::{Status, StopCause, parse_environment_file};
 
 const ABORTED: i32 = 134;
 const KILLED: i32 = 137;
@@ -21,7 +22,7 @@ type Environment = BTreeMap<String, String>;
 impl Ecs {
     pub(super) async fn live(self, task: Task, boot_time: Duration) {
         let update = |change: &dyn Fn(&mut Task)| lock(&self.state).update(task.number, change);
-        let stop = task.stop_signal();
+        let stop = StopSignal(task.sigterm.subscribe());
         let cut_short = self.boots_finished.notified();
         update(&|task| task.status = Status::Pending);
         let booted = tokio::select! {
@@ -31,27 +32,21 @@ impl Ecs {
             () = cut_short => self.boot(&task.launch),
         };
         let (exit_code, cause) = match booted {
-            Err(reason) => (None, Stop::new("TaskFailedToStart", &reason)),
+            Err(reason) => (None, StopCause::FailedToStart(reason)),
             Ok(environment) => {
                 update(&|task| {
-                    task.status = Status::Running;
-                    task.started_at = Some(Timestamp::now());
+                    task.start_container(Timestamp::now());
                     task.environment = environment.clone();
                 });
                 let exit_code = self.run_container(&task, environment).await;
-                (Some(exit_code), Stop::new("EssentialContainerExited", "Essential container in task exited"))
+                (Some(exit_code), StopCause::ContainerExited)
             }
         };
-        update(&|task| {
-            task.status = Status::Deprovisioning;
-            task.exit_code = exit_code;
-            task.begin_stopping(cause.clone());
-        });
-        update(&|task| {
-            task.status = Status::Stopped;
-            task.stopped_at = Some(Timestamp::now());
-            task.ended = Some(Instant::now());
-        });
+        let mut state = lock(&self.state);
+        state.update(task.number, |task| task.end_container(exit_code, cause, Timestamp::now()));
+        task.sigterm.send_replace(true);
+        state.cluster.finish_stopping(task.number, Timestamp::now());
+        state.publish(task.number);
     }
 
     /// Return the container's environment, or why the task cannot start.
@@ -72,7 +67,7 @@ impl Ecs {
     }
 
     async fn run_container(&self, task: &Task, environment: Environment) -> i32 {
-        let stop = task.stop_signal();
+        let stop = StopSignal(task.sigterm.subscribe());
         let container = Container {
             task_id: task.id.clone(),
             image: task.launch.definition.essential().image.clone(),
@@ -90,15 +85,4 @@ impl Ecs {
             () = overdue => KILLED,
         }
     }
-}
-
-/// Parse `NAME=value` lines. Values keep their quotes. Comments, other lines and empty values are dropped.
-fn parse_environment_file(file: &[u8]) -> Result<Environment, &'static str> {
-    let text = str::from_utf8(file).map_err(|_| "the file is not UTF-8")?;
-    if text.len() > 124 * 1024 || text.lines().any(|line| line.len() > 64 * 1024) {
-        return Err("the file or one of its lines is too long");
-    }
-    let pairs = text.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('='));
-    let pairs = pairs.filter(|(name, value)| !name.is_empty() && !value.is_empty());
-    Ok(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
 }

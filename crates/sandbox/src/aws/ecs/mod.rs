@@ -8,29 +8,28 @@ mod life;
 mod request;
 mod task;
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
+use jiff::Timestamp;
 use serde_json::Value;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 
 use self::definition::Definition;
-use self::launch::{RateLimit, Receipt};
-pub use self::task::{Status, Stop, Task};
+use self::launch::RateLimit;
+pub use self::task::{Details, Task};
 use super::host::TaskHost;
 use super::s3::S3;
 use super::wire::ApiError;
 use super::{arn, lock};
+pub use crate::cluster::Status;
+use crate::cluster::{Cluster, ON_DEMAND, SPOT, StopCause};
 
 pub const CLUSTER: &str = "muster";
 pub const SUBNETS: [&str; 2] = ["subnet-0a000000000000001", "subnet-0a000000000000002"];
 pub const SECURITY_GROUP: &str = "sg-0a000000000000001";
-
-const ON_DEMAND: &str = "FARGATE";
-const SPOT: &str = "FARGATE_SPOT";
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -46,7 +45,6 @@ pub struct Settings {
     pub vcpu_quota: Option<u32>,
     /// AWS has been seen to report the quota both in `failures` and as an exception.
     pub quota_is_exception: bool,
-    pub on_demand_shortage: bool,
     pub spot_shortage: bool,
     pub run_task_burst: u32,
     pub run_task_per_second: u32,
@@ -63,7 +61,6 @@ impl Default for Settings {
             visibility_delay: Duration::ZERO,
             vcpu_quota: None,
             quota_is_exception: false,
-            on_demand_shortage: false,
             spot_shortage: false,
             run_task_burst: 100,
             run_task_per_second: 20,
@@ -83,13 +80,9 @@ pub struct Ecs {
 struct State {
     settings: Settings,
     definitions: Vec<Arc<Definition>>,
-    /// The tasks are numbered in order of launch.
-    tasks: BTreeMap<u64, Task>,
-    launched: u64,
+    cluster: Cluster<Details>,
     peak_tasks: usize,
     keep_stopped_tasks: bool,
-    /// A receipt is kept under its request's `clientToken`.
-    receipts: HashMap<String, Receipt>,
     rate_limit: RateLimit,
     failing_boots: Option<(usize, String)>,
     subscribers: Vec<mpsc::UnboundedSender<Value>>,
@@ -139,7 +132,7 @@ impl Ecs {
         let task = state.task(task).with_context(|| format!("there is no task {task}"))?;
         anyhow::ensure!(task.capacity_provider == SPOT, "task {} is not on Spot", task.id);
         let number = task.number;
-        state.stop(number, Stop::new("SpotInterruption", "Your Spot Task was interrupted."));
+        state.stop(number, StopCause::SpotInterruption);
         Ok(())
     }
 
@@ -152,7 +145,7 @@ impl Ecs {
 
     /// Return the tasks, oldest first. Stopped ones are forgotten after an hour, unless calls are recorded.
     pub fn tasks(&self) -> Vec<Task> {
-        lock(&self.state).tasks.values().cloned().collect()
+        lock(&self.state).cluster.tasks.values().cloned().collect()
     }
 
     /// Return the most tasks that have been short of `STOPPED` at one time.
@@ -164,7 +157,7 @@ impl Ecs {
     pub fn stop_task_calls(&self) -> Vec<(String, String)> {
         let state = lock(&self.state);
         let mut calls = Vec::new();
-        for task in state.tasks.values() {
+        for task in state.cluster.tasks.values() {
             calls.extend(task.stop_task_reasons.iter().map(|reason| (task.arn.clone(), reason.clone())));
         }
         calls
@@ -184,11 +177,7 @@ impl Ecs {
 
 impl State {
     fn task(&self, id_or_arn: &str) -> Option<&Task> {
-        self.tasks.values().rev().find(|task| task.id == id_or_arn || task.arn == id_or_arn)
-    }
-
-    fn live_tasks(&self) -> impl Iterator<Item = &Task> {
-        self.tasks.values().filter(|task| task.status != Status::Stopped)
+        self.cluster.tasks.values().rev().find(|task| task.id == id_or_arn || task.arn == id_or_arn)
     }
 
     /// Find a definition by ARN, `family:revision`, or family (the newest revision).
@@ -199,16 +188,20 @@ impl State {
 
     /// Change a task, and publish the change.
     fn update(&mut self, number: u64, change: impl FnOnce(&mut Task)) {
-        let task = self.tasks.get_mut(&number).expect("only stopped tasks are forgotten");
-        change(task);
+        change(self.cluster.task(number));
+        self.publish(number);
+    }
+
+    fn publish(&mut self, number: u64) {
+        let task = self.cluster.task(number);
         task.version += 1;
         self.subscribers.retain(|subscriber| subscriber.send(task.event()).is_ok());
     }
 
-    /// Begin to stop a task. The first cause stands.
-    fn stop(&mut self, number: u64, stop: Stop) {
-        if self.tasks[&number].stop.is_none() {
-            self.update(number, |task| task.begin_stopping(stop));
+    fn stop(&mut self, number: u64, cause: StopCause) {
+        if self.cluster.task(number).stop_cause.is_none() {
+            self.update(number, |task| task.begin_stopping(cause, Timestamp::now()));
+            self.cluster.task(number).sigterm.send_replace(true);
         }
     }
 }

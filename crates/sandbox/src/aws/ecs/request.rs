@@ -8,9 +8,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::definition::{ContainerSettings, Definition, Size, TaskSettings, is_name};
-use super::{ON_DEMAND, SPOT, Settings, State, invalid, require};
+use super::{Settings, State, invalid, require};
 use crate::aws::s3;
 use crate::aws::wire::{ApiError, ApiResult};
+use crate::cluster::{ON_DEMAND, SPOT};
 
 const MAX_OVERRIDES: usize = 8192;
 
@@ -78,6 +79,8 @@ struct Vpc {
 /// A launch is an accepted request, with its overrides applied.
 #[derive(Debug)]
 pub struct Launch {
+    /// This is the body of the RunTask request.
+    pub request: Value,
     pub definition: Arc<Definition>,
     pub count: usize,
     pub capacity_provider: String,
@@ -128,6 +131,7 @@ impl RunTask {
         )?;
         let locations = files.iter().map(|file| locate(&file.kind, &file.value));
         Ok(Launch {
+            request: raw.clone(),
             definition: definition.clone(),
             count: self.count.unwrap_or(1),
             capacity_provider: capacity_provider.to_owned(),

@@ -4,71 +4,30 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::time::Instant;
 
 use super::definition::ContainerDefinition;
 use super::request::Launch;
-use super::{ON_DEMAND, SPOT, Settings, cluster_arn, full_arn};
-use crate::aws::host::StopSignal;
+use super::{cluster_arn, full_arn};
 use crate::aws::{ACCOUNT, REGION, epoch_seconds, unique_id};
+use crate::cluster::{self, ON_DEMAND, SPOT, Status, StopCause};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Status {
-    Provisioning,
-    Pending,
-    Running,
-    Deprovisioning,
-    Stopped,
-}
+pub type Task = cluster::Task<Details>;
 
-/// This says why a task is stopping, or has stopped.
+/// What the server knows of a task beyond the cluster's rules.
 #[derive(Clone, Debug)]
-pub struct Stop {
-    pub code: &'static str,
-    pub reason: String,
-    pub at: Timestamp,
-}
-
-impl Stop {
-    pub(super) fn new(code: &'static str, reason: &str) -> Self {
-        Self { code, reason: reason.to_owned(), at: Timestamp::now() }
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Task {
+pub struct Details {
     pub id: String,
     pub arn: String,
-    pub definition_arn: String,
-    /// This is the body of the RunTask request.
-    pub request: Arc<Value>,
-    pub started_by: Option<String>,
-    pub group: String,
-    pub capacity_provider: String,
-    /// One vCPU is 1,024 of these units.
-    pub cpu: u32,
-    pub memory_mib: u32,
-    pub status: Status,
+    pub launch: Arc<Launch>,
     /// The container was given these variables. There are none until it starts.
     pub environment: BTreeMap<String, String>,
-    pub exit_code: Option<i32>,
-    pub stop: Option<Stop>,
     /// Each StopTask call adds its reason.
     pub stop_task_reasons: Vec<String>,
-    pub created_at: Timestamp,
-    pub started_at: Option<Timestamp>,
-    pub stopped_at: Option<Timestamp>,
-    pub(super) number: u64,
     pub(super) version: u64,
-    pub(super) launch: Arc<Launch>,
-    pub(super) ended: Option<Instant>,
+    pub(super) sigterm: watch::Sender<bool>,
     cluster_arn: String,
-    visible_from: Instant,
-    sigterm: watch::Sender<bool>,
 }
 
 pub fn arn_of(cluster_arn: &str, id_or_arn: &str) -> String {
@@ -79,59 +38,32 @@ pub fn arn_of(cluster_arn: &str, id_or_arn: &str) -> String {
     full_arn("task", &format!("{cluster}/{id_or_arn}"))
 }
 
-impl Task {
-    pub(super) fn new(number: u64, launch: Arc<Launch>, request: Arc<Value>, settings: &Settings) -> Self {
+impl Details {
+    pub(super) fn new(launch: Arc<Launch>, cluster: &str) -> Self {
         let id = unique_id().replace('-', "");
-        let cluster_arn = cluster_arn(&settings.cluster);
+        let cluster_arn = cluster_arn(cluster);
         Self {
             arn: arn_of(&cluster_arn, &id),
             id,
-            definition_arn: launch.definition.arn.clone(),
-            request,
-            started_by: launch.started_by.clone(),
-            group: launch.group.clone(),
-            capacity_provider: launch.capacity_provider.clone(),
-            cpu: launch.size.cpu,
-            memory_mib: launch.size.memory_mib,
-            status: Status::Provisioning,
-            environment: BTreeMap::new(),
-            exit_code: None,
-            stop: None,
-            stop_task_reasons: Vec::new(),
-            created_at: Timestamp::now(),
-            started_at: None,
-            stopped_at: None,
-            number,
-            version: 0,
             launch,
-            ended: None,
-            cluster_arn,
-            visible_from: Instant::now() + settings.visibility_delay,
+            environment: BTreeMap::new(),
+            stop_task_reasons: Vec::new(),
+            version: 0,
             sigterm: watch::Sender::new(false),
+            cluster_arn,
         }
     }
+}
 
-    pub(super) fn is_visible(&self) -> bool {
-        Instant::now() >= self.visible_from
-    }
-
+impl Task {
     pub(super) fn desired_status(&self) -> &'static str {
-        if self.stop.is_some() { "STOPPED" } else { "RUNNING" }
-    }
-
-    pub(super) fn stop_signal(&self) -> StopSignal {
-        StopSignal(self.sigterm.subscribe())
-    }
-
-    pub(super) fn begin_stopping(&mut self, stop: Stop) {
-        self.stop.get_or_insert(stop);
-        self.sigterm.send_replace(true);
+        if self.stop_cause.is_some() { "STOPPED" } else { "RUNNING" }
     }
 
     /// Describe the task as the API does. Stopping a task deletes its tags.
     pub(super) fn describe(&self, with_tags: bool) -> Value {
         let mut task = self.fields(epoch_seconds);
-        let tags = self.request.get("tags").filter(|_| with_tags && self.stop.is_none());
+        let tags = self.launch.request.get("tags").filter(|_| with_tags && self.stop_cause.is_none());
         task["tags"] = tags.cloned().unwrap_or_else(|| json!([]));
         task
     }
@@ -159,34 +91,34 @@ impl Task {
         let on_fargate = [ON_DEMAND, SPOT].contains(&self.capacity_provider.as_str());
         let no_overrides =
             || containers.iter().map(|container| json!({ "name": container.name })).collect::<Value>();
-        let strategy = self.request.get("capacityProviderStrategy");
-        let stop = self.stop.as_ref();
+        let strategy = self.launch.request.get("capacityProviderStrategy");
+        let stop = self.stop_cause.as_ref().map(StopCause::code_and_reason);
         without_nulls(json!({
             "taskArn": self.arn,
             "clusterArn": self.cluster_arn,
-            "taskDefinitionArn": self.definition_arn,
+            "taskDefinitionArn": self.launch.definition.arn,
             "availabilityZone": format!("{REGION}a"),
             "launchType": if on_fargate { ON_DEMAND } else { "MANAGED_INSTANCES" },
             "capacityProviderName": strategy.map(|_| &self.capacity_provider),
             "platformVersion": on_fargate.then_some("1.4.0"),
             "cpu": self.cpu.to_string(),
-            "memory": self.memory_mib.to_string(),
+            "memory": self.launch.size.memory_mib.to_string(),
             "ephemeralStorage": { "sizeInGiB": self.launch.size.storage_gib },
-            "group": self.group,
-            "startedBy": self.started_by,
-            "overrides": self.request.get("overrides").cloned()
+            "group": self.launch.group,
+            "startedBy": self.launch.started_by,
+            "overrides": self.launch.request.get("overrides").cloned()
                 .unwrap_or_else(|| json!({ "containerOverrides": no_overrides() })),
             "containers": containers.iter().map(|container| self.container(container)).collect::<Value>(),
             "version": self.version,
             "lastStatus": self.status,
             "desiredStatus": self.desired_status(),
-            "stopCode": stop.map(|stop| stop.code),
-            "stoppedReason": stop.map(|stop| &stop.reason),
+            "stopCode": stop.map(|(code, _)| code),
+            "stoppedReason": stop.map(|(_, reason)| reason),
             "createdAt": time(self.created_at),
             "pullStartedAt": self.started_at.map(|_| time(self.created_at)),
             "pullStoppedAt": self.started_at.map(time),
             "startedAt": self.started_at.map(time),
-            "stoppingAt": stop.map(|stop| time(stop.at)),
+            "stoppingAt": self.stopping_at.map(time),
             "stoppedAt": self.stopped_at.map(time),
         }))
     }

@@ -133,21 +133,12 @@ type Messages = State<mpsc::UnboundedSender<Message>>;
 type RequestId = extract::Path<String>;
 
 fn runtime_api(messages: mpsc::UnboundedSender<Message>) -> Router {
-    let response = async |messages: Messages, id: RequestId, body: Bytes| {
-        accept(
-            &messages,
-            Message::Result { request_id: id.0, at: Instant::now(), result: Ok(document(&body)) },
-        )
+    let accept_result = |messages: Messages, id: RequestId, result| {
+        accept(&messages, Message::Result { request_id: id.0, at: Instant::now(), result })
     };
-    let error = async |messages: Messages, id: RequestId, body: Bytes| {
-        accept(
-            &messages,
-            Message::Result {
-                request_id: id.0,
-                at: Instant::now(),
-                result: Err(Failure::Error(document(&body))),
-            },
-        )
+    let response = async move |messages, id, body: Bytes| accept_result(messages, id, Ok(document(&body)));
+    let error = async move |messages, id, body: Bytes| {
+        accept_result(messages, id, Err(Failure::Error(document(&body))))
     };
     let init_error =
         async |messages: Messages, body: Bytes| accept(&messages, Message::InitError(document(&body)));

@@ -76,33 +76,24 @@ pub struct Invocation {
     pub cold_start: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Failure {
-    /// The function posted this error, for the invocation or for its start.
+    /// The error is for the invocation, or for the function's start.
+    #[error("the function reported {0}")]
     Error(Value),
+    #[error("the function timed out")]
     TimedOut,
+    #[error("the function exited with code {0}")]
     Exited(i32),
+    #[error("the function was killed")]
     Killed,
     /// Every slot of the account was taken. Lambda answers 429, and the function never sees the event.
+    #[error("Rate Exceeded.")]
     Throttled,
     /// The invocation could not be carried out, for this reason.
+    #[error("{0}")]
     Refused(String),
 }
-
-impl std::fmt::Display for Failure {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Error(error) => write!(f, "the function reported {error}"),
-            Self::TimedOut => write!(f, "the function timed out"),
-            Self::Exited(code) => write!(f, "the function exited with code {code}"),
-            Self::Killed => write!(f, "the function was killed"),
-            Self::Throttled => write!(f, "Rate Exceeded."),
-            Self::Refused(reason) => f.write_str(reason),
-        }
-    }
-}
-
-impl std::error::Error for Failure {}
 
 /// This is a deployed function. Dropping it kills its instances.
 pub struct Function(Arc<Fleet>);

@@ -12,7 +12,7 @@ pub(super) fn list_jobs(forge: &Forge, request: &Incoming, scope: Scope) -> Answ
     let index = &forge.scopes[&scope].jobs;
     let sets: Vec<_> = wanted_states(request)?.iter().filter_map(|state| index.get(state)).collect();
     // No row beyond the end of the page, in any one state, can be on the page.
-    let page = page_or_all(forge, request);
+    let page = page_or_all(request);
     let end = page.number.saturating_mul(page.size);
     let mut ids: Vec<_> = sets.iter().flat_map(|set| set.iter().take(end).copied()).collect();
     ids.sort_unstable();
@@ -32,8 +32,7 @@ pub(super) fn get_job(forge: &Forge, repo: RepoId, id: JobId) -> Answer {
 }
 
 fn job_page(forge: &Forge, request: &Incoming, total: usize, ids: Vec<JobId>) -> Answer {
-    let rows =
-        page_or_all(forge, request).of(ids.iter()).map(|id| shapes::job(forge, &forge.jobs[id])).collect();
+    let rows = page_or_all(request).of(ids.iter()).map(|id| shapes::job(forge, &forge.jobs[id])).collect();
     Ok(wire::ok(&Counted { key: "jobs", total, rows }))
 }
 

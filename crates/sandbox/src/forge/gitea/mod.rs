@@ -14,6 +14,7 @@ use super::wire::{self, Answer, Incoming, Page, Refusal, Reply, parse_id};
 use super::{Call, Forge, Owner, Scope};
 
 const DEFAULT_PAGE_SIZE: usize = 30;
+const MAX_PAGE_SIZE: usize = 50;
 
 /// Gitea gives this message for a missing repository, job or route. A missing runner has its own.
 const NOT_FOUND: &str = "not found";
@@ -57,7 +58,7 @@ fn route(forge: &mut Forge, request: &Incoming, call: Call, path: &[&str]) -> An
     }
     let (category, scope, rest) = match path {
         ["version"] => return Ok(wire::ok(&json!({ "version": "1.25.5" }))),
-        ["settings", "api"] => return Ok(api_settings(forge)),
+        ["settings", "api"] => return Ok(api_settings()),
         ["repos", "search"] => ("repository", Ok(Scope::Instance), &path[1..]),
         ["repos", owner, name, rest @ ..] => {
             ("repository", open_repo(forge, request, &format!("{owner}/{name}"), rest), rest)
@@ -128,22 +129,22 @@ fn open_repo_by_id(forge: &Forge, id: &str) -> Result<Scope, Refusal> {
     repo.broken.map_or(Ok(Scope::Repo(repo.id)), |status| Err(Refusal::plain(status)))
 }
 
-fn api_settings(forge: &Forge) -> Reply {
+fn api_settings() -> Reply {
     wire::ok(&json!({
-        "max_response_items": forge.settings.max_page_size, "default_paging_num": DEFAULT_PAGE_SIZE,
+        "max_response_items": MAX_PAGE_SIZE, "default_paging_num": DEFAULT_PAGE_SIZE,
         "default_git_trees_per_page": 1000, "default_max_blob_size": 10_485_760,
         "default_max_response_size": 104_857_600,
     }))
 }
 
-fn numbered_page(forge: &Forge, request: &Incoming) -> Page {
-    let size = request.positive("limit").unwrap_or(DEFAULT_PAGE_SIZE).min(forge.settings.max_page_size);
+fn numbered_page(request: &Incoming) -> Page {
+    let size = request.positive("limit").unwrap_or(DEFAULT_PAGE_SIZE).min(MAX_PAGE_SIZE);
     Page { number: request.positive("page").unwrap_or(1), size }
 }
 
 /// Lists of jobs and runners return everything when no page is named.
-fn page_or_all(forge: &Forge, request: &Incoming) -> Page {
-    request.positive("page").map_or(Page { number: 1, size: usize::MAX }, |_| numbered_page(forge, request))
+fn page_or_all(request: &Incoming) -> Page {
+    request.positive("page").map_or(Page { number: 1, size: usize::MAX }, |_| numbered_page(request))
 }
 
 fn refuse(forge: &Forge, refusal: &Refusal) -> Reply {

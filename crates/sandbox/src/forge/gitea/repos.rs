@@ -35,7 +35,7 @@ fn repo_page<'a, T: Serialize>(
     all: Vec<&'a Repo>,
     envelope: impl FnOnce(Vec<RepoShape<'a>>) -> T,
 ) -> Reply {
-    let page = numbered_page(forge, request);
+    let page = numbered_page(request);
     let mut response =
         wire::ok(&envelope(page.of(all.iter()).map(|repo| shapes::repo(forge, repo)).collect()));
     response.headers_mut().insert("x-total-count", all.len().into());

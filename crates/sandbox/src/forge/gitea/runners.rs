@@ -25,8 +25,7 @@ pub(super) fn list_runners(forge: &Forge, request: &Incoming, scope: Scope) -> R
     };
     // Online runners come first, so pages move as runners connect.
     all.sort_by_key(|runner| Reverse(runner.is_online(request.now)));
-    let rows =
-        page_or_all(forge, request).of(all.iter()).map(|runner| shapes::runner(forge, runner, request.now));
+    let rows = page_or_all(request).of(all.iter()).map(|runner| shapes::runner(forge, runner, request.now));
     wire::ok(&Counted { key: "runners", total: all.len(), rows: rows.collect() })
 }
 

@@ -96,10 +96,10 @@ struct InstallationShape {
     node_id: &'static str,
 }
 
-pub fn webhook_payload(forge: &Forge, job: &Job, state: JobState, names_installation: bool) -> Vec<u8> {
+pub fn webhook_payload(forge: &Forge, job: &Job, state: JobState) -> Vec<u8> {
     let repo = &forge.repos[&job.repo];
     let owner = &forge.owners[&repo.owner];
-    let installation = owner.installation.filter(|_| names_installation);
+    let installation = owner.installation;
     to_json(&Payload {
         action: state.status(),
         workflow_job: self::job(forge, job, state),

@@ -38,7 +38,7 @@ impl Processes {
 
 #[tokio::test]
 async fn a_task_reports_each_step_of_its_life_and_its_exit_code() {
-    let ecs = Cluster::new(host::from_fn(|_| async { 3 }));
+    let ecs = Cluster::new(|_| async { 3 });
     let mut events = ecs.aws.ecs().subscribe();
     let arn = start(ecs.run().group("pool").started_by("ours")).await;
 
@@ -65,9 +65,9 @@ async fn a_task_fails_to_start_without_its_environment_file_or_when_told_to() {
     ecs.aws.ecs().fail_boots(1, "CannotPullContainerError");
     for expected in ["CannotPullContainerError", "ResourceInitializationError"] {
         let task = ecs.until(&start(ecs.run_with(with_environment_file())).await, Status::Stopped).await;
-        let stop = task.stop.unwrap();
-        assert_eq!((stop.code, task.exit_code), ("TaskFailedToStart", None));
-        assert!(stop.reason.starts_with(expected), "{stop:?}");
+        let (code, stopped_reason) = task.stop_cause.as_ref().unwrap().code_and_reason();
+        assert_eq!((code, task.exit_code), ("TaskFailedToStart", None));
+        assert!(stopped_reason.starts_with(expected), "{stopped_reason}");
     }
 }
 
@@ -80,7 +80,10 @@ async fn a_task_can_be_interrupted_while_it_boots_but_only_on_spot() {
     let arn = start(ecs.run_on("FARGATE_SPOT", 1)).await;
     ecs.aws.ecs().interrupt(&arn).unwrap();
     let task = ecs.until(&arn, Status::Stopped).await;
-    assert_eq!((task.stop.unwrap().code, task.started_at), ("SpotInterruption", None));
+    assert_eq!(
+        (task.stop_cause.as_ref().unwrap().code_and_reason().0, task.started_at),
+        ("SpotInterruption", None)
+    );
 }
 
 #[tokio::test]

@@ -93,7 +93,7 @@ async fn size_labels_in_any_letter_case_size_the_task_and_one_over_the_limit_get
         site.until_jobs(run, "that fit succeed", |job| job.name == "huge" || job.status == "completed").await;
 
     let tasks = site.world.tasks();
-    let overrides = &tasks[0].request["overrides"];
+    let overrides = &tasks[0].launch.request["overrides"];
     assert_eq!(
         json!([tasks.len(), overrides["cpu"], overrides["memory"], overrides["ephemeralStorage"]]),
         json!([1, "4096", "9216", { "sizeInGiB": 50 }])

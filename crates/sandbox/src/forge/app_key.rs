@@ -1,4 +1,4 @@
-//! A GitHub App's key, made for the test run so that none is in the repository.
+//! A GitHub App's key, made afresh by each process so that none is in the repository.
 
 use std::sync::LazyLock;
 
@@ -6,10 +6,8 @@ use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rsa::{KeyPair, KeySize};
 use aws_lc_rs::signature::KeyPair as _;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use muster_engine::ports::secrets::{App, ForgeSecrets};
-use muster_sandbox::forge;
 
-use super::token_secrets;
+use super::App;
 
 pub struct AppKey(KeyPair);
 
@@ -21,14 +19,8 @@ impl AppKey {
         &KEY
     }
 
-    /// The secrets of an App with this text for its key, and no token.
-    pub fn secrets(private_key: &str) -> ForgeSecrets {
-        let app = App { id: Self::APP_ID, private_key: private_key.into() };
-        ForgeSecrets { app: Some(app), token: None, ..token_secrets() }
-    }
-
-    pub fn public(&self) -> forge::App {
-        forge::App::from_der(Self::APP_ID, self.0.public_key().as_ref())
+    pub fn public(&self) -> App {
+        App::from_der(Self::APP_ID, self.0.public_key().as_ref())
     }
 
     /// As GitHub hands it out.
