@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::ecs::CONTAINER;
 
-/// One line of CloudWatch's embedded metric format.
+/// Returns the metrics as one line of CloudWatch's embedded metric format.
 pub fn metrics_line(metrics: &Metrics, stack: &str, now: Time) -> Value {
     let mut line = json!(metrics);
     let unit = |name: &str| if name.ends_with("Seconds") { "Seconds" } else { "Count" };

@@ -22,7 +22,7 @@ pub struct Resources {
     pub cluster: String,
     pub subnets: Vec<String>,
     pub security_groups: Vec<String>,
-    /// ARNs by pool.
+    /// The ARN of each pool's task definition, by pool name.
     pub task_definitions: BTreeMap<String, String>,
 }
 
@@ -73,7 +73,7 @@ impl Resources {
     }
 }
 
-/// The engine of a Lambda function, from its variables and its bundled config.
+/// Builds the engine of a Lambda function from its environment variables and its bundled config.
 pub async fn engine_from_env() -> Result<Engine, String> {
     build_engine().await.inspect_err(|error| tracing::error!(error, "could not start"))
 }

@@ -3,7 +3,7 @@
 use muster_core::time::{Time, hours, minutes};
 use muster_core::timing::WIND_DOWN;
 
-/// When an invocation starts its last pass, from the deadline that Lambda gave it in epoch milliseconds.
+/// Returns when an invocation starts its last pass. `deadline` is the one that Lambda gave it, in epoch milliseconds.
 pub fn last_pass_at(deadline: u64, now: Time) -> Time {
     // `cargo lambda watch` gives every invocation a deadline in 1970.
     let deadline = Some(Time(deadline.cast_signed())).filter(|at| *at > now - hours(24));

@@ -14,7 +14,7 @@ use crate::sdk::{call_error, timeouts};
 
 pub struct S3 {
     sdk: SdkConfig,
-    /// Built on first use: a webhook is answered without it.
+    /// The client is built on first use, because answering a webhook does not need it.
     client: OnceLock<Client>,
     bucket: String,
 }

@@ -9,7 +9,7 @@ use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use muster_core::time::seconds;
 use muster_engine::error::{CallError, Failure, with_causes};
 
-/// The SDK sets no time limit of its own.
+/// Returns the time limits for a client. The SDK sets none of its own.
 pub(crate) fn timeouts(attempt: Duration, in_all: Duration) -> TimeoutConfig {
     TimeoutConfig::builder()
         .connect_timeout(attempt.min(seconds(3)))

@@ -29,7 +29,7 @@ impl SecretSource for SecretsManager {
         const ACTION: &str = "secretsmanager:GetSecretValue";
         let output = self.client.get_secret_value().secret_id(&self.arn).send().await.map_err(|error| {
             let failed = call_error(ACTION, &self.arn, &error);
-            // Throttling comes with the same status as a missing permission, but it passes.
+            // Throttling has the same HTTP status as a missing permission, but it is temporary.
             let throttled = error.code() == Some("ThrottlingException");
             if throttled { failed.reclassified(Failure::Unknown) } else { failed }
         })?;

@@ -91,7 +91,7 @@ pub struct Addresses {
     pub workflow_directory: &'static str,
 }
 
-/// Each of its sites has its API on the subdomain `api`.
+/// A service that the forge's maker hosts. Each of its sites has its API on the subdomain `api`.
 #[derive(Debug)]
 pub struct HostedService {
     /// The public site, which is the default `url`.
@@ -127,7 +127,7 @@ const GITHUB: Capabilities = Capabilities {
     },
     runner_program: RunnerProgram {
         names: &["Runner.Listener"],
-        // This is not pinned, because GitHub refuses a runner 30 days after its successor's release.
+        // The image is not pinned, because GitHub refuses a runner 30 days after its successor's release.
         default_image: "ghcr.io/actions/actions-runner:latest",
         copied_from: None,
     },
@@ -161,7 +161,7 @@ const GITEA: Capabilities = Capabilities {
     },
     runner_program: RunnerProgram {
         names: &["gitea-runner", "act_runner"],
-        // This has the node and git that `actions/checkout` needs, which the runner's own image lacks.
+        // This image has the node and git that `actions/checkout` needs, which the runner's own image lacks.
         default_image: "docker.gitea.com/runner-images:ubuntu-latest-slim",
         copied_from: Some("docker.gitea.com/runner:3.3.0"),
     },

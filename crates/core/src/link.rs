@@ -6,19 +6,21 @@ use crate::config::{Config, Forge};
 use crate::model::repo::Repo;
 use crate::text::truncated;
 
-/// On Gitea 1.25 the numbers are positions within the repository and the run, not ids.
+/// The parts of the address of a job or run. On Gitea 1.25 `run` and `job` are not ids, but positions within the
+/// repository and the run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
     pub forge: String,
     pub repo: Repo,
     pub run: Option<u64>,
     pub job: Option<u64>,
-    /// Of a run that was run again. Without it, the newest.
+    /// The attempt of a run that was run again. `None` means the newest attempt.
     pub attempt: Option<u32>,
 }
 
 impl Link {
-    /// Only a configured forge is ever asked about it, whatever host the text names.
+    /// Parses an address, and refuses one that is not on a configured forge. So no other host is ever called,
+    /// whatever the text names.
     pub fn parse(config: &Config, text: &str) -> Result<Self, String> {
         let text = text.trim().trim_matches(['<', '>']);
         let shown = truncated(text, 200);
@@ -53,7 +55,7 @@ impl Link {
                 (Some(run.parse().ok()?), Some(job.parse().ok()?))
             }
             ["actions", "runs", run, ..] => (Some(run.parse().ok()?), None),
-            // GitHub's checks pages, where a check run's id is its job's.
+            // These are GitHub's checks pages, where a check run's id is also its job's id.
             ["runs", job] => (None, Some(job.parse().ok()?)),
             ["pull" | "commit", _, "checks"] => {
                 (None, Some(url.query_pairs().find(|(name, _)| name == "check_run_id")?.1.parse().ok()?))

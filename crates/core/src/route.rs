@@ -57,7 +57,8 @@ fn describe_nearest(nearest: &Option<String>) -> String {
 }
 
 impl Refusal {
-    /// Of several pools' refusals, the one that came nearest to serving the job is the most useful to tell.
+    /// Ranks a refusal by how far the pool was from serving the job. Of several pools' refusals, the nearest is the
+    /// most useful to report.
     fn distance(&self) -> u8 {
         match self {
             Self::TooLarge { .. } => 0,
@@ -75,7 +76,7 @@ pub fn check_listed(forge: &Forge, repo: &Repo) -> Result<(), Refusal> {
     Err(forge.exclusion_of(repo).map_or(Refusal::Unlisted, |exclusion| Refusal::Excluded { exclusion }))
 }
 
-/// Of the pools that could serve the job, the smallest does.
+/// Chooses the pool and size for a job. Of the pools that could serve the job, the one with the smallest size wins.
 pub fn route<'a>(
     config: &'a Config,
     forge: &Forge,
@@ -107,7 +108,8 @@ fn route_to<'a>(pool: &'a Pool, repo: &Repo, public: bool, labels: &[String]) ->
     Ok(Route { pool, size: size_for(pool, labels)? })
 }
 
-/// A runner carries its pool's labels and every other spelling that its job uses, since Gitea minds the case.
+/// Whether the job's labels fit on a runner. A runner carries its pool's labels and every other spelling that its job
+/// uses, since Gitea's labels are case-sensitive.
 fn labels_fit(pool: &Pool, labels: &[String]) -> bool {
     let own = &pool.runner_labels;
     let extra: BTreeSet<_> = labels.iter().filter(|label| !own.contains(label)).collect();
@@ -124,7 +126,7 @@ fn answers_to(pool: &Pool, labels: &[String]) -> bool {
         && labels.iter().any(|label| !is_generic_label(label) && pool.offers(label))
 }
 
-/// Labels only raise the size: any runner of the pool may be handed a job that counts on the pool's own.
+/// Labels only raise the size, because any runner of the pool may be handed a job that counts on the pool's own size.
 fn size_for(pool: &Pool, labels: &[String]) -> Result<Size, Refusal> {
     let asked = labels.iter().filter(|label| !pool.offers(label));
     let wanted = asked.fold(pool.size, |size, label| size.raised_by(label).unwrap_or(size));

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use crate::time::hours;
 
-/// At most `limit` characters, with an ellipsis where something was cut.
+/// Returns at most `limit` characters of `text`, followed by an ellipsis if something was cut.
 pub fn truncated(text: &str, limit: usize) -> String {
     match text.char_indices().nth(limit) {
         Some((end, _)) => format!("{}…", &text[..end]),
@@ -14,7 +14,7 @@ pub fn truncated(text: &str, limit: usize) -> String {
     }
 }
 
-/// Such as `45s`, `3m 20s` or `2h 5m`: the two largest units.
+/// Formats a duration in its two largest units, such as `45s`, `3m 20s` or `2h 5m`.
 pub fn span(duration: Duration) -> String {
     let exact = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
     exact.split(' ').take(2).collect::<Vec<_>>().join(" ").replace("days", "d").replace("day", "d")
@@ -36,7 +36,7 @@ pub fn parse_span(text: &str) -> Result<Duration, InvalidSpan> {
     duration.filter(|duration| *duration <= hours(365 * 24)).ok_or(InvalidSpan)
 }
 
-/// The candidate that `word` is most likely a slip of, if any is close.
+/// Returns the candidate that `word` is most likely a misspelling of, if any is close.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     let tolerance = (word.chars().count() / 4).clamp(1, 3);
@@ -48,17 +48,18 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .map(|(_, candidate)| candidate)
 }
 
-/// The first `bytes` bytes of the SHA-256, in hex.
+/// Returns the first `bytes` bytes of the SHA-256 of `text`, in hex.
 pub fn fingerprint(text: &str, bytes: usize) -> String {
     hex::encode(&Sha256::digest(text)[..bytes])
 }
 
-/// Stands for `text` in stored data, in a fixed size. Its 48 bits survive any reader of JSON numbers.
+/// Returns a hash that stands for `text` in stored data, in a fixed size. Its 48 bits survive any reader of JSON
+/// numbers.
 pub fn stable_hash(text: &str) -> u64 {
     Sha256::digest(text)[..6].iter().fold(0, |hash, byte| hash << 8 | u64::from(*byte))
 }
 
-/// Such as `1 job` or `3 jobs`.
+/// Formats a number with its noun, such as `1 job` or `3 jobs`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -23,13 +23,14 @@ pub const fn hours(count: u64) -> Duration {
     minutes(count * 60)
 }
 
-/// `first` doubled `doublings` times, but no more than `most`.
+/// Returns `first` doubled `doublings` times, but no more than `most`.
 pub fn doubled(first: Duration, doublings: u32, most: Duration) -> Duration {
     first.saturating_mul(1 << doublings.min(20)).min(most)
 }
 
 impl Time {
-    /// Zero when `earlier` is not earlier: clocks differ a little between machines.
+    /// Returns the time since `earlier`, or zero if that is not earlier, since clocks differ a little between
+    /// machines.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or(0))
     }
@@ -73,7 +74,7 @@ impl Sub<Duration> for Time {
     }
 }
 
-/// RFC 3339 in UTC, to the second.
+/// Formats the time as RFC 3339 in UTC, to the second.
 impl fmt::Display for Time {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:.0}", self.timestamp())

@@ -44,9 +44,9 @@ const _: () = assert!(is_less(TABLE_CALL_TIMEOUT, LEASE));
 pub const FORGE_CALL_TIMEOUT: Duration = seconds(12);
 /// A launch is left to the function that reserved it for this long.
 pub const LAUNCH_CLAIM: Duration = seconds(30);
-/// By this long after a reservation, an event or a sweep has usually put any task of it on the runner's record.
+/// By this long after a reservation, an event or a sweep has usually put the runner's task, if any, on its record.
 pub const TASK_RECORDED_WITHIN: Duration = seconds(90);
-/// ECS may go on denying a task that exists for this long.
+/// For this long, ECS may go on answering that it does not know a task that exists.
 pub const TASK_VISIBLE_WITHIN: Duration = minutes(10);
 /// A runner that exited as if it had run a job counts as having taken a queued one for at most this long.
 pub const UNEXPLAINED_EXIT_GRACE: Duration = minutes(1);
@@ -64,7 +64,7 @@ const START_WITHIN: Duration = minutes(10);
 const LAUNCH_AND_BOOT: Duration = seconds(90);
 
 pub const MAX_SCAN_TIME: Duration = seconds(45);
-/// A scan's last calls end, and its results are stored, within this time after that.
+/// A scan's last calls end, and its results are stored, within this time after `MAX_SCAN_TIME`.
 pub const SCAN_WIND_UP: Duration = seconds(5);
 /// Every repository is visited this often, where the rate limit allows.
 pub const ROTATION: Duration = minutes(4);
@@ -79,12 +79,12 @@ pub const MAX_BREAKER_DELAY: Duration = minutes(4);
 /// Withheld jobs get a trial runner at least this often.
 pub const MAX_HOLDBACK_DELAY: Duration = minutes(3);
 
-// The next scan gets a clear start.
+// A scan ends before the next one is due.
 const _: () = assert!(is_less(MAX_SCAN_TIME.saturating_add(SCAN_WIND_UP), SCHEDULE_PERIOD));
-// Each visit to a quiet repository finds such a run due.
+// At each visit to a quiet repository, a run that can gain a job without any sign is due to be listed.
 const _: () = assert!(is_less(MAX_MOVING_RUN_INTERVAL, ROTATION));
 const _: () = assert!(is_less(FULL_ROTATION, ETAG_LIFETIME));
-// A stale list can hide a job from one visit, and one trial can fail by chance.
+// Each wait must fit twice, because a stale list can hide a job from one visit, and one trial can fail by chance.
 const _: () =
     assert!(fits_twice(ROTATION) && fits_twice(MAX_BREAKER_DELAY) && fits_twice(MAX_HOLDBACK_DELAY));
 

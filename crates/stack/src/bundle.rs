@@ -15,7 +15,7 @@ pub(crate) const CA_FILE: &str = "ca.pem";
 pub struct Bundle {
     pub config: Config,
     text: String,
-    /// Those of `stack.ca_file`, as PEM.
+    /// The certificates in `stack.ca_file`, as PEM.
     pub certificates: Option<String>,
 }
 
@@ -24,7 +24,8 @@ impl Bundle {
         Self::new(path, fs::read_to_string(path).map_err(Error::file("read", path))?)
     }
 
-    /// From the text of the config at `path`, where `stack.ca_file` is looked for.
+    /// Builds a bundle from `text`, which is the config at `path`. `stack.ca_file` is relative to that file's
+    /// directory.
     pub fn new(path: &Path, text: String) -> Result<Self, Error> {
         let config = Config::parse(&path.display().to_string(), &text)?;
         let ca_file = config.stack.ca_file.as_ref().map(|name| path.with_file_name("").join(name));
@@ -46,7 +47,7 @@ pub(crate) fn write_file(directory: &Path, name: &str, contents: &str) -> Result
         .map_err(Error::file("write", &path))
 }
 
-/// Keeps the certificates alone, so that a key saved in the same file never ships.
+/// Reads only the certificates in a file, so that a private key saved in the same file never ships.
 fn read_certificates(path: &Path) -> Result<String, Error> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
     const END: &str = "-----END CERTIFICATE-----";

@@ -9,7 +9,7 @@ pub struct Template {
 }
 
 impl Template {
-    /// Returns the resource, for attributes such as `DependsOn`.
+    /// Adds a resource and returns it, so that the caller can set attributes such as `DependsOn`.
     pub fn add(&mut self, id: &str, kind: &str, properties: Value) -> &mut Value {
         let resource = json!({"Type": kind, "Properties": properties});
         self.resources.entry(id).or_insert(resource)
@@ -33,7 +33,7 @@ pub fn arn(id: &str) -> Value {
     json!({"Fn::GetAtt": [id, "Arn"]})
 }
 
-/// Never give this free text of a user's: `${..}` in it would be substituted.
+/// Builds an `Fn::Sub`. Never pass it a user's free text, because any `${..}` in the text would be substituted.
 pub fn sub(text: impl Into<String>) -> Value {
     json!({"Fn::Sub": text.into()})
 }

@@ -49,7 +49,7 @@ fn add_cluster(stack: &mut Template, config: &Config) {
         .filter_map(|pool| pool.capacity_provider.as_deref())
         .chain(["FARGATE", "FARGATE_SPOT"])
         .collect();
-    // Named, because the instances of a capacity provider are told which cluster to join.
+    // The cluster has a fixed name, because the instances of a capacity provider are told which cluster to join.
     let cluster = json!({"ClusterName": reference("AWS::StackName"), "CapacityProviders": providers});
     stack.add("RunnerCluster", "AWS::ECS::Cluster", cluster)["DependsOn"] = json!(["TaskRole"]);
     stack.output("Cluster", "The runners' cluster", arn("RunnerCluster"));

@@ -119,7 +119,7 @@ fn allow_invocation(stack: &mut Template, id: &str, function: &str, service: &st
     stack.add(id, "AWS::Lambda::Permission", permission);
 }
 
-/// Not throttled below the account's limit, because neither forge retries a delivery.
+/// Adds the HTTP API. It is not throttled below the account's limit, because neither forge retries a delivery.
 fn add_api(stack: &mut Template) {
     let api = reference("Api");
     stack.add(
@@ -158,7 +158,7 @@ fn add_rules(stack: &mut Template) {
         "detail": {"clusterArn": [arn("RunnerCluster")], "lastStatus": ["RUNNING", "STOPPED"]},
     });
     for (id, mut rule) in [
-        // The engine counts on this as `SCHEDULE_PERIOD`.
+        // This rate must match `SCHEDULE_PERIOD`, which the engine counts on.
         ("Schedule", json!({"ScheduleExpression": "rate(1 minute)"})),
         ("TaskEvents", json!({"EventPattern": task_events})),
     ] {
@@ -166,7 +166,8 @@ fn add_rules(stack: &mut Template) {
         stack.add(id, "AWS::Events::Rule", rule);
         allow_invocation(stack, &format!("{id}Permission"), "ReconcilerFunction", "events", arn(id));
     }
-    // A sweep repairs whatever a dropped event was for. Lambda would otherwise queue six hours of them.
+    // Old events are dropped, since a sweep repairs whatever they were for. Lambda would otherwise queue six hours of
+    // them.
     let retries = json!({
         "FunctionName": reference("ReconcilerFunction"),
         "Qualifier": "$LATEST",

@@ -7,14 +7,14 @@ use crate::cfn::{Template, reference, sub};
 
 const NAMESPACE: &str = "Muster";
 
-/// Raised when `statistic` is at least `threshold` in each of `periods` periods.
+/// An alarm, which is raised when `statistic` is at least `threshold` in each of `periods` periods.
 struct Alarm {
     id: &'static str,
     meaning: &'static str,
     runbook: &'static str,
     namespace: &'static str,
     metric: &'static str,
-    /// Its name, and the logical id whose `Ref` is its value.
+    /// The dimension's name, and the logical id whose `Ref` is the dimension's value.
     dimension: (&'static str, &'static str),
     statistic: &'static str,
     threshold: u32,
@@ -151,7 +151,7 @@ pub fn add(stack: &mut Template, config: &Config) {
     stack.output("Dashboard", "The stack's health in CloudWatch", sub(format!("{CONSOLE}#{page}")));
 }
 
-/// Figures by pool come from the logs, where they cost no metric each.
+/// Builds the dashboard's body. The figures for each pool come from the logs, so that they need no paid metrics.
 fn dashboard(alarms: &[&str]) -> Value {
     let widget = |kind: &str, width: u32, height: u32, properties: Value| {
         json!({

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::Error;
 use crate::cfn::{Template, reference};
 
-/// Ids, or references to them.
+/// The subnets and security groups, each as an id or as a reference to one.
 pub struct Network {
     pub subnets: Vec<Value>,
     pub security_groups: Vec<Value>,
@@ -34,7 +34,7 @@ pub fn add(stack: &mut Template, config: &Config) -> Result<Network, Error> {
     Ok(Network { subnets, security_groups })
 }
 
-/// Two public subnets and no NAT, so that nothing is billed by the hour.
+/// Adds a VPC with two public subnets and no NAT, so that nothing is billed by the hour.
 fn add_vpc(stack: &mut Template) -> Vec<Value> {
     let vpc = reference("Vpc");
     let name = json!([{"Key": "Name", "Value": reference("AWS::StackName")}]);

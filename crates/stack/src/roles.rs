@@ -1,4 +1,4 @@
-//! Who may do what.
+//! The IAM roles of the functions and the tasks.
 
 use std::collections::BTreeSet;
 
@@ -57,7 +57,8 @@ pub fn add(stack: &mut Template, config: &Config) -> Result<(), Error> {
         ("WebhookRole", &lambda, function(config, "WebhookLogs")),
         ("ReconcilerRole", &lambda, reconciler),
         ("TaskRole", &tasks, Vec::new()),
-        // It serves every pool, so that a task which is starting survives its pool's move to or from instances.
+        // This role serves every pool, so that a task which is starting survives its pool's move to or from
+        // instances.
         (EXECUTION_ROLE, &tasks, execution(&Vec::from_iter(config.pools.values()))),
     ];
     let on_instances: Vec<_> =
@@ -101,12 +102,12 @@ fn write_logs(group: &str) -> Value {
     allow(&["logs:CreateLogStream", "logs:PutLogEvents"], arn(group))
 }
 
-/// What both functions need, since either may carry out any plan.
+/// Returns the permissions that both functions need, since either may carry out any plan.
 fn function(config: &Config, log_group: &str) -> Vec<Value> {
     let ecs = |resource: &str| {
         sub(format!("arn:${{AWS::Partition}}:ecs:${{AWS::Region}}:${{AWS::AccountId}}:{resource}"))
     };
-    // Any revision: during an update, the old functions and the new policy overlap.
+    // Any revision is allowed, because during an update the old functions run under the new policy.
     let definitions = (config.pools.values())
         .map(|pool| ecs(&format!("task-definition/{}:*", task::family("${AWS::StackName}", pool))));
     let task_roles: BTreeSet<_> = config.pools.values().map(|pool| pool.task_role.as_deref()).collect();
@@ -119,7 +120,7 @@ fn function(config: &Config, log_group: &str) -> Vec<Value> {
         allow(&["dynamodb:Query"], sub(format!("${{Table.Arn}}/index/{INDEX}"))),
         allow(&["s3:PutObject", "s3:DeleteObject"], objects(CREDENTIALS)),
         allow(&["s3:GetObject", "s3:PutObject"], objects(CACHE)),
-        // Without this, S3 answers 403 for a key that is merely missing.
+        // Without this permission, S3 answers 403 for a key that is merely missing.
         allow(&["s3:ListBucket"], arn("Bucket")),
         in_cluster(allow(&["ecs:RunTask"], Value::from_iter(definitions))),
         allow(&["ecs:DescribeTasks", "ecs:StopTask"], ecs("task/${RunnerCluster}/*")),
@@ -137,7 +138,8 @@ fn function(config: &Config, log_group: &str) -> Vec<Value> {
     statements
 }
 
-/// Lambda attaches a function to a VPC with the function's role. The function's code may not.
+/// Lambda attaches a function to a VPC with the function's role. These statements allow that, and deny the same
+/// actions to the function's code.
 fn network_interfaces() -> [Value; 2] {
     let actions = [
         "ec2:CreateNetworkInterface",
@@ -151,8 +153,9 @@ fn network_interfaces() -> [Value; 2] {
     [allow(&actions, "*"), when(json!({"Effect": "Deny", "Action": actions, "Resource": "*"}), from_code)]
 }
 
-/// The last three are for a pull-through cache, which creates its repository on the first pull, with the tags of
-/// any creation template. An image's name does not tell whether it comes through one.
+/// The actions that pull an image. The last three are for a pull-through cache, which creates its repository on the
+/// first pull, with the tags of any creation template. An image's name does not tell whether it comes through such a
+/// cache.
 const PULL_IMAGE: [&str; 6] = [
     "ecr:BatchCheckLayerAvailability",
     "ecr:BatchGetImage",
@@ -162,7 +165,7 @@ const PULL_IMAGE: [&str; 6] = [
     "ecr:TagResource",
 ];
 
-/// What ECS needs to start a task. Containers cannot use this role.
+/// Returns the permissions that ECS needs to start a task. Containers cannot use the execution role.
 fn execution(pools: &[&Pool]) -> Vec<Value> {
     let secrets = || pools.iter().flat_map(|pool| pool.secrets.values());
     let of = |service| move |arn: &&String| arn.split(':').nth(2) == Some(service);
@@ -191,12 +194,13 @@ fn execution(pools: &[&Pool]) -> Vec<Value> {
         .collect()
 }
 
-/// ECS takes a JSON key and a version after an ARN, which IAM does not.
+/// Returns the first `count` fields of an ARN. ECS accepts a JSON key and a version after an ARN, and IAM does not.
 fn leading_fields(arn: &str, count: usize) -> String {
     arn.split(':').take(count).collect::<Vec<_>>().join(":")
 }
 
-/// IAM compares the whole ARN, and people often leave out its six random characters.
+/// Returns a secret's ARN with and without a wildcard suffix. IAM compares the whole ARN, and people often leave out
+/// its six random characters.
 fn secret_arns(reference: &str) -> [String; 2] {
     let arn = leading_fields(reference, 7);
     [format!("{arn}-??????"), arn]

@@ -109,7 +109,8 @@ fn deny(action: &str, resource: Value, condition: Value) -> Value {
     })
 }
 
-/// A job must be denied every action, or it could delete the policy that denies it the rest.
+/// Returns the condition that matches the roles which jobs hold. A job must be denied every action, or it could
+/// delete the policy that denies it the rest.
 fn is_task_role(config: &Config) -> Value {
     json!({"ArnEquals": {"aws:PrincipalArn": roles::task_roles(config)}})
 }

@@ -11,7 +11,7 @@ use crate::cfn::without_nulls;
 pub const START_SCRIPT: &str = include_str!("start.sh");
 const TRUST_CA: &str = include_str!("trust-ca.sh");
 
-/// Makes GitHub's runner print its diagnostic log, which holds each job's event and variables.
+/// This variable makes GitHub's runner print its diagnostic log, which holds each job's event and variables.
 const PRINT_LOG: &str = "ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT";
 
 /// What a task definition needs from the stack around it.
@@ -40,7 +40,7 @@ pub fn task_definition_request(config: &Config, pool: &Pool, certificates: Optio
     in_api_spelling(definition(config, pool, &wiring))
 }
 
-/// No stack's name holds `_`, so two stacks never share a family.
+/// Returns the family of a pool's task definition. No stack's name holds `_`, so two stacks never share a family.
 pub fn family(stack: &str, pool: &Pool) -> String {
     format!("{stack}_{}", pool.name)
 }
@@ -78,8 +78,8 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
     let secrets = pool.secrets.iter().map(|(name, arn)| json!({"Name": name, "ValueFrom": arn})).collect();
     let (entry_point, environment) = start(kind, pool, wiring.certificates);
 
-    // No init process: the script reaps orphans itself, and an init's environment would keep the credential.
-    // No limits either, so that an override of the task's size reaches the container.
+    // The container has no init process: the script reaps orphans itself, and an init's environment would keep the
+    // credential. It has no CPU or memory limits either, so that an override of the task's size reaches it.
     let runner = json!({
         "Name": "runner",
         "Essential": true,
@@ -145,7 +145,8 @@ fn start(kind: ForgeKind, pool: &Pool, certificates: Option<&str>) -> (Value, Va
         ("MUSTER_JOB_TIMEOUT", limits.job().as_secs().to_string()),
     ]);
     variables.extend(pool.docker.then(|| ("MUSTER_DOCKER", "1".to_owned())));
-    // The script drops the variable unless told that it is the pool's. An empty one would leave the image's.
+    // The script drops `PRINT_LOG` unless it is told that the pool set it. An empty value does not count, because it
+    // would leave the image's value in place.
     let prints_log = pool.environment.get(PRINT_LOG).is_some_and(|value| !value.is_empty());
     variables.extend(prints_log.then(|| ("MUSTER_PRINT_LOG", "1".to_owned())));
 

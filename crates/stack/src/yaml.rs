@@ -1,4 +1,4 @@
-//! Keeping text as text on its way through YAML.
+//! Keeps the template's strings from changing type on their way through YAML.
 //!
 //! SAM uploads the template as YAML, and quotes only what its own parser would take for another type.
 //! CloudFormation's parser takes more: `1e3` reaches a task as `1000.0`.
@@ -34,7 +34,8 @@ fn looks_like_number(text: &str) -> bool {
     decimal.contains(|c: char| c.is_ascii_digit()) && decimal.parse::<f64>().is_ok()
 }
 
-/// Such as `2048`, `-1` or `0.50`: no exponent, no leading zero, and a digit on both sides of any point.
+/// Whether `text` is a number such as `2048`, `-1` or `0.50`, with no exponent, no leading zero, and a digit on both
+/// sides of any point.
 fn is_plain_decimal(text: &str) -> bool {
     let unsigned = text.strip_prefix('-').unwrap_or(text);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, "0"));

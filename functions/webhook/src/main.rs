@@ -1,4 +1,4 @@
-//! The webhook function: verify, record, answer, and only then plan and launch.
+//! The webhook function. It verifies, records and answers a delivery, and only then plans and launches.
 
 mod gateway;
 

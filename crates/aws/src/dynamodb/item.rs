@@ -11,9 +11,10 @@ use muster_core::time::{Time, hours};
 
 pub type Attributes = HashMap<String, AttributeValue>;
 
-/// Long enough for a weekly report, and short enough for a partition's 10 GB.
+/// A closed record is kept for this time, which is long enough for a weekly report and short enough to keep a
+/// partition within its 10 GB.
 const KEEP_CLOSED: Duration = hours(8 * 24);
-/// Longer than GitHub lets a run last.
+/// A live record is kept for this time, which is longer than GitHub lets a run last.
 const KEEP_LIVE: Duration = hours(40 * 24);
 
 pub fn text(value: impl Into<String>) -> AttributeValue {
@@ -32,7 +33,7 @@ pub fn key(forge: &str, key: &str) -> Attributes {
     [("pk".into(), text(forge)), ("sk".into(), text(key))].into()
 }
 
-/// Everything but the key and the version.
+/// Returns all the attributes of the record's item except the key and the version.
 pub fn encode(record: &Record, written_at: Time) -> Result<Attributes, serde_dynamo::Error> {
     let mut attributes: Attributes = serde_dynamo::to_item(record)?;
     attributes.insert("format".into(), number(FORMAT));
@@ -49,7 +50,8 @@ pub fn encode(record: &Record, written_at: Time) -> Result<Attributes, serde_dyn
     Ok(attributes)
 }
 
-/// An item that cannot be read is no error, or it would stop every read of its forge.
+/// Decodes an item. One that cannot be read becomes an `Unreadable` record, because an error would stop every read of
+/// its forge's records.
 pub fn decode(attributes: Attributes) -> Item {
     let string = |name: &str| attributes.get(name).and_then(|value| value.as_s().ok()).cloned();
     let key = string("sk").unwrap_or_default();

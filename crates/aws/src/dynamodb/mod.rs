@@ -31,14 +31,15 @@ pub struct Dynamo {
     table: String,
 }
 
-/// The item after or before an update, or the item that failed its condition.
+/// `Ok` holds the item from before or after an update, whichever the request asked for. `Err` holds the item that
+/// failed the update's condition.
 type Updated = Result<Attributes, Attributes>;
 
 impl Dynamo {
     pub fn new(sdk: &SdkConfig, table: &str) -> Self {
         let config = aws_sdk_dynamodb::config::Builder::from(sdk)
             .timeout_config(timeouts(TABLE_CALL_TIMEOUT / 2, TABLE_CALL_TIMEOUT))
-            // Those timeouts come sooner.
+            // The timeouts above end a stalled call before this protection would.
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
             .retry_config(
                 // A partition that is throttled has more capacity in the next second.
@@ -87,7 +88,7 @@ impl Store for Dynamo {
                 .expression_attribute_names(format!("#{name}"), &name)
                 .expression_attribute_values(format!(":{name}"), value);
         }
-        // `Job::accepts`, as a condition.
+        // This condition expression makes the same test as `Job::accepts`.
         let mut condition = "attribute_not_exists(#state)".to_owned();
         for earlier in [JobState::Waiting, JobState::Queued, JobState::Running]
             .into_iter()

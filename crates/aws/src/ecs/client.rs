@@ -31,7 +31,7 @@ const MAX_PER_DESCRIBE: usize = 100;
 
 pub struct Ecs {
     sdk: SdkConfig,
-    /// Built on first use: a webhook is answered without it.
+    /// The client is built on first use, because answering a webhook does not need it.
     client: OnceLock<Client>,
     config: Arc<Config>,
     resources: Resources,
@@ -52,7 +52,8 @@ impl Ecs {
         })
     }
 
-    /// Made from the runner's record alone, so that a repeat is the same request.
+    /// Builds the RunTask request from the runner's record and the deployment alone, so that a retry is the same
+    /// request.
     fn request(
         &self,
         forge: &str,
@@ -119,7 +120,7 @@ impl Compute for Ecs {
             Ok(request) => request,
             Err(error) => return unsent(&error.to_string()),
         };
-        // The launcher repeats it instead, because it has to know whether any try went unanswered.
+        // The SDK must not retry the call. The launcher does, because it has to know whether any try went unanswered.
         let once = aws_sdk_ecs::config::Builder::new().retry_config(RetryConfig::disabled());
         match request.customize().config_override(once).send().await {
             Ok(output) => {
@@ -138,7 +139,8 @@ impl Compute for Ecs {
                 }
             }
             Err(error) => {
-                // After a deploy the repeat can differ from the first request, and then ECS names the task it made.
+                // After a deploy, a retry can differ from the first request. ECS then reports a conflict and names
+                // the task that the first request started.
                 if let Some(RunTaskError::ConflictException(conflict)) = error.as_service_error()
                     && let Some(arn) = conflict.resource_ids().first()
                 {

@@ -15,8 +15,8 @@ pub fn started_by(deployment: &str) -> String {
     format!("muster-{}", fingerprint(deployment, 8))
 }
 
-/// The `group` of a runner's task. Unlike tags, it comes back in events. It has no colon, because RunTask checks
-/// the text before one.
+/// Returns the `group` of a runner's task. Unlike tags, the group comes back in ECS's events. It has no colon,
+/// because RunTask checks the text before one.
 pub fn group(forge: &str, runner: &Runner) -> String {
     format!("muster/{forge}/{}/{}", runner.pool, runner.name)
 }
@@ -30,7 +30,7 @@ pub struct EcsTask {
     pub last_status: String,
     pub created_at: Option<jiff::Timestamp>,
     pub started_at: Option<jiff::Timestamp>,
-    /// When it began to stop. ECS takes up to a minute from then to call it stopped.
+    /// When the task began to stop. ECS takes up to a minute from then to report it stopped.
     pub stopping_at: Option<jiff::Timestamp>,
     pub stopped_at: Option<jiff::Timestamp>,
     pub stop_code: Option<String>,
@@ -47,7 +47,7 @@ pub struct Container {
 }
 
 impl EcsTask {
-    /// `now` stands in for the times that ECS leaves out.
+    /// Converts the task to the engine's type, using `now` for the times that ECS leaves out.
     pub fn to_task(&self, now: Time) -> Task {
         Task {
             observation: self.observation(now),
@@ -58,7 +58,7 @@ impl EcsTask {
     }
 
     fn owner(&self) -> Option<Owner> {
-        // Tasks that Muster 0.1.0 launched have colons.
+        // Muster 0.1.0 separated the parts of the group with colons.
         match self.group.split(['/', ':']).collect::<Vec<_>>()[..] {
             ["muster", forge, pool, runner] => {
                 Some(Owner { forge: forge.into(), pool: pool.into(), runner: runner.into() })
@@ -67,7 +67,7 @@ impl EcsTask {
         }
     }
 
-    /// `None` for a status that tells neither whether the container has started nor whether it has exited.
+    /// Returns `None` if the status tells neither whether the container has started nor whether it has exited.
     fn phase(&self) -> Option<TaskPhase> {
         match self.last_status.as_str() {
             _ if self.stopping_at.is_some() || self.exit_code().is_some() => Some(TaskPhase::Stopping),
@@ -116,7 +116,7 @@ impl EcsTask {
     }
 }
 
-/// The shortage that ECS's text tells of, whichever exception or failure it comes in.
+/// Returns the shortage that a message from ECS reports, if any, whichever exception or failure the message came in.
 pub fn shortage(text: &str) -> Option<Cause> {
     const SIGNS: [(&str, Cause); 8] = [
         ("throttl", Cause::Throttled),
@@ -128,7 +128,7 @@ pub fn shortage(text: &str) -> Option<Cause> {
         ("insufficientfreeaddresses", Cause::NoCapacity),
         ("provisioning capacity limit", Cause::NoCapacity),
     ];
-    // In capitals only: a denied permission speaks of a "resource:" too.
+    // This sign must be in capitals, because the message for a denied permission contains "resource:" too.
     if text.contains("RESOURCE:") {
         return Some(Cause::NoCapacity);
     }

@@ -1,4 +1,4 @@
-//! Settings that cannot work.
+//! Checks that refuse settings which cannot work.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use super::{Config, ConfigFile, Forge, Pool, ScopeLevel, Stack, is_generic_label
 use crate::backend::Backend;
 use crate::model::spend::MAX_AMOUNT;
 
-/// Every live runner is a record that each pass reads.
+/// A pool's cap is limited, because every live runner is a record that each pass reads.
 const MAX_RUNNERS: u32 = 10_000;
 
 pub(super) const NEEDS_REPOSITORY_SCOPE: &str =
@@ -20,7 +20,8 @@ fn made_of(text: &str, longest: usize, extra: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))
 }
 
-/// Names go into URLs, resource names and variable names.
+/// Checks the name of a forge or pool, and returns it in lower case. Names go into URLs, resource names and variable
+/// names.
 pub(super) fn name(name: &str) -> Result<String, Problem> {
     require(
         made_of(name, 32, "-_") && name.starts_with(|c: char| c.is_ascii_alphanumeric()),
@@ -51,7 +52,7 @@ pub(super) fn sections(config: &ConfigFile) -> Result<(), Problem> {
     Ok(())
 }
 
-/// Resource and variable names drop case and punctuation, so names must differ by more.
+/// Refuses names that differ only in case or punctuation, since resource and variable names drop both.
 fn distinct<'a>(section: &str, names: impl Iterator<Item = &'a String>) -> Result<(), Problem> {
     let mut seen = BTreeSet::new();
     for name in names {
@@ -218,7 +219,7 @@ fn serves_whole_scope(pool: &Pool, forge: &Forge, reach: &Pattern) -> Result<(),
         ScopeLevel::Instance => "an instance's runners serve every repository",
         _ => "an organisation's runners serve all its repositories",
     };
-    // No runner registers with an organisation that is excluded whole.
+    // Excluding a whole organisation is harmless, because no runner then registers with it.
     let is_harmless = |exclusion: &Pattern| {
         pool.scope == ScopeLevel::Organization && exclusion.covers(&Pattern::all_of(exclusion.owner()))
     };

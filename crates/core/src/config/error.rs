@@ -8,7 +8,7 @@ use toml::de::DeTable;
 pub struct ConfigError {
     pub file: String,
     pub line: usize,
-    /// Empty for a syntax error outside any key.
+    /// The key is empty for a syntax error outside any key.
     pub key: String,
     pub message: String,
 }
@@ -30,7 +30,7 @@ impl ConfigError {
         } else if source.starts_with("```") {
             message = "this is a Markdown fence; remove it and the one at the end".into();
         } else if key.ends_with(".secrets") && message.starts_with("invalid type") {
-            // Not repeated, in case it is the secret itself.
+            // The message leaves the value out, in case it is the secret itself.
             message = "write it like { NPM_TOKEN = \"arn:aws:secretsmanager:...\" }".into();
         } else if message.starts_with("unknown field")
             && ["token", "secret", "private_key"].iter().any(|word| key.ends_with(word))
@@ -68,7 +68,7 @@ impl Problem {
         self
     }
 
-    /// Points at the key or, if the file leaves it out, at its section.
+    /// Returns an error that points at the key's line or, if the file leaves the key out, at its section.
     pub fn locate(self, file: &str, text: &str) -> ConfigError {
         let document = DeTable::parse(text).ok();
         let mut table = document.as_ref().map(toml::Spanned::get_ref);
@@ -91,7 +91,7 @@ impl Problem {
     }
 }
 
-/// Fails at `key` unless `holds`.
+/// Returns a problem at `key` unless `holds` is true.
 pub(super) fn require(holds: bool, key: &str, message: impl Into<String>) -> Result<(), Problem> {
     if holds { Ok(()) } else { Err(Problem::at(key, message)) }
 }

@@ -43,7 +43,7 @@ impl Forge {
         self.list.contains_any(&Pattern::all_of(&owner.to_ascii_lowercase()))
     }
 
-    /// The whole of `repos`, exclusions too, for people to read.
+    /// Returns the whole of `repos`, with its exclusions, as text for people to read.
     pub fn describe_repos(&self) -> String {
         self.list.to_string()
     }

@@ -32,7 +32,7 @@ fn yes() -> bool {
     true
 }
 
-/// What follows from a forge's `url`.
+/// The settings that are derived from a forge's `url`.
 struct Location {
     url: String,
     api_url: String,

@@ -1,4 +1,4 @@
-//! `muster.toml`. `docs/configuration.md` describes every key.
+//! Reads and checks `muster.toml`. `docs/configuration.md` describes every key.
 
 mod check;
 mod error;
@@ -45,7 +45,7 @@ pub struct Config {
     pub forges: BTreeMap<String, Forge>,
     pub pools: BTreeMap<String, Pool>,
     pub spend: SpendConfig,
-    /// Identifies the settings. Comments, layout and the order of keys do not change it.
+    /// A hash that identifies the settings. Comments, layout and the order of keys do not change it.
     pub digest: String,
 }
 
@@ -66,7 +66,7 @@ pub struct Stack {
     pub security_groups: Vec<String>,
     #[serde(deserialize_with = "values::flag")]
     pub public_ip: bool,
-    /// Puts the functions inside the VPC, to reach a private forge.
+    /// The subnets that put the functions inside the VPC, so that they can reach a private forge.
     #[serde(deserialize_with = "values::list")]
     pub function_subnets: Vec<String>,
     /// A PEM file of further certificate authorities, relative to the config file.
@@ -74,7 +74,7 @@ pub struct Stack {
     pub alarm_topic: Option<String>,
     #[serde(deserialize_with = "values::number")]
     pub log_retention_days: u32,
-    /// CloudWatch charges for each dashboard after an account's third.
+    /// Whether the stack has a dashboard. CloudWatch charges for each dashboard after an account's third.
     #[serde(deserialize_with = "values::flag")]
     pub dashboard: bool,
 }
@@ -99,7 +99,7 @@ impl Default for Stack {
 }
 
 impl Stack {
-    /// The error says what a name may be.
+    /// Renames the stack. If the name is not valid, the error says what a name may be.
     pub fn rename(&mut self, name: &str) -> Result<(), String> {
         self.name = name.into();
         check::stack(self).map_err(|problem| problem.message)
@@ -107,7 +107,7 @@ impl Stack {
 }
 
 impl Config {
-    /// `file` names the text in errors.
+    /// Parses and checks the config in `text`. `file` is the name that errors give for it.
     pub fn parse(file: &str, text: &str) -> Result<Self, ConfigError> {
         let syntax = |error: toml::de::Error| ConfigError::in_toml(file, text, None, &error);
         let mut document = DeTable::parse(text).map_err(syntax)?;

@@ -53,7 +53,8 @@ pub struct Prewarm {
 }
 
 impl Prewarm {
-    /// `git_ref` is whole, such as `refs/heads/main`. A pattern may be too.
+    /// Whether a push to `git_ref` starts a runner. `git_ref` is a full ref, such as `refs/heads/main`, and a pattern
+    /// may be a full ref or a short name.
     pub fn matches(&self, git_ref: &str) -> bool {
         [("refs/heads/", &self.branches), ("refs/tags/", &self.tags)].iter().any(|(prefix, patterns)| {
             let mut patterns =
@@ -78,7 +79,7 @@ pub struct Pool {
     /// The pool's own `repos`, which includes everything unless it has an including pattern.
     pub(super) list: RepoList,
     pub(super) forge_list: RepoList,
-    /// The pool's own `repos` for people to read, if it has the key.
+    /// The pool's own `repos` as text for people to read, if the pool sets that key.
     pub written_repos: Option<String>,
 
     pub max_runners: u32,
@@ -102,7 +103,7 @@ pub struct Pool {
     pub backend: Backend,
     pub spot: bool,
     pub capacity_provider: Option<String>,
-    /// The provider is of the Managed Instances kind, which ECS attaches to its cluster by itself.
+    /// Whether the capacity provider is of the Managed Instances kind, which ECS attaches to its cluster by itself.
     pub managed_instances: bool,
     pub docker: bool,
 
@@ -113,7 +114,7 @@ pub struct Pool {
     pub prewarm: Prewarm,
 }
 
-/// Labels that say nothing about which runners are meant.
+/// Whether `label` is one such as `self-hosted` or `linux`, which says nothing about which pool is meant.
 pub fn is_generic_label(label: &str) -> bool {
     const GENERIC: [&str; 11] =
         ["", "self-hosted", "linux", "windows", "macos", "x64", "x86_64", "amd64", "arm", "arm64", "aarch64"];
@@ -184,7 +185,7 @@ impl Pool {
             && other.served().iter().all(lists_all_of)
     }
 
-    /// Whether the pool lists `label`, or it is true of all its runners anyway.
+    /// Whether the pool lists `label`, or the label is true of all its runners anyway.
     pub fn offers(&self, label: &str) -> bool {
         self.labels.iter().any(|own| own.eq_ignore_ascii_case(label)) || self.implies(label)
     }

@@ -14,7 +14,8 @@ use crate::model::runner::Limits;
 use crate::time::{hours, minutes, seconds};
 
 const DEFAULT_MAX_RUNNERS: u32 = 10;
-/// Each warm runner that idles out costs a boot, so they wait longer than others.
+/// Each warm runner that reaches its idle timeout costs another boot, so a pool with warm runners has a longer
+/// default.
 const DEFAULT_WARM_IDLE_TIMEOUT: Duration = minutes(15);
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -120,7 +121,7 @@ impl PoolSection {
             prewarm: self.prewarm,
         };
         check::pool(&pool, forge)?;
-        // Turns are the default everywhere, so only asking for them where they cannot work is an error.
+        // `fair_share` is on by default at every scope, so it is an error only if it is set where it cannot work.
         let has_turns = pool.scope == ScopeLevel::Repository;
         require(has_turns || self.fair_share != Some(true), "fair_share", check::NEEDS_REPOSITORY_SCOPE)?;
         pool.warm_scope = warm_scope(&pool, forge)?;

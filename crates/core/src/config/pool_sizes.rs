@@ -32,7 +32,7 @@ pub(super) fn size(section: &PoolSection) -> Result<Size, Problem> {
         .round_up(wanted)
         .ok_or_else(|| too_large(if cpu > 16384 { "cpu" } else { "memory" }))?;
     if section.cpu.is_none() && size.memory_mib > wanted.memory_mib {
-        // Only the memory was chosen, so fewer CPUs are no surprise.
+        // The pool leaves `cpu` unset, so it may get fewer CPUs than the default to fit the memory that it chose.
         let smaller = [1024, 512, 256].map(|cpu| Size { cpu, ..wanted });
         size =
             smaller.into_iter().find(|size| Backend::Fargate.round_up(*size) == Some(*size)).unwrap_or(size);
@@ -56,7 +56,7 @@ pub(super) fn max_size(section: &PoolSection, size: Size) -> Result<Option<Size>
     require(wanted.cpu >= size.cpu, "max_cpu", "is less than the pool's cpu")?;
     require(wanted.memory_mib >= size.memory_mib, "max_memory", "is less than the pool's memory")?;
     require(wanted.disk_gib >= size.disk_gib, "max_disk", "is less than the pool's disk")?;
-    // A limit that is left out allows what the others need.
+    // A limit that the pool leaves out is raised to what the other limits need.
     let needed = section
         .backend()
         .round_up(wanted)
@@ -67,7 +67,8 @@ pub(super) fn max_size(section: &PoolSection, size: Size) -> Result<Option<Size>
     Ok(Some(needed))
 }
 
-/// Fargate has its table of sizes. On instances any size will do that ECS accepts and an instance can hold.
+/// Checks the sizes of a pool on instances. Unlike on Fargate, which has a table of sizes, any size will do that ECS
+/// accepts and an instance can hold.
 fn check_instance_sizes(section: &PoolSection) -> Result<(), Problem> {
     for (key, cpu) in [("cpu", section.cpu), ("max_cpu", section.max_cpu)] {
         let in_range = cpu.is_none_or(|units| (128..=192 * 1024).contains(&units));

@@ -7,7 +7,7 @@ use wildmatch::WildMatch;
 use super::error::{Problem, require};
 use crate::model::repo::Repo;
 
-/// `owner/name` in lower case, where `*` stands for any run of characters.
+/// A pattern of the form `owner/name` in lower case, where `*` stands for any run of characters.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Pattern {
     text: String,
@@ -19,7 +19,7 @@ impl Pattern {
         Self { matcher: WildMatch::new(&text), text }
     }
 
-    /// Every repository of the owners that `owner` matches.
+    /// Returns the pattern for every repository of the owners that `owner` matches.
     pub fn all_of(owner: &str) -> Self {
         Self::new(format!("{owner}/*"))
     }
@@ -29,7 +29,7 @@ impl Pattern {
             "*" => "*/*".into(),
             text => text.to_ascii_lowercase(),
         };
-        // The text is not repeated, since an address to clone from may hold a token.
+        // The message leaves the text out, since an address to clone from may hold a token.
         require(!text.contains([':', '@']), "repos", "give names such as \"acme/widgets\", not addresses")?;
         require(
             Repo::new(&text.replace('*', "x")).is_ok() && !text.ends_with(".git"),
@@ -55,12 +55,12 @@ impl Pattern {
         Repo::new(&self.text).ok()
     }
 
-    /// Whether this matches everything that `other` matches. Only a `*` can match the other's `*`.
+    /// Whether this pattern matches everything that `other` matches. Only a `*` can match a `*` in `other`.
     pub fn covers(&self, other: &Self) -> bool {
         self.matcher.matches(&other.text)
     }
 
-    /// A pattern whose matches both patterns match, or `None` if they have no match in common.
+    /// Returns a pattern that matches only names which both patterns match, or `None` if there is no such name.
     pub fn intersect(&self, other: &Self) -> Option<Self> {
         let owner = intersect(self.owner(), other.owner())?;
         let name = intersect(self.name(), other.name())?;
@@ -135,7 +135,8 @@ impl RepoList {
         self.excluded.iter().any(|exclusion| exclusion.covers(pattern))
     }
 
-    /// For each repository that both lists contain, a pattern with its owner.
+    /// Returns patterns for what the two lists share. Every repository that both contain has a pattern with its
+    /// owner.
     pub fn shared_with(&self, other: &Self) -> Vec<Pattern> {
         self.included
             .iter()
@@ -160,7 +161,7 @@ impl RepoList {
     }
 }
 
-/// As it would be written, exclusions last.
+/// Formats the list as it would be written in the config, with the exclusions last.
 impl fmt::Display for RepoList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let included = self.included.iter().map(Pattern::to_string);

@@ -10,7 +10,7 @@ use crate::time::Time;
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Written")]
 pub struct Schedule {
-    /// From Monday.
+    /// Whether the window opens on each day of the week, starting with Monday.
     days: [bool; 7],
     from: TimeOfDay,
     to: TimeOfDay,

@@ -1,4 +1,4 @@
-//! Single values, in the spellings that people use.
+//! Reads single values of the config, in the spellings that people use.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -44,12 +44,12 @@ fn parsed<'de, D: Deserializer<'de>, T>(
         .ok_or_else(|| D::Error::custom(format!("cannot read {text:?}; write it like {example}")))
 }
 
-/// One of an enum's words, in any letter case.
+/// Reads the name of an enum's variant, in any letter case.
 pub fn word<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
     T::deserialize(scalar(deserializer)?.trim().to_lowercase().into_deserializer())
 }
 
-/// A list of strings, or one string.
+/// Reads a list of strings, or one string as a list of one.
 pub fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let values = match toml::Value::deserialize(deserializer)? {
         toml::Value::Array(values) => values,
@@ -83,7 +83,7 @@ pub fn cpu<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D:
 }
 
 pub fn memory<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
-    // A bare 4 is more likely a slip than 4 MiB.
+    // A bare 4 is more likely a mistake than 4 MiB.
     parsed(deserializer, "\"4GB\", or 4096 for MiB", |text| parse_mib(text, 1).filter(|mib| *mib >= 256))
         .map(Some)
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 /// What a report needs of the records that were last written in some span of time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
-    /// By the name of the runner that took each.
+    /// The jobs, by the name of the runner that took each.
     pub jobs: HashMap<String, JobUsage>,
-    /// By runner name.
+    /// The tasks, by the name of their runner.
     pub tasks: HashMap<String, TaskUsage>,
 }
 
@@ -17,7 +17,7 @@ pub struct Usage {
 pub struct JobUsage {
     pub repo: String,
     pub pool: String,
-    /// `None` if Muster first heard of it when it had started.
+    /// The wait is `None` if the job had already started when Muster first heard of it.
     pub wait_seconds: Option<f64>,
 }
 
@@ -39,7 +39,7 @@ pub struct Line {
     pub cost: f64,
 }
 
-/// Lines come dearest first.
+/// Each list of lines is in order of cost, highest first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub total: Line,
@@ -84,7 +84,7 @@ impl Usage {
                 let nearest_rank = |percent: usize| {
                     waits.get((waits.len() * percent).div_ceil(100).saturating_sub(1)).copied()
                 };
-                // Rounded, since the order in which they were summed is arbitrary.
+                // The sums are rounded, since the order in which their terms were added is arbitrary.
                 let minutes = (line.minutes * 100.0).round() / 100.0;
                 let cost = (line.cost * 1e6).round() / 1e6;
                 Line {

@@ -1,4 +1,4 @@
-//! What keeps Muster from seeing, planning or launching, in words, each with what to do about it.
+//! Describes what keeps Muster from seeing jobs, planning or launching, and what to do about each fault.
 
 use crate::explain::verdict::Verdict;
 use crate::model::breaker::Breaker;
@@ -11,7 +11,7 @@ use crate::text::{count, span};
 
 const MAX_BREAKERS_SHOWN: usize = 20;
 
-/// Everything that somebody should look at. Muster is in order on this forge if there is nothing, and the scan
+/// Returns every fault that somebody should look at. Muster is healthy on this forge if there is none and the scan
 /// reports no problem.
 pub fn faults(input: Input<'_>, scan: &ScanReport) -> Vec<Verdict> {
     let planner = input.records.planner_health.failure.as_ref().map(cannot_plan);
@@ -19,7 +19,7 @@ pub fn faults(input: Input<'_>, scan: &ScanReport) -> Vec<Verdict> {
     own.into_iter().flatten().chain(breakers(&input.ledger.breakers)).collect()
 }
 
-/// Where Muster works, but not in the way that the config asks for.
+/// Returns the cases in which Muster works, but not in the way that the config asks for.
 pub fn notices(input: Input<'_>) -> Vec<Verdict> {
     let checks = &input.records.scope_checks;
     let is_in_force = |check: &&ScopeCheck| {
@@ -106,7 +106,7 @@ fn rate_limit(input: Input<'_>) -> Option<Verdict> {
     Some(verdict.retrying_at(until))
 }
 
-/// Those that failed last come first.
+/// Describes the breakers that hold launches back, starting with the one that failed most recently.
 fn breakers(all: &[Breaker]) -> Vec<Verdict> {
     let mut holding = all.iter().rev().filter(|breaker| breaker.holds_back() && breaker.failures > 0);
     let mut shown: Vec<_> = holding.by_ref().take(MAX_BREAKERS_SHOWN).map(breaker).collect();

@@ -1,4 +1,4 @@
-//! The planner's reasons in words, each with what to do about it.
+//! Puts the planner's reasons into words, and says what to do about each.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use crate::time::{Time, seconds};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
-    /// Stable, for scripts.
+    /// A stable code for scripts to match on.
     pub code: String,
     pub summary: String,
     pub next_step: String,
@@ -49,9 +49,9 @@ pub struct Case<'a> {
     pub job: &'a JobObservation,
     pub public: bool,
     pub record: Option<&'a Job>,
-    /// The record of the runner that took it, if that is one of ours.
+    /// The record of the runner that took the job, if that runner is one of Muster's.
     pub runner: Option<&'a Runner>,
-    /// The plan's reason, if the table has the job as queued.
+    /// The plan's reason for the job to wait, if the table has the job as queued.
     pub wait: Option<&'a Wait>,
     pub scan: &'a ScanReport,
 }

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::{Time, hours, seconds};
 
-/// What GitHub's secondary limit charges for a write. A read costs 1.
+/// The points that GitHub's secondary limit charges for a write. A read costs 1.
 pub const WRITE_POINTS: u32 = 5;
 
-/// A minute, and time for a call that was counted when it was planned to be made.
+/// Points count for a minute, plus a margin because a call is counted when it is planned and is made a little later.
 const POINTS_WINDOW: Duration = seconds(62);
 
 /// A scan sets points aside less far ahead than this, and machines' clocks differ by less. A stored time that
@@ -24,10 +24,10 @@ pub const MAX_BLOCK: Duration = hours(1);
 /// An App can have thousands of installations, and their accounts share one stored item.
 const MAX_ACCOUNTS: usize = 200;
 
-/// The account that stands for all, where one token serves the whole forge.
+/// The name of the account that stands for every owner, where one token serves the whole forge.
 pub const ANY_ACCOUNT: &str = "*";
 
-/// Points spent over the last minute, by the second.
+/// The points that were spent over the last minute, summed for each second.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Points(Vec<(Time, u32)>);
@@ -43,7 +43,7 @@ impl Points {
         }
     }
 
-    /// Takes back what was set aside for `at`.
+    /// Takes back the points that were set aside for the time `at`.
     pub fn release(&mut self, at: Time) {
         self.0.retain(|(when, _)| *when != at);
     }
@@ -56,7 +56,7 @@ impl Points {
         self.0.iter().filter(|(at, _)| counts(*at, now)).map(|(_, points)| points).sum()
     }
 
-    /// When some of them next stop counting.
+    /// Returns the next time at which some of the points stop counting.
     pub fn next_relief(&self, now: Time) -> Option<Time> {
         self.0.iter().filter(|(at, _)| counts(*at, now)).map(|(at, _)| *at + POINTS_WINDOW).min()
     }
@@ -66,7 +66,7 @@ fn counts(spent_at: Time, now: Time) -> bool {
     spent_at + POINTS_WINDOW > now && spent_at <= now + MAX_AHEAD
 }
 
-/// The part of a secondary limit that is planned with. The rest covers calls that nobody counts ahead.
+/// Returns the part of a secondary limit that plans may use. The rest covers calls that are not counted in advance.
 pub fn plannable(points_per_minute: u32) -> u32 {
     points_per_minute - points_per_minute / 20
 }
@@ -75,24 +75,24 @@ pub fn plannable(points_per_minute: u32) -> u32 {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Account {
-    /// Zero if the forge has never named one.
+    /// The limit is zero if the forge has never reported one.
     pub limit: u32,
     pub remaining: u32,
     pub resets_at: Time,
-    /// What scans have paid since the last reset.
+    /// How much of the limit scans have used since the last reset.
     pub scan_spent: u32,
-    /// The forge asked for no calls until then.
+    /// The forge has asked for no calls until this time.
     pub blocked_until: Time,
-    /// When it asked.
+    /// When the forge asked for that pause.
     pub blocked_at: Time,
-    /// A fingerprint of the token or installation that all this is about. Zero if that is not known.
+    /// A fingerprint of the token or installation that these limits apply to. It is zero if that is not known.
     pub credential: u32,
-    /// Counts changes of the credential, so that the newer of two accounts is known without a clock.
+    /// How often the credential has changed, so that the newer of two accounts is known without a clock.
     pub generation: u32,
 }
 
 impl Account {
-    /// Starts afresh if `credential` is not the one that earned these limits.
+    /// Records the credential in use, and resets the account if its limits belong to a different credential.
     pub fn adopt(&mut self, credential: u32) {
         if self.credential != 0 && self.credential != credential {
             *self = Self { generation: self.generation.saturating_add(1), ..Self::default() };
@@ -109,13 +109,14 @@ impl Account {
         }
     }
 
-    /// Until when no call may be made, if that is still ahead.
+    /// Returns the time until which no call may be made, if that is still ahead.
     pub fn blocked_until(mut self, now: Time) -> Option<Time> {
         self.forget_future(now);
         Some(self.blocked_until).filter(|until| *until > now)
     }
 
-    /// Drops what was written before the clock was set back, which would otherwise last for the whole step.
+    /// Drops times that were written before the clock was set back. They would otherwise last longer by as much as
+    /// the clock moved.
     fn forget_future(&mut self, now: Time) {
         if self.blocked_at > now + MAX_AHEAD || self.blocked_until > now + MAX_BLOCK + MAX_AHEAD {
             self.blocked_until = Time(0);
@@ -126,7 +127,8 @@ impl Account {
         }
     }
 
-    /// Within one hour's window the allowance only shrinks, so the order of reports does not matter.
+    /// Merges in another report of this account. Within one hour's window the allowance only shrinks, so the order of
+    /// reports does not matter.
     pub fn merge(&mut self, other: &Self) {
         if self.credential != other.credential && self.credential != 0 && other.credential != 0 {
             if (other.generation, other.credential) > (self.generation, self.credential) {
@@ -167,7 +169,7 @@ impl Account {
         self.left_for_scans(queued_jobs, now) > 0
     }
 
-    /// Whether scans have enough in hand to spend some on work that can wait.
+    /// Whether scans have enough calls left to spend some on work that can wait.
     pub fn has_slack(&self, queued_jobs: u32, now: Time) -> bool {
         self.left_for_scans(queued_jobs, now) > self.limit / 25
     }
@@ -176,13 +178,14 @@ impl Account {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Allowance {
-    /// By the owner that an App is installed on, or under [`ANY_ACCOUNT`].
+    /// Each account is under the name of the owner that an App is installed on, or under [`ANY_ACCOUNT`].
     pub accounts: BTreeMap<String, Account>,
     pub scan_points: Points,
 }
 
 impl Allowance {
-    /// Past the limit on accounts, those stay that are blocked or that have spent most in the latest hour.
+    /// Merges in the accounts of `other`. If there are then too many, it keeps the accounts that are blocked or that
+    /// have spent most in the latest hour.
     pub fn merge_accounts(&mut self, other: &Self) {
         for (name, account) in &other.accounts {
             self.accounts.entry(name.clone()).or_default().merge(account);
@@ -205,12 +208,12 @@ impl Allowance {
         self.accounts.values_mut().for_each(|account| account.forget_future(now));
     }
 
-    /// Until when no call about `owner` may be made, if that is still ahead.
+    /// Returns the time until which no call about `owner` may be made, if that is still ahead.
     pub fn blocked_until(&self, owner: &str, now: Time) -> Option<Time> {
         [owner, ANY_ACCOUNT].iter().filter_map(|name| self.accounts.get(*name)?.blocked_until(now)).max()
     }
 
-    /// The account that pays for calls about `owner`, if its hour is known and not over.
+    /// Returns the account that pays for calls about `owner`, if its hourly window is known and not over.
     pub fn account_of(&self, owner: &str, now: Time) -> Option<&Account> {
         [owner, ANY_ACCOUNT]
             .iter()
@@ -226,7 +229,8 @@ impl Allowance {
             .min_by_key(|account| account.remaining)
     }
 
-    /// The calls that one of a minute's `passes` scans may make, after what launches have used and still want.
+    /// Returns how many calls a scan may make if there are `passes` scans a minute, after the points that launches
+    /// have used and still need.
     pub fn points_for_scan(
         &self,
         per_minute: u32,
@@ -236,7 +240,7 @@ impl Allowance {
         now: Time,
     ) -> u32 {
         let free = plannable(per_minute).saturating_sub(launch_points + self.scan_points.recent(now));
-        // Even a long burst leaves enough to keep an eye on active repositories.
+        // Even a long burst of launches leaves enough points to scan the active repositories.
         let least = per_minute / 15 / passes;
         let most = per_minute / 5 * 2 / passes;
         free.saturating_sub(waiting_launches.saturating_mul(WRITE_POINTS)).clamp(least, most).min(free)

@@ -15,7 +15,7 @@ use crate::model::size::Size;
 use crate::time::{Time, doubled, minutes, seconds};
 use crate::timing::MAX_BREAKER_DELAY;
 
-/// Failures in a row that open a breaker.
+/// This many failures in a row open a breaker.
 pub(crate) const OPENS_AT: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,7 +23,8 @@ pub(crate) const OPENS_AT: u32 = 3;
 pub enum Step {
     /// The forge confirms the repository and registers the runner.
     Register,
-    /// AWS accepts the task. A job that is too large for the quota must not hold up smaller ones.
+    /// AWS accepts the task. Each size has its own breaker, because a job that is too large for the quota must not
+    /// hold up smaller ones.
     Launch { pool: String, size: Size },
     /// The task's container starts.
     Start { pool: String },
@@ -36,7 +37,8 @@ impl Step {
         matches!(self, Self::Register | Self::Connect { .. })
     }
 
-    /// Boots fail now and then by chance, and each try takes a minute or more.
+    /// Whether the step is part of a runner's boot. Boots fail now and then by chance, and each try takes a minute or
+    /// more.
     pub fn is_boot(&self) -> bool {
         matches!(self, Self::Start { .. } | Self::Connect { .. })
     }
@@ -54,9 +56,9 @@ impl Step {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Breaker {
     pub step: Step,
-    /// `None` if the step is not one that a single scope can cause to fail.
+    /// The scope is `None` if the step is not one that a single scope can cause to fail.
     pub scope: Option<ScopeId>,
-    /// Empty once [`Self::drop_details`] has been called.
+    /// The scope's name is empty once [`Self::drop_details`] has been called.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub scope_name: String,
     pub last: End,
@@ -91,7 +93,7 @@ impl Breaker {
         }
     }
 
-    /// `latest_serial` is that of the newest reservation.
+    /// Counts a runner's failure. `latest_serial` is the serial of the newest reservation.
     pub fn record_failure(&mut self, runner: &Runner, end: &End, latest_serial: u64, now: Time) {
         self.failures = self.failures.saturating_add(1);
         self.last = end.clone();
@@ -116,24 +118,24 @@ impl Breaker {
         self.failures = 0;
     }
 
-    /// Saves room in the ledger when many scopes fail at once.
+    /// Drops the scope's name and the failure's text, to save room in the ledger when many scopes fail at once.
     pub fn drop_details(&mut self) {
         self.scope_name.clear();
         self.last.detail.clear();
     }
 
-    /// The first two boots that fail are simply replaced.
+    /// Whether the breaker holds launches back. The first two runners that fail to boot are simply replaced.
     pub fn holds_back(&self) -> bool {
         !self.step.is_boot() || self.failures >= OPENS_AT
     }
 
-    /// Whether this looks like a fault that somebody has to fix, rather than a shortage or a passing error.
+    /// Whether the failures look like a fault that somebody has to fix, rather than a shortage or a passing error.
     pub fn is_open(&self) -> bool {
         let is_shortage = matches!(self.last.cause, Cause::Quota | Cause::NoCapacity | Cause::Throttled);
         !is_shortage && self.failures >= OPENS_AT && (self.rounds >= OPENS_AT || self.step.is_boot())
     }
 
-    /// Whether its trials take turns with those of the other scopes that fail at the same step.
+    /// Whether this breaker's trials take turns with those of the other scopes that fail at the same step.
     pub fn shares_trials(&self) -> bool {
         let refused = self.failures > 0 && self.last.cause == Cause::RegistrationRefused;
         self.scope.is_some() && !self.skips_turn && (self.is_open() || refused)

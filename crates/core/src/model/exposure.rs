@@ -21,7 +21,7 @@ pub enum Exposure {
     /// The scope has no public repository, or the forge keeps their jobs off the pool's runners.
     Private,
     Public(Repo),
-    /// The forge refused to say, in these words.
+    /// The forge refused to say. The string is the text of its refusal.
     Unknown(String),
 }
 
@@ -33,11 +33,11 @@ pub struct ScopeCheck {
     pub at: Time,
 }
 
-/// The latest check of each pool's wide scopes, unless it passed.
+/// The latest check of each organisation or instance for each pool. Only the checks that failed are kept.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ScopeChecks {
-    /// Oldest first.
+    /// The checks are in order of age, oldest first.
     failed: Vec<ScopeCheck>,
 }
 

@@ -1,5 +1,5 @@
-//! Reading the ledger of table format 1, which Muster 0.1.0 wrote. Its other records differ from today's only by
-//! fields that may be left out.
+//! Reads the ledger of table format 1, which Muster 0.1.0 wrote. That format's other records differ from today's only
+//! by fields that may be left out.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,8 @@ use crate::model::spend::Spend;
 use crate::text::stable_hash;
 use crate::time::Time;
 
-/// Its counts of runners that were not given a job are left out. Those jobs are tried once more, and held back anew.
+/// The ledger of format 1, without its counts of runners that were not given a job. The withheld jobs are therefore
+/// tried once more, and held back anew.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct Ledger {
@@ -55,7 +56,7 @@ impl From<Ledger> for ledger::Ledger {
         Self {
             serial: old.serial,
             reservations: old.reservations,
-            // An entry for a runner's clean-up marked its end as counted.
+            // In format 1, an entry for a runner's clean-up marked its end as counted.
             counted_ends: old
                 .chores
                 .keys()

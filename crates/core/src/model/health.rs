@@ -4,11 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::Time;
 
-/// It is a record of its own because the ledger may be the very item that cannot be written.
+/// Whether the planner is failing. This is a record of its own because the ledger may be the very item that cannot be
+/// written.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PlannerHealth {
-    /// Set when several passes in a row have failed, and cleared by the next that stores its plan.
+    /// The failure is set when several passes in a row have failed, and cleared by the next pass that stores its
+    /// plan.
     pub failure: Option<PlanFailure>,
 }
 
@@ -18,12 +20,12 @@ pub struct PlanFailure {
     pub error: String,
 }
 
-/// Stands for an item that cannot be decoded, such as one that a later version of Muster wrote.
+/// A placeholder for an item that cannot be decoded, such as one that a later version of Muster wrote.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unreadable {
     pub key: String,
     pub error: String,
-    /// Whether the table's index has it among the live records.
+    /// Whether the table's index has the item among the live records.
     pub live: bool,
     /// The item's `pool` attribute, if it has one.
     pub pool: Option<String>,

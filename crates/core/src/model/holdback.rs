@@ -30,7 +30,7 @@ pub struct Holdback {
     misses: u32,
     /// How many jobs of the withheld runs are known to be able to run at once.
     running: u32,
-    /// Runners that are allowed beyond `running`, to find out whether more jobs can run.
+    /// How many runners are allowed beyond `running`, to find out whether more jobs can run.
     trials: u32,
     retry_at: Time,
     /// The last runner that was given nothing claimed to have run a job, so the fault is the runners' own.
@@ -43,7 +43,7 @@ impl Holdback {
         queued_at <= self.through
     }
 
-    /// The jobs that were queued by `through` were not given to an idle runner.
+    /// Records that the jobs which were queued by `through` were not given to an idle runner.
     pub fn extend(&mut self, through: Time, runner_at_fault: bool) {
         self.through = self.through.max(through);
         self.runners_at_fault = runner_at_fault;
@@ -58,7 +58,8 @@ impl Holdback {
         self.retry_at = now + TRIAL_DELAYS[(self.misses as usize).clamp(1, TRIAL_DELAYS.len()) - 1];
     }
 
-    /// Widens the limit by what has happened since. `last_end` is when a job of the same repository last ended.
+    /// Widens the limit if more jobs are running or a trial is due. `last_end` is when a job of the same repository
+    /// last ended.
     pub fn advance(&mut self, running: u32, last_end: Option<Time>, now: Time) {
         if running > self.running {
             if self.trials > 0 {
@@ -87,7 +88,7 @@ impl Holdback {
         self.running.saturating_add(self.trials)
     }
 
-    /// `None` while a trial is under way.
+    /// Returns when the next trial is due, or `None` while a trial is under way.
     pub fn next_trial_at(&self) -> Option<Time> {
         (self.trials == 0).then_some(self.retry_at)
     }

@@ -12,11 +12,11 @@ pub const VANISHED: &str = "vanished";
 /// The conclusion of a job that the forge still calls queued although its run is over.
 pub const LEFT_BEHIND: &str = "left_behind";
 
-/// In the order that a job normally passes through them.
+/// The states of a job, in the order that it normally passes through them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobState {
-    /// For an approval or for other jobs; not for a runner.
+    /// The job is waiting for an approval or for other jobs, and not for a runner.
     Waiting,
     Queued,
     Running,
@@ -76,11 +76,11 @@ pub struct Job {
     pub name: String,
     pub labels: Vec<String>,
     pub state: JobState,
-    /// When it entered this state.
+    /// When the job entered its current state.
     pub since: Time,
     pub first_seen: Time,
     pub found_by: Source,
-    /// The last runner to take it. A runner is busy because a job names it here.
+    /// The last runner to take the job. A runner counts as busy because a job names it here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub runner: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -89,10 +89,11 @@ pub struct Job {
     pub queued_at: Option<Time>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Time>,
-    /// By the forge's clock. It tells this job from a later one that was given the same id.
+    /// When the job was created, by the forge's clock. This tells the job from a later one that was given the same
+    /// id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub created_at: Option<Time>,
-    /// When a webhook last moved it, or confirmed what a scan had found.
+    /// When a webhook last changed the job's state, or confirmed what a scan had found.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heard_at: Option<Time>,
     #[serde(rename = "doubt", default, skip_serializing_if = "Option::is_none")]
@@ -143,7 +144,8 @@ impl Job {
         next > self.state && (next != JobState::Queued || self.queued_at.is_none())
     }
 
-    /// The record with `news` laid over it. What the news leaves out stays, except a doubt.
+    /// Returns the record updated with `news`. A field that `news` leaves out keeps its value, except
+    /// `needs_refresh`.
     pub fn advanced(&self, news: &Self) -> Self {
         Self {
             first_seen: self.first_seen,
@@ -173,7 +175,7 @@ impl Job {
         self.state == JobState::Done && matches!(self.conclusion.as_deref(), Some(VANISHED | LEFT_BEHIND))
     }
 
-    /// The record after the API said `answer`.
+    /// Returns the record as it should be after the API has given `answer`.
     pub fn corrected(&self, answer: &Self, forge: ForgeKind, now: Time) -> Self {
         if self.is_replaced_by(answer) {
             return answer.clone();
@@ -224,13 +226,13 @@ impl Job {
         }
     }
 
-    /// What to make of the API answering 404 for this job.
+    /// Returns the observation to record when the API answers 404 for this job.
     pub fn as_vanished(&self) -> JobObservation {
         let conclusion = self.conclusion.clone().or_else(|| Some(VANISHED.into()));
         JobObservation { state: JobState::Done, conclusion, ..self.as_observation() }
     }
 
-    /// What to make of this job still being queued in a run that is over.
+    /// Returns the observation to record when this job is still queued in a run that is over.
     pub fn as_left_behind(&self) -> JobObservation {
         JobObservation {
             state: JobState::Done,

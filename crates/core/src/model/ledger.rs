@@ -1,5 +1,5 @@
-//! The planner's own memory. It is one item, written on condition of its version, and that write is the fence:
-//! of two planners that read the same ledger, only one gets to act.
+//! The planner's own state. It is one item, written on condition of its version, so of two planners that read the
+//! same ledger only one gets to act.
 //!
 //! An item holds at most 400 KB, so every collection here has a bound, which the code that fills it enforces.
 
@@ -27,28 +27,28 @@ pub struct Ledger {
     pub counted_ends: BTreeSet<u64>,
     /// The runners that have been counted toward a holdback, by [`Runner::id`].
     pub counted_misses: BTreeSet<u64>,
-    /// The one that failed last comes last.
+    /// The breakers are in order of their latest failure, with the most recent last.
     pub breakers: Vec<Breaker>,
     /// When the scopes that fail to register last got a trial.
     pub register_trial_at: Time,
     /// When the scopes whose runners fail to connect last got a trial.
     pub connect_trial_at: Time,
-    /// By a hash of the pool, scope and labels that the withheld jobs share.
+    /// The holdbacks, by a hash of the pool, scope and labels that the withheld jobs share.
     pub holdbacks: BTreeMap<u64, Holdback>,
-    /// For each pool and scope whose jobs wait, by a hash of the two, the serial of its latest runner.
+    /// The serial of the latest runner of each pool and scope whose jobs wait, by a hash of the two.
     pub turns: BTreeMap<u64, u64>,
     /// Actions that are under way or failing, by their kind and a hash of their subject.
     pub attempts: BTreeMap<ActionKind, BTreeMap<u64, Attempts>>,
-    /// By pool.
+    /// The health of Spot capacity, by pool name.
     pub spot: BTreeMap<String, SpotHealth>,
     pub spend: Spend,
-    /// When the launches so far would have been through at RunTask's sustained rate.
+    /// When the launches so far would have finished, had they been sent at RunTask's sustained rate.
     pub launch_clock: Time,
     pub points: Points,
     pub clock: ClockWatch,
-    /// To the minute.
+    /// When the last webhook about a job arrived, to the minute.
     pub last_webhook: Option<Time>,
-    /// A function sleeps until then and will plan again, so no other needs to.
+    /// A function sleeps until this time and will then plan again, so no other function needs to.
     pub wake_at: Option<Time>,
 }
 
@@ -93,7 +93,7 @@ pub struct Attempts {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SpotHealth {
-    /// Launch on demand until then.
+    /// The pool launches on demand, and not on Spot, until this time.
     pub avoid_until: Time,
     pub interruptions: Vec<Time>,
 }
@@ -105,9 +105,9 @@ pub struct SpotHealth {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ClockWatch {
-    /// When a pass last ran, to the minute. It is kept only while there are tasks.
+    /// When a pass last ran, to the minute. The time is kept only while there are tasks.
     last_pass: Option<Time>,
-    /// The sum of all such gaps.
+    /// The total length of the gaps between passes that were taken for an outage or a jump.
     pub skipped_seconds: u64,
 }
 

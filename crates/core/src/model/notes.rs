@@ -13,12 +13,12 @@ use crate::time::{Time, minutes, seconds};
 #[serde(default)]
 pub struct PauseState {
     pub paused: BTreeSet<String>,
-    /// Paused, and idle runners are retired at once.
+    /// The pools that are draining. Such a pool is paused, and its idle runners are retired at once.
     pub draining: BTreeSet<String>,
 }
 
 impl PauseState {
-    /// Stands for every pool, those added later too.
+    /// This name stands for every pool, including those that are added later.
     pub const ALL: &str = "*";
 
     pub fn is_paused(&self, pool: &str) -> bool {
@@ -33,7 +33,7 @@ impl PauseState {
 /// A push or new tag that some pool pre-warms for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Push {
-    /// The same for every delivery of one push.
+    /// The id is the same for every delivery of one push.
     pub id: String,
     pub repo: Repo,
     pub public: bool,
@@ -42,7 +42,7 @@ pub struct Push {
 }
 
 impl Push {
-    /// After this, its jobs have either been queued or are not coming soon.
+    /// After this long, the push's jobs have either been queued or are not coming soon.
     pub const FRESH_FOR: Duration = seconds(30);
 }
 
@@ -50,13 +50,13 @@ impl Push {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ScanReport {
-    /// Counts finished scans, so that a function knows whether its copy of the scan's memory is current.
+    /// The number of finished scans, which tells a function whether its copy of the scan's stored state is current.
     pub generation: u64,
-    /// Keeps two scans from spending the allowance twice.
+    /// The claim of the scan that is under way. It keeps two scans from spending the allowance twice.
     pub claim: Option<ScanClaim>,
     pub first_scan_at: Option<Time>,
     pub last_scan_at: Option<Time>,
-    /// Every repository that can be read has been listed completely since then.
+    /// Every repository that can be read has been listed completely since this time.
     pub swept_at: Option<Time>,
     /// How long a job in a quiet repository may go unnoticed at the present pace.
     pub bound_seconds: u64,
@@ -64,21 +64,21 @@ pub struct ScanReport {
     pub active_repos: usize,
     pub calls: u32,
     pub incomplete_listings: u32,
-    /// Queued jobs that the last scan found before any webhook announced them.
+    /// How many queued jobs the last scan found before any webhook announced them.
     pub found_jobs: u32,
-    /// When a scan last found such a job.
+    /// When a scan last found a job that no webhook had announced.
     pub last_unannounced_at: Option<Time>,
-    /// Jobs that were found in this way some minutes before the last scan, and have had no webhook since.
+    /// How many jobs were found unannounced some minutes before the last scan, and have had no webhook since.
     pub unannounced_jobs: u32,
     pub failed_cleanups: u32,
     /// The first few of the calls that are failing.
     pub problems: Vec<String>,
-    /// The last few repositories that have moved out of `repos`, or out of sight.
+    /// The last few repositories that have moved out of `repos`, or that Muster can no longer see.
     pub departures: Vec<String>,
 }
 
 impl ScanReport {
-    /// The schedule fires each minute, and a scan may take two.
+    /// A scan is overdue after this long. The schedule fires each minute, and a scan may take two minutes.
     pub const OVERDUE_AFTER: Duration = minutes(5);
 }
 

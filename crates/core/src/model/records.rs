@@ -22,7 +22,7 @@ const CLOSED_KEPT_FOR: Duration = minutes(1);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stored<T> {
-    /// Counts writes. Zero means that it has never been stored.
+    /// How often the item has been written. Zero means that it has never been stored.
     pub version: u64,
     pub written_at: Time,
     pub value: T,
@@ -37,8 +37,8 @@ impl<T> Deref for Stored<T> {
 }
 
 impl<T> Stored<T> {
-    /// Whether an answer that was asked for at that time is newer than this record. A record that seems to come
-    /// from the future was written before the clock was set back.
+    /// Whether an answer that was requested at `asked_at` is newer than this record. A record that seems to come from
+    /// the future was written before the clock was set back.
     pub fn predates(&self, asked_at: Time, now: Time) -> bool {
         self.written_at <= asked_at || self.written_at > now + CLOCKS_DIFFER_BY
     }
@@ -60,7 +60,7 @@ macro_rules! records {
         }
 
         impl Record {
-            /// Stored beside the record's fields, to read them back by.
+            /// Returns the name that is stored beside the record's fields, and that says which type to read them as.
             pub fn kind(&self) -> &'static str {
                 match self {
                     $(Self::$kind(_) => $stored_name),*
@@ -141,8 +141,9 @@ pub enum Place {
 }
 
 impl Place {
-    /// Live records come first, so none is read without a closing that came before it. A closed record that is
-    /// written again during the read may be left for the next.
+    /// Returns the range of the live records written since `live` and the closed ones written since `closed`. A query
+    /// reads the live records first, so if it sees a write to one, it also sees every record that was closed before
+    /// that write. A closed record that is written again during the query may be left for the next query.
     pub fn written_since(live: Time, closed: Time) -> RangeInclusive<Self> {
         Self::Live(live)..=Self::Closed(Reverse(closed))
     }
@@ -156,7 +157,7 @@ impl Place {
     }
 }
 
-/// The index's sort key, which sorts as text in the same order.
+/// Formats the index's sort key, whose text sorts in the same order as the places do.
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const LAST: i64 = 9_999_999_999_999;
@@ -201,7 +202,7 @@ impl Record {
         }
     }
 
-    /// `None` for what is only ever read by its key.
+    /// Returns the record's place in the index, or `None` for a record that is only ever read by its key.
     pub fn place(&self, written_at: Time) -> Option<Place> {
         let live = match self {
             Self::Job(job) => job.is_live(),
@@ -225,12 +226,12 @@ pub struct Records {
     pub allowance: Stored<Allowance>,
     pub scope_checks: Stored<ScopeChecks>,
     pub planner_health: Stored<PlannerHealth>,
-    /// The live ones, by key.
+    /// The live items that cannot be decoded, by key.
     pub unreadable: BTreeMap<String, Stored<Unreadable>>,
 }
 
 impl Records {
-    /// Items may come twice or out of order; the newest version stays.
+    /// Adds an item. Items may come twice or out of order, and the newest version is kept.
     pub fn absorb(&mut self, item: Item) {
         fn keep_newest<K: Ord, T>(map: &mut BTreeMap<K, Stored<T>>, key: K, new: Stored<T>) {
             if map.get(&key).is_none_or(|old| old.version < new.version) {
@@ -259,7 +260,8 @@ impl Records {
         }
     }
 
-    /// A finished job stays as long as its runner does, since it is what marks that runner as used.
+    /// Drops the records that closed a while ago. A finished job stays as long as its runner does, since the job is
+    /// what marks that runner as used.
     pub fn forget_closed(&mut self, now: Time) {
         let recent = now - CLOSED_KEPT_FOR;
         self.runners.retain(|_, runner| !runner.progress.cleaned || runner.written_at > recent);

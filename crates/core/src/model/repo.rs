@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// `owner/name` in lower case, as both forges ignore case. Its characters are safe in a URL path.
+/// A repository's `owner/name`, in lower case since both forges ignore case. Its characters are safe in a URL path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Repo(String);
@@ -58,7 +58,7 @@ impl fmt::Display for Repo {
 /// What a forge said of a repository at one moment. The name and visibility can change, and the id cannot.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepoInfo {
-    /// Records of format 1 have none.
+    /// The forge's id for the repository. Records of format 1 have none.
     pub id: Option<u64>,
     pub name: Repo,
     pub public: bool,
@@ -127,7 +127,8 @@ impl ScopeId {
         Self(id as i64)
     }
 
-    /// For a scope whose id is not known. These are negative, so that they cannot meet a repository's.
+    /// Derives an id from the name of a scope whose id is not known. Such ids are negative, so that they cannot
+    /// collide with a repository's.
     pub fn of_name(scope: &Scope) -> Self {
         Self(-1 - crate::text::stable_hash(&scope.to_string()) as i64)
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// What a Fargate task gets without asking.
+/// The disk space that a Fargate task gets without asking.
 pub const INCLUDED_DISK_GIB: u32 = 20;
 pub const MAX_DISK_GIB: u32 = 200;
 
@@ -13,7 +13,7 @@ const MAX_SIZE_LABEL_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Size {
-    /// 1,024 units to a vCPU.
+    /// The CPU is in ECS's units, of which 1,024 make a vCPU.
     pub cpu: u32,
     pub memory_mib: u32,
     pub disk_gib: u32,
@@ -32,8 +32,8 @@ impl Size {
         f64::from(self.memory_mib) / 1024.0
     }
 
-    /// This size raised to what a label such as `cpu-4`, `memory-16gb` or `disk-100gb` asks for.
-    /// `None` if it is not a size label.
+    /// Returns this size raised to what a label such as `cpu-4`, `memory-16gb` or `disk-100gb` asks for, or `None` if
+    /// the label is not a size label.
     pub fn raised_by(self, label: &str) -> Option<Self> {
         if label.len() > MAX_SIZE_LABEL_BYTES || !label.bytes().all(|byte| byte.is_ascii_graphic()) {
             return None;
@@ -66,7 +66,8 @@ fn amount_and_unit(text: &str) -> Option<(f64, String)> {
     Some((amount.parse().ok().filter(|amount| *amount > 0.0)?, unit.trim().to_ascii_lowercase()))
 }
 
-/// CPU units from vCPUs (`0.5`, `2 vCPU`) or from units (`2048`), which no count of vCPUs reaches.
+/// Parses vCPUs (`0.5`, `2 vCPU`) or CPU units (`2048`), and returns CPU units. A bare number of 256 or more is taken
+/// as units, since no count of vCPUs is that high.
 pub fn parse_cpu(text: &str) -> Option<u32> {
     let (amount, unit) = amount_and_unit(text)?;
     let scale = match unit.as_str() {
@@ -77,7 +78,8 @@ pub fn parse_cpu(text: &str) -> Option<u32> {
     Some((amount * scale).ceil() as u32)
 }
 
-/// MiB from `4GB`, `4 GiB`, `512m` or a bare number of `bare_mib`. As in ECS, a GB is 1,024 MiB.
+/// Parses an amount such as `4GB`, `4 GiB` or `512m`, and returns MiB. A bare number is in units of `bare_mib` MiB.
+/// As in ECS, a GB is 1,024 MiB.
 pub fn parse_mib(text: &str, bare_mib: u32) -> Option<u32> {
     let (amount, unit) = amount_and_unit(text)?;
     let scale = match unit.as_str() {

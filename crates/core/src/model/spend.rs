@@ -19,7 +19,7 @@ pub(crate) const MAX_AMOUNT: f64 = 1e12;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct SpendConfig {
-    /// In the currency of the prices, over all forges and pools.
+    /// The most that all forges and pools together may spend in a day, in the currency of the prices.
     #[serde(deserialize_with = "values::some_number")]
     pub daily_limit: Option<f64>,
     #[serde(deserialize_with = "zone")]
@@ -41,7 +41,7 @@ impl SpendConfig {
     }
 }
 
-/// Per hour. The defaults are Fargate's in us-east-1, in USD.
+/// The prices for one hour. The defaults are Fargate's in us-east-1, in USD.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Prices {
@@ -77,7 +77,7 @@ impl Default for Prices {
 }
 
 impl Prices {
-    /// Each key with its value and the most that it may be.
+    /// Returns each key with its value and the most that the value may be.
     pub(crate) fn with_maximums(&self) -> [(&'static str, f64, f64); 7] {
         [
             ("vcpu", self.vcpu, MAX_AMOUNT),
@@ -119,10 +119,10 @@ pub fn cost(config: &Config, runner: &Runner, from: Time, now: Time) -> f64 {
 #[serde(default)]
 pub struct Spend {
     pub day: Time,
-    /// By tasks that have ended.
+    /// The cost of the tasks that have ended.
     #[serde(serialize_with = "storable")]
     pub settled: f64,
-    /// By the others, as of `at`, and what they add each hour.
+    /// The cost of the tasks that have not ended, as of `at`. `hourly` is what they add each hour.
     #[serde(serialize_with = "storable")]
     pub accrued: f64,
     pub at: Time,
@@ -130,7 +130,8 @@ pub struct Spend {
     pub hourly: f64,
 }
 
-/// DynamoDB refuses a whole item for one number that is NaN, infinite, tiny or longer than 38 digits.
+/// Clamps and rounds an amount, because DynamoDB refuses a whole item for one number that is NaN, infinite, tiny or
+/// longer than 38 digits.
 fn storable<S: Serializer>(amount: &f64, serializer: S) -> Result<S::Ok, S::Error> {
     const PARTS: f64 = 1e12;
     const MOST: f64 = 1e24;

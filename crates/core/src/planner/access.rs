@@ -16,9 +16,9 @@ use crate::model::repo::ScopeId;
 use crate::text::stable_hash;
 use crate::time::{Time, seconds};
 
-/// Most runners have a job by this age, and so cost no call.
+/// A runner is first checked at this age. Most runners have a job by then, and so cost no call.
 const FIRST_CHECK_AFTER: Duration = seconds(65);
-/// A little under the schedule's minute, so that each scheduled pass finds it due.
+/// The interval is a little under the schedule's minute, so that each scheduled pass finds the check due.
 const CHECK_EVERY: Duration = seconds(45);
 
 pub(super) fn plan_checks(fleet: &Fleet<'_>, queue: &Queue<'_>, agenda: &mut Agenda<'_, '_>) {

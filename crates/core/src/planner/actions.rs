@@ -1,4 +1,5 @@
-//! Work other than launching: finding out, finishing what others left, and tidying up.
+//! Plans the work other than launching: asking the forge and ECS for facts, finishing launches that were cut short,
+//! and cleaning up.
 
 use foldhash::HashMap;
 
@@ -20,7 +21,7 @@ use crate::timing::LAUNCH_CLAIM;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    /// Settle a doubt by asking the API.
+    /// Ask the API about a job whose record a webhook has contradicted.
     ReadJob(Job),
     Audit(Audit),
     /// Ask whether the pools of these runners still allow the one repository that they are registered in.
@@ -40,7 +41,7 @@ pub enum Action {
     Assign(String, Assignment),
     /// Deregister a runner unless it has a job.
     Retire(Runner),
-    /// Stop its task, if [`may_stop`](crate::planner::stop::may_stop) agrees on fresh evidence.
+    /// Stop the runner's task, if [`may_stop`](crate::planner::stop::may_stop) agrees on fresh evidence.
     Stop(Runner, StopReason),
     CleanUp {
         runner: Runner,
@@ -89,7 +90,8 @@ fn merge_inspections(actions: &mut Vec<Action>) {
 
 fn refresh_jobs(agenda: &mut Agenda<'_, '_>) {
     let records = agenda.input.records;
-    // A call could put a token back into a bucket that was emptied for deletion.
+    // A stack that is drained for deletion has had its bucket emptied, and a call to the forge could cache a token
+    // there again.
     if records.pause_state.is_draining(PauseState::ALL) {
         return;
     }

@@ -1,4 +1,5 @@
-//! Everything that can stand between a need and a launch. All launches pass through here.
+//! The checks that can hold a launch back: pauses, the spend limit, breakers, caps and pacing. Every launch passes
+//! through them.
 
 use foldhash::HashMap;
 
@@ -41,7 +42,7 @@ impl<'a, 'f> Admission<'a, 'f> {
         admission
     }
 
-    /// Reserves a runner, or says why not. `withheld` tells that the forge may well give it no job.
+    /// Reserves a runner, or returns why it cannot. `withheld` means that the forge may well give the runner no job.
     pub fn launch(
         &mut self,
         spec: &Spec<'a>,
@@ -90,7 +91,8 @@ impl<'a, 'f> Admission<'a, 'f> {
         }
     }
 
-    /// Where Muster cannot safely retire an idle runner, one whose place may be needed has to leave by itself.
+    /// Chooses a runner's timeouts. Where Muster cannot safely retire an idle runner, a runner whose place may be
+    /// needed gets a short idle timeout, so that it leaves by itself.
     fn limits(&self, pool: &Pool, purpose: Purpose, withheld: bool) -> Limits {
         let is_crowded = self.in_pool[pool.name.as_str()] * 2 > pool.max_runners;
         let must_leave_soon = !self.input.capabilities().protects_busy_runners
@@ -102,7 +104,7 @@ impl<'a, 'f> Admission<'a, 'f> {
     fn reserve(&self, spec: &Spec<'_>, purpose: Purpose, limits: Limits, ledger: &mut Ledger) -> Runner {
         let pool = spec.route.pool;
         let Input { now, forge, runner_names, .. } = self.input;
-        // The job's own spelling is added too, since Gitea minds the case.
+        // The job's own spelling of each label is added too, since Gitea's labels are case-sensitive.
         let mut labels = pool.runner_labels.clone();
         for label in spec.labels {
             if !labels.iter().any(|own| forge.kind.same_label(own, label)) {
@@ -130,7 +132,8 @@ impl<'a, 'f> Admission<'a, 'f> {
     }
 }
 
-/// An item that cannot be read holds a place for as long as a task that it stands for could live.
+/// Counts the unreadable items that may be runners of the pool. Each counts toward the cap for as long as its task
+/// could live.
 fn unreadable_runners(pool: &Pool, input: Input<'_>) -> u32 {
     let items = input.records.unreadable.values().filter(|item| item.may_be_runner_of(&pool.name));
     items.filter(|item| input.now < item.written_at + pool.limits.lifetime()).count() as u32

@@ -20,32 +20,34 @@ const NEXT_BATCH_AFTER: Duration = seconds(1);
 const MAX_PER_PASS: usize = 40;
 /// A scope has at most this many actions of one kind under way or failing.
 const MAX_PER_SCOPE: usize = 40;
-/// Each takes about 50 bytes of the ledger.
+/// At most this many actions are under way or failing. Each takes about 50 bytes of the ledger.
 const MAX_UNDER_WAY: usize = 1000;
 
 /// When and how often an action is tried.
 #[derive(Clone, Copy)]
 pub(super) enum Timing {
-    /// At this time, and again after a wait that doubles from `first` to `longest`.
+    /// The action is tried at `due`, and again after a wait that doubles from `first` to `longest`.
     From { due: Time, first: Duration, longest: Duration },
-    /// In any pass after this time and this long after the last try. No function stays awake for it.
+    /// The action is tried in any pass that comes after `due` and at least `every` after the last try. No function
+    /// stays awake for it.
     Periodic { due: Time, every: Duration },
 }
 
 pub(super) struct Wanted<'a> {
     pub kind: ActionKind,
-    /// This tells the action from the others of its kind.
+    /// A hash that tells the action from the others of its kind.
     pub subject: u64,
     pub scope: ScopeId,
     pub timing: Timing,
-    /// The account and the points of the forge calls that it makes.
+    /// The account that pays for the action's calls to the forge, and the points that they cost.
     pub cost: Option<(&'a str, u32)>,
 }
 
 pub(super) struct Agenda<'a, 'p> {
     pub input: Input<'a>,
     pub plan: &'p mut Plan,
-    /// This includes the previous pass's actions, until this pass has shown which of them are over.
+    /// How many actions are under way. The count includes the previous pass's, until this pass has shown which of
+    /// them are over.
     under_way: usize,
     per_scope: HashMap<(ActionKind, ScopeId), usize>,
 }
@@ -101,7 +103,7 @@ impl<'a, 'p> Agenda<'a, 'p> {
 }
 
 impl<'a> Member<'a> {
-    /// An action on this runner, whose calls to the forge cost `points`.
+    /// Describes an action on this runner, whose calls to the forge cost `points`.
     pub fn wants(&self, kind: ActionKind, timing: Timing, points: u32) -> Wanted<'a> {
         let cost = (points > 0).then(|| (self.runner.scope.owner(), points));
         Wanted { kind, subject: self.id, scope: self.scope, timing, cost }

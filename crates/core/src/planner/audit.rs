@@ -1,4 +1,4 @@
-//! Looking into runners that seem to ignore their jobs.
+//! Plans the audits of runners that seem to ignore their jobs.
 //!
 //! Such a runner has more likely taken a job unannounced, or has not come online, than been passed over. So the
 //! forge is asked about the runner and the jobs before the runner is replaced or the jobs count as withheld.
@@ -19,10 +19,10 @@ use crate::time::{Time, minutes, seconds};
 
 pub const MAX_RUNS_PER_AUDIT: usize = 10;
 
-/// List the scope's runners and read these runs, then note on these runners what was found.
+/// A request to list a scope's runners and read `runs`, and then to record on `runners` what was found.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Audit {
-    /// They share a scope.
+    /// The runners to audit, which all have the same scope.
     pub runners: Vec<Runner>,
     pub runs: Vec<RunJobs>,
 }
@@ -79,7 +79,8 @@ fn due_at(member: &Member<'_>, ledger: &Ledger) -> Option<Time> {
     }
 }
 
-/// The forge hands jobs out oldest first, so these are the runs that the suspects may have taken a job of.
+/// Returns the runs that the suspects may have taken a job of. Those are the oldest, since the forge hands out the
+/// oldest job first.
 fn oldest_runs(input: Input<'_>, queue: &Queue<'_>, suspects: &[&Member<'_>]) -> Vec<RunJobs> {
     let demands = queue.demands.iter();
     let met =

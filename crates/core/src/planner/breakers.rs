@@ -17,12 +17,13 @@ const CLOSES_AFTER: Duration = minutes(1);
 /// A breaker takes about 200 bytes without its details.
 pub(super) const MAX_BREAKERS: usize = 400;
 const MAX_BREAKERS_WITH_DETAILS: usize = 20;
-/// Good trials after which a breaker on registrations or launches is forgotten.
+/// A breaker on registrations or launches is forgotten after this many successful trials.
 const TRIALS_TO_CLOSE: usize = 8;
-/// With nothing to launch there is no trial, and an old failure should not stand for ever.
+/// A breaker is forgotten after this long. With nothing to launch there is no trial, and an old failure should not
+/// stand for ever.
 const FORGOTTEN_AFTER: Duration = minutes(30);
 
-/// The step that a runner's end shows to be failing, if it shows that.
+/// Returns the step that a runner's end shows to be failing, if any.
 fn failed_step(member: &Member<'_>, end: &End) -> Option<Step> {
     let runner = member.runner;
     let pool = runner.pool.clone();
@@ -61,7 +62,7 @@ fn got_past(member: &Member<'_>, step: &Step) -> bool {
     }
 }
 
-/// The runners after `serial` that the breaker covers.
+/// Returns the runners that the breaker covers and whose serial is above `serial`.
 fn covered<'f, 'a>(
     breaker: &'f Breaker,
     serial: u64,
@@ -153,7 +154,7 @@ pub(super) fn record_end(member: &Member<'_>, end: &End, fleet: &Fleet<'_>, ledg
     per_scope.skip(MAX_BREAKERS_WITH_DETAILS).for_each(Breaker::drop_details);
 }
 
-/// A task that ended has given its vCPUs back.
+/// Ends the wait of the breakers that the quota caused, because a task that ended has given its vCPUs back.
 pub(super) fn retry_after_quota(ledger: &mut Ledger, now: Time) {
     for breaker in ledger.breakers.iter_mut().filter(|breaker| breaker.last.cause == Cause::Quota) {
         breaker.until = breaker.until.min(now);

@@ -47,7 +47,8 @@ pub(super) fn count(input: Input<'_>, fleet: &Fleet<'_>, ledger: &mut Ledger) {
     }
 }
 
-/// Returns whether the end was Spot's doing, which says nothing against on-demand capacity.
+/// Records an end that Spot capacity caused, and returns whether this end was one. Such an end says nothing against
+/// on-demand capacity.
 fn avoid_spot(runner: &Runner, end: &End, ledger: &mut Ledger, now: Time) -> bool {
     if !matches!(end.cause, Cause::NoCapacity | Cause::Quota | Cause::SpotInterruption) {
         return false;

@@ -1,4 +1,4 @@
-//! What each runner is good for right now.
+//! Works out the role of each runner in this pass, such as starting, idle or busy.
 
 use foldhash::HashMap;
 
@@ -30,15 +30,16 @@ pub(super) enum Role {
 
 pub(super) struct Member<'a> {
     pub runner: &'a Runner,
-    /// [`Runner::id`].
+    /// The value of [`Runner::id`].
     pub id: u64,
     pub scope: ScopeId,
-    /// When its record was last written. `None` while it is only a reservation in the ledger.
+    /// When the runner's record was last written. This is `None` while the runner is only a reservation in the
+    /// ledger.
     pub written_at: Option<Time>,
-    /// The job that names it.
+    /// The job whose record names this runner.
     pub job: Option<&'a Job>,
     pub role: Role,
-    /// The queued job that it is set aside for.
+    /// The queued job that the runner is set aside for.
     pub paired: Option<&'a Job>,
 }
 
@@ -47,7 +48,7 @@ impl Member<'_> {
         matches!(self.role, Role::Starting | Role::Idle | Role::RanUnknownJob)
     }
 
-    /// Whether it holds a place, has no job, and is not on its way out.
+    /// Whether the runner counts toward the cap, has no job, and is not on its way out.
     pub fn awaits_job(&self) -> bool {
         matches!(self.role, Role::Starting | Role::Late | Role::Idle)
     }
@@ -64,12 +65,12 @@ impl Member<'_> {
             || (runner.cause().is_some_and(Cause::was_online) && !runner.exited_at_once())
     }
 
-    /// By when it should have taken `job`, if it has started.
+    /// Returns the time by which the runner should have taken `job`, or `None` if the runner has not started.
     pub fn pickup_due(&self, job: &Job) -> Option<Time> {
         Some(self.runner.progress.started_at?.max(job.since) + self.runner.limits.pickup())
     }
 
-    /// Whether it was known to be idle for long enough to take `job`, which stayed queued.
+    /// Whether the runner was known to be idle for long enough to take `job`, which stayed queued.
     pub fn passed_over(&self, job: &Job) -> bool {
         self.passed_over_through().is_some_and(|through| job.since <= through)
     }
@@ -84,15 +85,15 @@ impl Member<'_> {
                 Some(progress.audited_at? - pickup).filter(|through| *through >= started_at)
             }
             None => None,
-            // This does not ask the forge, so that launches stay bounded while the forge is down.
+            // An idle exit counts without an audit, so that launches stay bounded while the forge is down.
             Some(end) if end.cause == Cause::Idle => {
                 let exited_at = progress.exited_at.unwrap_or(end.at);
                 let idled_out_at = started_at + self.runner.limits.idle();
-                // One that Muster retired early shows nothing.
+                // A runner that Muster retired before its idle timeout proves nothing.
                 (!progress.deregistered || exited_at >= idled_out_at)
                     .then(|| started_at.max(exited_at.min(idled_out_at) - pickup))
             }
-            // It claims to have run a job, and the forge has since shown none that names it.
+            // The runner claims to have run a job, and the forge has since shown no job that names it.
             Some(end) if end.cause == Cause::RanJob && progress.audited_at >= Some(end.at) => {
                 Some(started_at)
             }
@@ -102,9 +103,9 @@ impl Member<'_> {
 }
 
 pub(super) struct Fleet<'a> {
-    /// Oldest first.
+    /// The runners are in order of age, oldest first.
     pub members: Vec<Member<'a>>,
-    /// Positions in `members`.
+    /// The positions in `members` of each scope's runners.
     by_scope: HashMap<ScopeId, Vec<usize>>,
 }
 
@@ -151,7 +152,7 @@ impl<'a> Fleet<'a> {
         self.members.iter().filter(|member| member.runner.holds_place())
     }
 
-    /// Oldest first.
+    /// Returns the scope's runners, oldest first.
     pub fn in_scope(&self, scope: ScopeId) -> impl DoubleEndedIterator<Item = &Member<'a>> {
         self.by_scope.get(&scope).into_iter().flatten().map(|position| &self.members[*position])
     }
@@ -188,7 +189,8 @@ fn role(runner: &Runner, job: Option<&Job>, input: Input<'_>) -> Role {
     }
 }
 
-/// The repository, the config or the scope's set of public repositories may have changed since the launch.
+/// Whether the runner could be given a job that its pool does not allow. The repository, the config or the scope's
+/// set of public repositories may have changed since the launch.
 fn is_revoked(runner: &Runner, input: Input<'_>) -> bool {
     let pool = input.config.pools.get(&runner.pool);
     let is_unlisted = |repo| !input.forge.lists(repo) || pool.is_some_and(|pool| !pool.lists(repo));

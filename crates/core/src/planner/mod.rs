@@ -1,11 +1,12 @@
 //! Decides, from what is known of one forge, what should be done and why each job waits.
 //!
-//! The planner is a pure function of the config, the records and the time. After each plan, every queued job either has
-//! a spare runner set aside for it or has a stated reason to wait, and no pool is over its cap. For example, with three
-//! queued jobs, one booting runner and room for one more, the plan pairs the first job, launches for the second, and
-//! gives the third [`Wait::PoolFull`].
+//! The planner is a pure function of the config, the records and the time. After each plan, every queued job either
+//! has a spare runner set aside for it or has a stated reason to wait, and no pool is over its cap. For example,
+//! with three queued jobs, one booting runner and room for one more, the plan pairs the first job, launches for the
+//! second, and gives the third [`Wait::PoolFull`].
 //!
-//! The forge gives any matching job to any idle runner, so a pairing is only a count, and is made afresh in each plan.
+//! The forge gives any matching job to any idle runner, so a pairing is only a count, and is made afresh in each
+//! plan.
 
 mod access;
 mod actions;
@@ -44,7 +45,7 @@ use crate::model::runner::{Runner, RunnerNames};
 use crate::route::Refusal;
 use crate::time::{Time, minutes};
 
-/// The time of the last webhook is kept only this exactly, or each delivery would change the ledger.
+/// The time of the last webhook is kept only to this precision, or each delivery would change the ledger.
 const LAST_WEBHOOK_RESOLUTION: Duration = minutes(1);
 
 #[derive(Clone, Copy)]
@@ -60,7 +61,7 @@ pub struct Input<'a> {
 }
 
 impl Input<'_> {
-    /// Over all forges, with this one's part as `ledger` has it.
+    /// Returns today's spend over all forges, taking this forge's part from `ledger`.
     pub fn spent_today(&self, ledger: &Ledger) -> f64 {
         ledger.spend.total(self.config.spend.day(self.now).0, self.now) + self.spent_elsewhere
     }
@@ -72,24 +73,24 @@ impl Input<'_> {
 
 #[derive(Debug, Default)]
 pub struct Plan {
-    /// To be stored before anything else here is acted on.
+    /// The new ledger, which must be stored before anything else in the plan is acted on.
     pub ledger: Ledger,
     pub launches: Vec<Runner>,
     pub actions: Vec<Action>,
     /// One reason for every queued job, by job id.
     pub waits: Vec<(u64, Wait)>,
-    /// When time alone will change the plan.
+    /// The next time at which the plan will change even if no record does.
     pub next_at: Option<Time>,
-    /// More can be launched as soon as these launches are through.
+    /// Whether more runners can be launched as soon as this plan's launches have finished.
     pub backlogged: bool,
 }
 
 /// Why a queued job has not started.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wait {
-    /// This plan launches a runner for it.
+    /// This plan launches a runner for the job.
     Launching,
-    /// A spare runner is set aside for it.
+    /// A spare runner is set aside for the job.
     Paired {
         runner: String,
     },
@@ -98,22 +99,22 @@ pub enum Wait {
     SpendLimit {
         until: Time,
     },
-    /// The breaker at this position in the plan's ledger holds it back.
+    /// The breaker at this position in the plan's ledger holds the job back.
     Breaker(usize),
-    /// Several runners in a row for its scope are overdue, and have neither come online nor failed.
+    /// Several runners in a row for the job's scope are overdue, and have neither come online nor failed.
     BootsOverdue,
     PoolFull,
     RepoFull,
     RateLimited {
         until: Time,
     },
-    /// Other launches are ahead of it.
+    /// Other launches are ahead of the job's.
     Pacing,
-    /// A webhook has said that it awaits an approval, and the API has yet to settle that.
+    /// A webhook has said that the job awaits an approval, and the API has yet to settle that.
     MayAwaitApproval,
-    /// Queued for longer than the forge lets a job be.
+    /// The job has been queued for longer than the forge allows.
     Expired,
-    /// The forge did not give it to an idle runner that could have taken it.
+    /// The forge did not give the job to an idle runner that could have taken it.
     Withheld {
         unservable: bool,
         retry_at: Option<Time>,

@@ -14,9 +14,11 @@ use crate::model::runner::RunnerState;
 use crate::time::{Time, minutes, seconds};
 use crate::timing::CLOCKS_DIFFER_BY;
 
-/// Reserving more than can launch at once would keep other functions from helping.
+/// A scope has at most this many reservations. Reserving more than can launch at once would keep other functions from
+/// sharing the work.
 const MAX_IN_FLIGHT_PER_SCOPE: usize = 20;
-/// A little more, so that a scope whose registrations hang leaves room for the others.
+/// The limit for the whole forge is a little higher, so that a scope whose registrations hang leaves room for the
+/// others.
 const MAX_IN_FLIGHT: usize = 25;
 
 const THROTTLING_COUNTS_FOR: Duration = minutes(1);
@@ -26,7 +28,8 @@ pub(super) struct Pacing<'a> {
     input: Input<'a>,
     is_throttled: bool,
     in_flight: HashMap<ScopeId, usize>,
-    /// Launches in the same scope share one read of its repository.
+    /// The scopes that already have a launch in this pass. Launches in the same scope share one read of its
+    /// repository.
     confirmed: HashSet<ScopeId>,
 }
 
@@ -61,7 +64,7 @@ impl<'a> Pacing<'a> {
         let too_many_in_flight = self.in_flight.values().sum::<usize>() >= MAX_IN_FLIGHT
             || self.in_flight.get(&spec.scope_id).is_some_and(|count| *count >= MAX_IN_FLIGHT_PER_SCOPE);
         if next_slot > now {
-            // A little later than the first slot, so that one pass launches several.
+            // The next pass comes a little after the first free slot, so that it launches several runners.
             plan.plan_again_at(next_slot + self.spacing(spec) * 3);
         } else if too_many_in_flight {
             plan.backlogged = true;
@@ -89,7 +92,7 @@ impl<'a> Pacing<'a> {
     }
 }
 
-/// If the forge's API cannot take `points` more on `owner`'s account now, when to try again.
+/// Returns when to try again, if the forge's API cannot take `points` more on `owner`'s account now.
 pub(super) fn api_closed_until(input: Input<'_>, owner: &str, points: u32, ledger: &Ledger) -> Option<Time> {
     let allowance = &input.records.allowance;
     let now = input.now;

@@ -17,16 +17,16 @@ pub(super) struct Spec<'a> {
     pub route: Route<'a>,
     pub scope: Scope,
     pub scope_id: ScopeId,
-    /// `None` in a wider scope than a repository.
+    /// This is `None` if the scope is wider than a repository.
     pub repo_id: Option<u64>,
-    /// It gets these as well as the pool's.
+    /// The labels that the runner gets in addition to its pool's.
     pub labels: &'a [String],
 }
 
 /// A group of interchangeable jobs, and the runner that they need.
 pub(super) struct Demand<'a> {
     pub spec: Spec<'a>,
-    /// Oldest first.
+    /// The jobs are in order of age, oldest first.
     pub jobs: Vec<&'a Job>,
 }
 
@@ -47,14 +47,14 @@ impl Demand<'_> {
 #[derive(Clone, Copy)]
 pub(super) struct Entry<'a> {
     pub job: &'a Job,
-    /// The position of its demand.
+    /// The position of the job's demand in the queue's `demands`.
     pub demand: usize,
     pub withheld: bool,
 }
 
 pub(super) struct Queue<'a> {
     pub demands: Vec<Demand<'a>>,
-    /// Oldest first.
+    /// The jobs that have no spare runner set aside for them, oldest first.
     pub unpaired: Vec<Entry<'a>>,
 }
 
@@ -116,7 +116,8 @@ impl<'a> Queue<'a> {
                 continue;
             }
             for exact in [true, false] {
-                // A spare that a demand has once skipped stays useless to it, so each goes through them once.
+                // A spare runner that a demand has skipped once stays useless to it, so each demand goes through the
+                // spares only once.
                 let spares_of = |demand: &Demand<'_>| spares.get(&demand.spec.scope_id).into_iter().flatten();
                 let mut candidates: Vec<_> = self.demands.iter().map(spares_of).collect();
                 self.unpaired.retain(|entry| {

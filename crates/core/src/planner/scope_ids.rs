@@ -1,11 +1,11 @@
-//! Telling scopes apart by the forge's id, since a repository's name can change or pass to another.
+//! Tells scopes apart by the forge's id, since a repository's name can change or pass to another repository.
 
 use foldhash::HashMap;
 
 use super::Input;
 use crate::model::repo::{Repo, Scope, ScopeId};
 
-/// Lends an id to whatever has only a repository's name, such as a warm reserve or a record of format 1.
+/// Finds the id of a repository where only its name is known, as for a warm runner or a record of format 1.
 pub(super) struct ScopeIds<'a> {
     in_records: HashMap<&'a Repo, u64>,
     in_breakers: HashMap<&'a str, ScopeId>,
@@ -21,7 +21,8 @@ impl<'a> ScopeIds<'a> {
         Self { in_records: runners.chain(jobs).collect(), in_breakers: breakers.collect() }
     }
 
-    /// `None` in a wider scope than a repository.
+    /// Returns `own`, or else the id that the records have for the repository. The result is `None` if the scope is
+    /// wider than a repository.
     pub fn repo_id(&self, scope: &Scope, own: Option<u64>) -> Option<u64> {
         scope.repo().and_then(|repo| own.or_else(|| self.in_records.get(repo).copied()))
     }

@@ -1,8 +1,8 @@
 //! Decides whether a task may be stopped, which would kill any job that it runs.
 //!
-//! It takes a positive sign that the task runs no job, gathered just before the call. Whatever is unknown or
-//! missing counts against stopping. For example, a finished job that names a runner proves nothing on GitHub,
-//! where a job that is cancelled as it is offered names a runner that then takes another.
+//! Stopping needs a positive sign that the task runs no job, gathered just before the call. Whatever is unknown or
+//! missing counts against stopping. For example, a finished job that names a runner proves nothing on GitHub, where a
+//! job that is cancelled as it is offered names a runner that then takes another.
 
 use crate::forge::Capabilities;
 use crate::model::job::{JobObservation, JobState};
@@ -12,15 +12,15 @@ use crate::model::job::{JobObservation, JobState};
 pub enum StopReason {
     NeverStarted,
     JobOver,
-    /// Its runner has been deregistered, and has not exited.
+    /// The task's runner has been deregistered, and has not exited.
     Retired,
-    /// Its pool no longer allows its repository, and it has not started.
+    /// The runner's pool no longer allows its repository, and the task has not started.
     Revoked,
     PastTimeLimit,
 }
 
 impl StopReason {
-    /// What ECS shows as the reason.
+    /// Returns the text that ECS shows as the reason for the stop.
     pub fn describe(self) -> &'static str {
         match self {
             Self::NeverStarted => "Muster: the task did not start in time",
@@ -34,10 +34,10 @@ impl StopReason {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TaskPhase {
-    /// Its container has not started.
+    /// The task's container has not started.
     Pending,
     Running,
-    /// Its container has exited or is being stopped, and ECS will do the rest.
+    /// The task's container has exited or is being stopped, and ECS will do the rest.
     Stopping,
 }
 
@@ -45,11 +45,11 @@ pub enum TaskPhase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Removal {
     Gone,
-    /// The runner has a job, so it stays.
+    /// The runner has a job, so its registration stays.
     Busy,
 }
 
-/// What a complete listing of its scope's running jobs says of a runner.
+/// What a complete listing of a scope's running jobs says about one of the scope's runners.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RunningJobs {
     IncludeRunner,
@@ -58,7 +58,7 @@ pub enum RunningJobs {
     Unlistable,
 }
 
-/// `None` stands for a question that was not asked, or not answered.
+/// What ECS and the forge said just before a stop. A field is `None` if its question was not asked, or not answered.
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
     pub task: Option<TaskPhase>,
@@ -78,13 +78,14 @@ pub fn may_stop(runner: &str, reason: StopReason, evidence: &Evidence, forge: &C
         }
         _ if evidence.removal != Some(Removal::Gone) => false,
         (Some(TaskPhase::Pending), _) => true,
-        // That GitHub refuses to remove a busy runner is widely reported and not documented, so the jobs are
-        // asked as well wherever they can be listed.
+        // It is widely reported, but not documented, that GitHub refuses to remove a busy runner. So the running jobs
+        // are checked as well wherever they can be listed.
         _ => matches!(evidence.running_jobs, Some(RunningJobs::ExcludeRunner | RunningJobs::Unlistable)),
     }
 }
 
-/// Gitea gives a one-job runner no second job, and runs a job again under the same id.
+/// Whether the runner is done with `job`. Gitea gives a one-job runner no second job, and runs a job again under the
+/// same id.
 fn is_over_for(runner: &str, job: &JobObservation) -> bool {
     match (job.state, job.runner.as_deref()) {
         (JobState::Running, taker) => taker.is_some_and(|taker| taker != runner),

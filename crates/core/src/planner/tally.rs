@@ -1,4 +1,4 @@
-//! Counts by pool, for `muster status` and the metrics.
+//! Counts the jobs and runners of each pool, for `muster status` and the metrics.
 
 use std::collections::BTreeMap;
 
@@ -16,17 +16,17 @@ pub struct PoolTally {
     pub starting: usize,
     pub idle: usize,
     pub busy: usize,
-    /// Used or retired, and not yet reported stopped by ECS.
+    /// The runners that are used or retired, and whose task ECS has not yet reported stopped.
     pub stopping: usize,
-    /// Ended, with a registration or credential still to remove.
+    /// The runners that have ended, and whose registration or credential is still to be removed.
     pub cleaning: usize,
-    /// Zero for a pool that is no longer in the config.
+    /// The cap is zero for a pool that is no longer in the config.
     pub cap: u32,
     pub oldest_wait_seconds: u64,
 }
 
 impl PoolTally {
-    /// Nothing is running, and nothing is left to remove.
+    /// Whether the pool has nothing running, and nothing left to remove.
     pub fn is_empty(&self) -> bool {
         self.runners() + self.cleaning == 0
     }
@@ -42,7 +42,7 @@ pub fn tally(input: Input<'_>) -> BTreeMap<String, PoolTally> {
         .pools_of(input.forge)
         .map(|pool| (pool.name.clone(), PoolTally { cap: pool.max_runners, ..PoolTally::default() }))
         .collect();
-    // A pause outlasts its pool, and would otherwise be lost without a word when the pool is renamed.
+    // A pause outlasts its pool, so it is listed too. It would otherwise be lost silently when the pool is renamed.
     let pause_state = &input.records.pause_state;
     for name in pause_state.paused.union(&pause_state.draining).filter(|name| *name != PauseState::ALL) {
         pools.entry(name.clone()).or_default();

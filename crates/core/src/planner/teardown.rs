@@ -1,4 +1,4 @@
-//! When a runner is retired, its task stopped, and what it leaves removed.
+//! Decides when to retire a runner, when to stop its task, and when to remove what it leaves behind.
 //!
 //! Nothing here is proof that a runner has no job. The forge or ECS is asked for that just before the call.
 
@@ -20,11 +20,11 @@ use crate::planner::stop::StopReason;
 use crate::time::{Time, minutes, seconds};
 use crate::timing::UNEXPLAINED_EXIT_GRACE;
 
-/// Reading the repository and the runner, and deleting the runner.
+/// The points that it costs to read the repository and the runner, and to delete the runner.
 const REMOVAL_POINTS: u32 = WRITE_POINTS + 2;
 /// How long a runner that was deregistered may take to exit by itself.
 const EXIT_GRACE: Duration = seconds(10);
-/// After these, what is left of a runner is the sweep's to remove.
+/// After this many tries, whatever is left of a runner is left for the sweep to remove.
 const CLEANUP_TRIES: u32 = 5;
 
 pub(super) fn plan_retirements(
@@ -42,11 +42,11 @@ pub(super) fn plan_retirements(
         let started_at = runner.progress.started_at;
         let due = match (member.role, member.paired) {
             (Role::Revoked, _) => Some(Time(0)),
-            // Gitea would delete a runner in mid-job, so there the start script's timer does the rest.
+            // Gitea would delete a runner in mid-job, so there the start script's timer ends an idle runner.
             _ if !input.capabilities().protects_busy_runners || !member.awaits_job() => None,
             _ if giving_way.contains(&member.id) => Some(Time(0)),
             _ if input.records.pause_state.is_draining(&runner.pool) => started_at,
-            // The forge had jobs for it and gave it none.
+            // The forge had jobs that this runner could take, and gave it none.
             (_, None)
                 if runner.purpose != Purpose::Warm
                     && agenda.plan.ledger.counted_misses.contains(&member.id) =>
@@ -70,7 +70,7 @@ pub(super) fn plan_retirements(
     }
 }
 
-/// From when an idle runner that no job is waiting for may have to give up its place.
+/// Returns the time from which an idle runner that no job is waiting for may have to give up its place.
 fn spare_since(member: &Member<'_>) -> Option<Time> {
     let started_at =
         member.runner.progress.started_at.filter(|_| member.role == Role::Idle && member.paired.is_none());
@@ -107,7 +107,7 @@ fn runners_to_give_way(pool: &Pool, shortfall: &Shortfall, fleet: &Fleet<'_>, no
     ids
 }
 
-/// For a runner that has a task.
+/// Plans the inspection of a runner's task while it has not started, and its stop when that is due.
 pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
     let runner = member.runner;
     let limits = member.runner.limits;
@@ -128,7 +128,7 @@ pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
             agenda.plan.plan_again_at(launched_at + limits.boot());
         }
     }
-    // ECS is stopping it already.
+    // ECS is stopping the task already.
     if progress.exited_at.is_some() {
         return;
     }
@@ -150,26 +150,27 @@ pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
         return;
     };
     let points = if reason == StopReason::JobOver { REMOVAL_POINTS } else { 0 };
-    // ECS may deny a new task for a few seconds, and another repository may be waiting for its place.
+    // A pending task is retried sooner: ECS may not know a new task for a few seconds, and another repository may be
+    // waiting for its place.
     let first = if is_pending { seconds(2) } else { minutes(1) };
     let timing = Timing::From { due, first, longest: minutes(4) };
     agenda.offer(member.wants(ActionKind::Stop, timing, points), |_| Action::Stop(runner.clone(), reason));
 }
 
-/// Since when the records have shown no running job for a runner that took one.
+/// Returns the time since which the records have shown no running job for a runner that took one.
 fn job_over_at(member: &Member<'_>) -> Option<Time> {
     let progress = &member.runner.progress;
     match (member.job, &progress.assignment) {
         (Some(job), _) => (job.state != JobState::Running).then_some(job.since),
         (None, Some(assignment)) => Some(assignment.at),
-        // No record names its job, which may end at any time.
+        // No record names the runner's job, which may end at any time.
         (None, None) => {
             progress.started_at.filter(|_| progress.found_busy).map(|at| at + member.runner.limits.idle())
         }
     }
 }
 
-/// For a runner that has ended.
+/// Plans the clean-up of a runner that has ended.
 pub(super) fn clean_up(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
     let runner = member.runner;
     let Some(end) = &runner.progress.end else { return };

@@ -1,7 +1,7 @@
 //! Which launches the breakers let through.
 //!
-//! A breaker that has waited lets one trial through, and one more for each that succeeds. Above the breakers of
-//! single scopes stands a limit for the whole forge: however many scopes fail, their trials share one slow pace.
+//! A breaker that has waited lets one trial through, and one more for each that succeeds. The whole forge has a limit
+//! too: however many scopes fail, their trials share one slow pace.
 
 use std::time::Duration;
 
@@ -18,17 +18,17 @@ use crate::time::{Time, seconds};
 
 const REGISTER_TRIAL_SPACING: Duration = seconds(2);
 const CONNECT_TRIAL_SPACING: Duration = seconds(10);
-/// The trials of scopes whose runners fail to connect hold at most one in so many of a pool's places.
+/// The trials of scopes whose runners fail to connect hold at most one in this many of a pool's places.
 const PLACES_PER_CONNECT_TRIAL: usize = 5;
 
 pub(super) struct TrialLimits<'a, 'f> {
     fleet: &'f Fleet<'a>,
     now: Time,
-    /// Positions among the ledger's breakers.
+    /// The positions of each scope's breakers in the ledger. The breakers that cover a whole pool are under `None`.
     by_scope: HashMap<Option<ScopeId>, Vec<usize>>,
     /// For each breaker, how many more launches it lets through.
     left: Vec<usize>,
-    /// By pool, the places that are held by the shared trials.
+    /// For each pool, how many places are held by the trials of scopes whose runners fail to connect.
     connecting: HashMap<String, usize>,
 }
 
@@ -56,7 +56,7 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
         limits
     }
 
-    /// The breakers that cover such a launch, with their positions.
+    /// Returns the breakers that cover a launch of `spec`, with their positions in the ledger.
     fn breakers<'l>(&self, spec: &Spec<'_>, ledger: &'l Ledger) -> Vec<(usize, &'l Breaker)> {
         let positions = [None, Some(spec.scope_id)].into_iter().filter_map(|scope| self.by_scope.get(&scope));
         let breakers = positions.flatten().map(|position| (*position, &ledger.breakers[*position]));
@@ -65,13 +65,13 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
             .collect()
     }
 
-    /// If the scope's own launches are failing, the newest serial at the time of its last trial.
+    /// Returns the newest serial at the time of the scope's last trial, if the scope's own launches are failing.
     pub fn serial_at_last_trial(&self, spec: &Spec<'_>, ledger: &Ledger) -> Option<u64> {
         let own = self.breakers(spec, ledger).into_iter().filter(|(_, breaker)| breaker.scope.is_some());
         own.filter(|(_, breaker)| breaker.failures > 0).map(|(_, breaker)| breaker.trials_after).max()
     }
 
-    /// With the list of breakers full, a scope that has none may have lost it to make room.
+    /// Whether the scope may have lost its breaker to make room, which can happen when the list of breakers is full.
     pub fn breaker_may_be_evicted(&self, spec: &Spec<'_>, ledger: &Ledger) -> bool {
         ledger.breakers.len() >= MAX_BREAKERS
             && !self.by_scope.contains_key(&Some(spec.scope_id))
@@ -132,12 +132,14 @@ impl<'a, 'f> TrialLimits<'a, 'f> {
         }
     }
 
-    /// `None` if the slot is now. A last trial that lies ahead shows that the clock was set back.
+    /// Returns when the next trial may go, or `None` if it may go now. A `last` that lies far ahead shows that the
+    /// clock was set back.
     fn next_slot(&self, last: Time, spacing: Duration) -> Option<Time> {
         Some(last + spacing).filter(|next| *next > self.now && last <= self.now + spacing)
     }
 
-    /// A runner that cannot connect takes minutes to fail, and would be replaced several times over meanwhile.
+    /// Whether several of the scope's runners in a row are late. A runner that cannot connect takes minutes to fail,
+    /// and would be replaced several times over meanwhile.
     fn boots_are_overdue(&self, spec: &Spec<'_>) -> bool {
         let in_pool =
             self.fleet.in_scope(spec.scope_id).filter(|member| member.runner.pool == spec.route.pool.name);

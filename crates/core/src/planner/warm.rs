@@ -30,7 +30,7 @@ impl<'a> WarmRunners<'a, '_> {
                 continue;
             }
             let scope = records.scope_checks.scope_for(pool, &push.repo);
-            // A runner launched since the push answers it, whatever has become of that runner.
+            // A push gets no second runner if one was launched since the push, whatever has become of that runner.
             let mut runners = self.fleet.members.iter().map(|member| member.runner).chain(&plan.launches);
             let answered = runners.any(|runner| {
                 runner.pool == pool.name && runner.scope == scope && runner.reserved_at >= push.at
@@ -57,7 +57,8 @@ impl<'a> WarmRunners<'a, '_> {
         let mut warm =
             launches.filter(|runner| runner.pool == pool.name && runner.purpose == Purpose::Prewarm).count();
         for member in self.spares(scope).filter(|member| member.paired.is_none()) {
-            // Its successor is launched and boots while it still waits. A boot takes up to half the timeout.
+            // A warm runner's successor is launched early, so that it boots while the old runner still waits. A boot
+            // takes up to half the boot timeout.
             let limits = member.runner.limits;
             let overlap = (limits.boot() * 3 / 4).min(limits.idle() / 2);
             let relieved_at = member.runner.progress.started_at.map(|at| at + limits.idle() - overlap);

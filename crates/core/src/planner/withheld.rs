@@ -25,7 +25,7 @@ const MAX_COUNTED_MISSES: usize = 2000;
 
 /// What one demand's withheld jobs may have in this pass.
 pub(super) struct Limit {
-    /// How many of them may have a runner set aside or launched.
+    /// How many of the withheld jobs may have a runner set aside or launched.
     runners: usize,
     jobs: usize,
     wait: Wait,
@@ -70,7 +70,7 @@ pub(super) fn update_holdbacks(
         let runners = allowed.min(worth_trying(&jobs, &running_jobs));
         holdbacks.push((position, key, holdback, Limit { runners, jobs: jobs.len(), wait }));
     }
-    // Beyond the bound, the demands that were tried longest ago are tried again.
+    // If there are too many holdbacks, those that were tried longest ago are dropped, so their jobs are tried again.
     holdbacks.sort_by_key(|(_, _, holdback, _)| std::cmp::Reverse(holdback.missed_at()));
     holdbacks.truncate(MAX_HOLDBACKS);
 
@@ -193,7 +193,7 @@ impl<'a> Activity<'a> {
     }
 }
 
-/// After pairing: takes the withheld jobs that are beyond their limit out of the queue.
+/// Takes the withheld jobs that are beyond their limit out of the queue. Call this after pairing.
 pub(super) fn hold_back(mut limits: HashMap<usize, Limit>, queue: &mut Queue<'_>, plan: &mut Plan) {
     if limits.is_empty() {
         return;

@@ -73,7 +73,7 @@ impl Cause {
         }
     }
 
-    /// The runner was online, which shows that its pool works.
+    /// Whether this cause means that the runner was online, which shows that its pool works.
     pub fn was_online(self) -> bool {
         matches!(self, Self::RanJob | Self::Idle | Self::TimeLimit)
     }

@@ -28,7 +28,7 @@ pub enum RunnerEvent {
     },
     /// The compute service has known nothing of the task for longer than a new task can take to show.
     TaskLost(End),
-    /// The forge's list of runners was read, to learn why this one has taken no job.
+    /// The forge's list of runners was read, to learn why this runner has taken no job.
     Audited {
         at: Time,
         presence: Presence,
@@ -70,9 +70,10 @@ impl Deref for Lifecycle {
 pub struct TaskObservation {
     pub id: String,
     pub started_at: Option<Time>,
-    /// When its container exited or was told to. ECS takes up to a minute from then to call the task stopped.
+    /// When the task's container exited or was told to exit. ECS takes up to a minute from then to report the task
+    /// stopped.
     pub exited_at: Option<Time>,
-    /// Set once it has stopped.
+    /// The end is set once the task has stopped.
     pub end: Option<End>,
 }
 
@@ -97,7 +98,7 @@ pub enum Presence {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
-    /// The forge's id for it. Once this is stored, RunTask may have been sent.
+    /// The forge's id for the runner. Once the id is stored, RunTask may have been sent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub registration: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -106,23 +107,23 @@ pub struct Progress {
     pub launched_at: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Time>,
-    /// When the API was last asked whether it has taken one of its scope's queued jobs.
+    /// When the API was last asked whether the runner has taken one of its scope's queued jobs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub audited_at: Option<Time>,
-    /// As of that time.
+    /// How the forge listed the runner when it was last asked before the runner ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub presence: Option<Presence>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub assignment: Option<Assignment>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exited_at: Option<Time>,
-    /// ECS throttled its launch several times over.
+    /// ECS throttled the runner's launch several times over.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub throttled: bool,
-    /// Its repository has been moved, or made public, so that its pool no longer allows it.
+    /// The runner's repository has been moved, or made public, so that its pool no longer allows it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub revoked: bool,
-    /// The forge has said that it has a job.
+    /// The forge has said that the runner has a job.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub found_busy: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -183,7 +184,7 @@ impl Runner {
         }
     }
 
-    /// ECS knows only how the task ended. What Muster did and saw can tell why.
+    /// Refines the cause that ECS gave. ECS knows only how the task ended, and what Muster did and saw can tell why.
     fn explain(&self, cause: Cause) -> Cause {
         let progress = &self.progress;
         let was_retired = progress.deregistered && progress.assignment.is_none();

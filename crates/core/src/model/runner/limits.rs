@@ -37,7 +37,8 @@ impl Limits {
         (self.boot() / 4).min(self.idle())
     }
 
-    /// For a runner that should not hold its place for much longer than it takes to be given a job.
+    /// Shortens the idle timeout, for a runner that should not hold its place for much longer than it takes to be
+    /// given a job.
     pub fn with_short_idle(self) -> Self {
         Self(self.0, self.1.min(self.0 / 3), self.2)
     }

@@ -42,7 +42,7 @@ pub enum RunnerState {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Runner {
     pub name: String,
-    /// Counts a forge's reservations, from 1.
+    /// The runner's number among its forge's reservations, starting from 1.
     pub serial: u64,
     pub pool: String,
     pub scope: Scope,
@@ -55,7 +55,8 @@ pub struct Runner {
     pub purpose: Purpose,
     pub limits: Limits,
     pub reserved_at: Time,
-    /// The ledger's [`skipped_seconds`](crate::model::ledger::ClockWatch::skipped_seconds) at that time.
+    /// The ledger's [`skipped_seconds`](crate::model::ledger::ClockWatch::skipped_seconds) when the runner was
+    /// reserved.
     #[serde(default)]
     pub skipped_seconds: u64,
     #[serde(default)]
@@ -66,7 +67,7 @@ pub struct Runner {
 const PROMPT_EXIT: Duration = seconds(10);
 
 impl Runner {
-    /// Stands for its name in the ledger.
+    /// Returns the hash that stands for the runner's name in the ledger.
     pub fn id(&self) -> u64 {
         stable_hash(&self.name)
     }
@@ -80,7 +81,7 @@ impl Runner {
         }
     }
 
-    /// Whether it holds a place under its pool's cap.
+    /// Whether the runner counts toward its pool's cap.
     pub fn holds_place(&self) -> bool {
         self.progress.end.is_none()
     }
@@ -97,7 +98,7 @@ impl Runner {
         })
     }
 
-    /// Whether ECS not knowing this runner's task is by now proof that there is none.
+    /// Whether enough time has passed that, if ECS does not know the runner's task, there is no such task.
     pub fn should_be_visible(&self, now: Time) -> bool {
         now >= self.progress.launched_at.unwrap_or(self.reserved_at) + TASK_VISIBLE_WITHIN
     }

@@ -14,7 +14,7 @@ impl RunnerNames {
         Self { prefix: format!("muster-{}-", fingerprint(&format!("{deployment}\n{forge}"), 4)) }
     }
 
-    /// The time keeps names new even if the table, and so the serial, starts again.
+    /// Returns a runner's name. The time in it keeps names unique even if the table, and so the serial, starts again.
     pub fn name(&self, serial: u64, now: Time) -> String {
         format!("{}{:x}-{serial}", self.prefix, now.epoch_seconds())
     }
