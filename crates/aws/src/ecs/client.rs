@@ -13,7 +13,6 @@ use aws_sdk_ecs::types::{
     AssignPublicIp, AwsVpcConfiguration, CapacityProviderStrategyItem, ContainerOverride, EnvironmentFile,
     EnvironmentFileType, EphemeralStorage, NetworkConfiguration, TaskOverride,
 };
-use muster_core::backend::Backend;
 use muster_core::config::{Config, Pool};
 use muster_core::model::runner::{Cause, Runner};
 use muster_core::model::size::INCLUDED_DISK_GIB;
@@ -83,7 +82,7 @@ impl Ecs {
         let provider = CapacityProviderStrategyItem::builder()
             .capacity_provider(pool.capacity_provider.as_deref().unwrap_or(fargate))
             .weight(1);
-        let public = self.config.stack.public_ip && pool.backend == Backend::Fargate;
+        let public = self.config.gives_public_ip(pool);
         let network = AwsVpcConfiguration::builder()
             .set_subnets(Some(resources.subnets.clone()))
             .set_security_groups(Some(resources.security_groups.clone()))

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use muster_aws::Resources;
-use muster_core::backend::Backend;
 use muster_core::config::Config;
 use serde::Deserialize;
 
@@ -124,7 +123,7 @@ async fn describe(aws: &Signed<'_>, config: &Config, resources: &Resources) -> R
 
 fn judge(config: &Config, resources: &Resources, vpc: &Vpc) -> Vec<Finding> {
     // Tasks on instances never get a public address.
-    let public = config.stack.public_ip && config.pools.values().all(|pool| pool.backend == Backend::Fargate);
+    let public = config.pools.values().all(|pool| config.gives_public_ip(pool));
     let of_runners = resources.subnets.iter().map(|id| vpc.judge_route("runners", id, public));
     let of_functions = config.stack.function_subnets.iter().map(|id| vpc.judge_route("functions", id, false));
     let mut findings: Vec<_> = of_runners.chain(of_functions).collect();

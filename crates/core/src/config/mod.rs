@@ -26,6 +26,7 @@ pub use self::pool::{Architecture, Pool, Prewarm, ScopeLevel, is_generic_label};
 use self::pool_section::PoolSection;
 pub use self::schedule::Schedule;
 pub(crate) use self::schedule::time_zone;
+use crate::backend::Backend;
 pub use crate::forge::ForgeKind;
 use crate::model::spend::SpendConfig;
 
@@ -124,6 +125,11 @@ impl Config {
 
     pub fn pools_of<'a>(&'a self, forge: &Forge) -> impl Iterator<Item = &'a Pool> + Clone {
         self.pools.values().filter(|pool| pool.forge == forge.name)
+    }
+
+    /// Whether the pool's tasks get a public address. ECS gives one only to a task on Fargate.
+    pub fn gives_public_ip(&self, pool: &Pool) -> bool {
+        self.stack.public_ip && pool.backend == Backend::Fargate
     }
 
     fn resolve(written: ConfigFile, digest: String) -> Result<Self, Problem> {

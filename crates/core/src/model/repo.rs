@@ -64,8 +64,6 @@ pub struct RepoInfo {
     pub public: bool,
 }
 
-impl RepoInfo {}
-
 /// Where a runner is registered, and so whose jobs it can be given.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

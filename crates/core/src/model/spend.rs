@@ -93,14 +93,16 @@ impl Prices {
 
 pub fn hourly_cost(config: &Config, runner: &Runner) -> f64 {
     let prices = &config.spend.prices;
-    let (vcpu, memory_gb) = match config.pools.get(&runner.pool).map(|pool| pool.architecture) {
+    let pool = config.pools.get(&runner.pool);
+    let has_public_ip = pool.map_or(config.stack.public_ip, |pool| config.gives_public_ip(pool));
+    let (vcpu, memory_gb) = match pool.map(|pool| pool.architecture) {
         Some(Architecture::Arm64) => (prices.arm_vcpu, prices.arm_memory_gb),
         _ => (prices.vcpu, prices.memory_gb),
     };
     let compute = runner.size.vcpus() * vcpu + runner.size.memory_gib() * memory_gb;
     compute * if runner.spot { prices.spot_share } else { 1.0 }
         + f64::from(runner.size.disk_gib.saturating_sub(INCLUDED_DISK_GIB)) * prices.disk_gb
-        + if config.stack.public_ip { prices.public_ip } else { 0.0 }
+        + if has_public_ip { prices.public_ip } else { 0.0 }
 }
 
 /// The runner's task time between `from` and `now`. Fargate bills at least a minute.

@@ -6,6 +6,7 @@ use muster_core::model::job::{Job, JobState, NeedsRefresh};
 use muster_core::model::ledger::Ledger;
 use muster_core::model::records::{Record, Records, Stored};
 use muster_core::model::runner::{Cause, End, Presence, RunnerEvent, RunnerNames, TaskObservation};
+use muster_core::model::spend::hourly_cost;
 use muster_core::planner::leftovers::{is_leftover, is_lost};
 use muster_core::planner::stop::StopReason;
 use muster_core::planner::{Action, Input, Plan, Wait, plan};
@@ -488,4 +489,17 @@ fn an_offline_registration_is_a_leftover_only_when_nothing_accounts_for_it() {
     ] {
         assert_eq!(is_leftover(record, is_reserved, listed_at), expected, "{case}");
     }
+}
+
+#[test]
+fn a_public_address_is_priced_only_where_the_task_gets_one() {
+    let cost_in = |pool: &str| {
+        let prices = "[spend]\nprices = { vcpu = 0, memory_gb = 0, public_ip = 0.5 }";
+        let mut tester = PlannerTester::new(&format!("{pool}\n{prices}"));
+        tester.queue(1, "acme/widgets");
+        let runner = tester.plan().launches.remove(0);
+        hourly_cost(&tester.config, &runner)
+    };
+    assert_eq!(cost_in(""), 0.5);
+    assert_eq!(cost_in("capacity_provider = 'instances'"), 0.0);
 }

@@ -94,7 +94,7 @@ pub enum Presence {
     Absent,
 }
 
-/// What has become of a reservation. Fields only ever get set.
+/// What has become of a reservation. A field stays set, unless a task that was thought lost turns up.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
