@@ -1,4 +1,4 @@
-//! `muster check`.
+//! `muster check`, which validates a config offline and describes it.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -20,7 +20,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let bundle = config_file::read_bundle(&args.file)?;
-    // Some limits show only in the rendering.
+    // The template is rendered because some limits are checked only then.
     muster_stack::template(&bundle)?;
     let config = bundle.config;
     for forge in config.forges.values() {

@@ -1,4 +1,4 @@
-//! Reading `muster.toml`, and what lies beside it.
+//! Reads `muster.toml` and the files that it names.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -14,18 +14,18 @@ pub fn read(path: &Path) -> Result<Config> {
     Ok(Config::parse(&path.display().to_string(), &text(path)?)?)
 }
 
-/// The config with the files that it names.
+/// Reads the config together with the files that it names.
 pub fn read_bundle(path: &Path) -> Result<Bundle> {
     Ok(Bundle::new(path, text(path)?)?)
 }
 
-/// How to reach the config's forges from this machine.
+/// Returns the transport for calls to the config's forges, which also trusts the certificates in `stack.ca_file`.
 pub fn network(bundle: &Bundle) -> Result<Network> {
     let Some(pem) = &bundle.certificates else { return Ok(Network::default()) };
     Network::trusting(pem.as_bytes()).map_err(|why| anyhow!("cannot use stack.ca_file: {why}"))
 }
 
-/// Of the environment variables that hold a forge's secrets, such as `MUSTER_GITHUB`.
+/// Returns the prefix of the environment variables that hold a forge's secrets, such as `MUSTER_GITHUB`.
 pub fn variable_prefix(forge: &Forge) -> String {
     format!("MUSTER_{}", forge.name.to_ascii_uppercase().replace('-', "_"))
 }

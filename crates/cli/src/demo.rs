@@ -1,4 +1,4 @@
-//! `muster demo`.
+//! `muster demo`, which runs the real engine against stand-ins for GitHub and AWS.
 
 mod narrator;
 mod setup;
@@ -17,7 +17,7 @@ use self::setup::{Demo, LABELS, REPO, Tally};
 use crate::operate::why;
 use crate::terminal::count;
 
-/// More than the 30 that GitHub lists on a page, unless asked for more.
+/// The matrix has more jobs than the 30 that GitHub lists on a page by default.
 const JOBS: usize = 53;
 const WEBHOOKS_LOST: usize = 13;
 const WEBHOOKS_DOUBLED: usize = 8;
@@ -55,7 +55,7 @@ pub async fn run() -> Result<ExitCode> {
     Ok(if all_is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Returns how many jobs Muster has recorded.
+/// Queues the matrix and delivers some of its webhooks. Returns how many jobs Muster has recorded.
 async fn push_a_matrix(demo: &Demo, narrator: &Narrator<'_>) -> Result<usize> {
     narrator.chapter(&format!("A push to {REPO} queues a matrix of {JOBS} jobs"))?;
     demo.aws.faults().inject("ecs:RunTask", 1, capacity_failure());

@@ -1,4 +1,4 @@
-//! `muster deploy`.
+//! `muster deploy`, which builds the functions and deploys the stack through AWS SAM.
 
 mod recovery;
 mod removed_forges;
@@ -30,7 +30,7 @@ pub struct Args {
     dry_run: bool,
 }
 
-/// Each with the command that shows it to be there, and how to get it.
+/// The tools that a deployment needs, each with a command that shows it to be installed and a way to get it.
 const TOOLS: [(&str, &[&str], &str); 3] = [
     ("the SAM CLI", &["sam", "--version"], "`pipx install aws-sam-cli`"),
     (
@@ -71,13 +71,13 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
 
-    // Now, rather than after a build of several minutes.
+    // The credentials are checked now, rather than after a build of several minutes.
     let provider = sdk.credentials_provider().context(NO_CREDENTIALS)?;
     provider.provide_credentials().await.context(NO_CREDENTIALS)?;
     say(&format!("Deploying {what}. The first build takes several minutes."));
     let again = args.site.command("deploy");
     run_sam(build, &project, &again)?;
-    // After the build, so that a failed stack and its events stay to be read until it can be replaced.
+    // A failed stack is deleted only after the build, so that it and its events can be read until it can be replaced.
     recovery::delete_if_never_created(&sdk, &config.stack.name).await?;
     removed_forges::ensure_drained(config, region.as_ref()).await?;
     run_sam(deploy, &project, &again)?;
@@ -125,7 +125,7 @@ fn find_source(given: Option<&Path>) -> Result<PathBuf> {
     Ok(path.into())
 }
 
-/// `None` unless `directory` is a checkout of Muster.
+/// Returns the version of Muster in `directory`, or `None` if that is not a checkout of Muster.
 fn checkout_version(directory: &Path) -> Option<String> {
     let manifest = |path| std::fs::read_to_string(directory.join(path)).ok()?.parse::<toml::Table>().ok();
     let webhook = manifest("functions/webhook/Cargo.toml")?;

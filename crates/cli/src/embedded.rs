@@ -58,7 +58,8 @@ impl Embedded {
         }))
     }
 
-    /// Runs `work` as an invocation: on the next engine, with a deadline, and whatever becomes of the caller.
+    /// Runs `work` as an invocation on the next engine, with a deadline. The work goes on even if the caller is
+    /// dropped.
     pub fn invoke<F>(&self, work: impl FnOnce(Arc<Engine>, Time) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
@@ -69,7 +70,7 @@ impl Embedded {
         self.invocations().spawn(work(engine, until).with_subscriber(self.0.logs.clone()));
     }
 
-    /// Answers a delivery, and goes on to plan and launch. `None` if the invocation died first.
+    /// Answers a delivery, and goes on to plan and launch. Returns `None` if the invocation died before it answered.
     pub async fn deliver(&self, path: String, headers: HeaderMap, body: Bytes) -> Option<Answer> {
         let (reply, answer) = oneshot::channel();
         self.invoke(|engine, until| async move {
@@ -88,7 +89,8 @@ impl Embedded {
         metrics
     }
 
-    /// Scans now, and then for ever. Each waits for the last: they share one view, and would pile up on a slow machine.
+    /// Scans now, and then at each interval for ever. Each scan waits for the previous one, because they share one
+    /// cache of records and would pile up on a slow machine.
     pub async fn scan_every(&self, interval: Duration) {
         let mut ticks = tokio::time::interval(interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

@@ -1,4 +1,4 @@
-//! `muster init`.
+//! `muster init`, which writes a commented config.
 
 use std::fs::File;
 use std::io::Write;
@@ -57,7 +57,7 @@ fn kind_parser() -> impl TypedValueParser<Value = ForgeKind> {
     PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.to_lowercase().into()))
 }
 
-/// The first choice of the menu is the default.
+/// Returns the kind of forge that was chosen. The default is the first choice of the menu.
 fn kind_of(args: &Args) -> ForgeKind {
     args.forge.unwrap_or(CHOICES[0].1)
 }
@@ -104,12 +104,12 @@ fn ask(args: &mut Args) -> Result<()> {
     }
     let has_no_default = kind_of(args).capabilities().addresses.hosted.is_none();
     let needs_url = args.url.as_ref().map_or(has_no_default, String::is_empty);
-    // So that each answer can be checked in a config that is otherwise whole.
+    // Placeholders fill the open settings, so that each answer can be checked in a config that is otherwise complete.
     args.repos = vec!["acme/widgets".into()];
     if needs_url {
         args.url = Some("https://git.example.com".into());
     }
-    // A flag that is at fault would refuse every answer.
+    // The flags are checked first, because an invalid flag would cause every answer to be refused.
     checked_text(args)?;
     if needs_url {
         ask_until_valid(args, "Its address, such as https://git.example.com", |args, url| {

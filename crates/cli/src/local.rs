@@ -1,4 +1,4 @@
-//! `muster local`.
+//! `muster local`, which serves a real forge from the user's machine with no AWS account.
 
 mod handover;
 mod secrets;
@@ -30,7 +30,7 @@ use crate::config_file;
 use crate::connect::random_secret;
 use crate::embedded::{self, Embedded};
 
-/// The start script gives GitHub's runner 25 seconds to cancel its job.
+/// How long a shutdown may take. The start script gives GitHub's runner 25 seconds to cancel its job.
 const MAX_WIND_DOWN: Duration = seconds(40);
 
 /// Serve a real forge from this machine, with no AWS account
@@ -163,7 +163,7 @@ async fn wind_down(muster: &Embedded, aws: &Aws, config: &Arc<Config>, resources
     Ok(())
 }
 
-/// Ctrl-C, SIGTERM, and the closing of the terminal.
+/// The signals that stop the command: Ctrl-C, SIGTERM, and the closing of the terminal.
 struct Signals(Vec<Signal>);
 
 impl Signals {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::config_file;
 
-/// Such as `muster connect`, with `--config` unless the file is the usual one.
+/// Returns a command such as `muster connect`, with `--config` unless the file is the default one.
 pub fn command(words: &str, config: &Path) -> String {
     if config == Path::new(config_file::DEFAULT) {
         format!("muster {words}")
@@ -13,12 +13,12 @@ pub fn command(words: &str, config: &Path) -> String {
     }
 }
 
-/// ` --NAME VALUE`, if the user gave that flag.
+/// Returns ` --NAME VALUE` if the user gave that flag, and otherwise an empty string.
 pub fn flag(name: &str, value: &Option<String>) -> String {
     value.as_ref().map(|value| format!(" --{name} {}", quoted(value.as_ref()))).unwrap_or_default()
 }
 
-/// A path as one word of a shell command.
+/// Quotes a path as one word of a shell command.
 pub fn quoted(path: &Path) -> String {
     let text = crate::terminal::plain(&path.to_string_lossy());
     // Only a NUL cannot be quoted, and `plain` has replaced it.

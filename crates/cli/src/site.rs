@@ -32,7 +32,7 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// `muster WORDS`, with the flags that make the same choice.
+    /// Returns `muster WORDS`, with the flags that choose the same config, stack and region.
     pub fn command(&self, words: &str) -> String {
         next_step::command(words, &self.config)
             + &next_step::flag("stack", &self.stack)
@@ -49,7 +49,8 @@ pub struct Site {
     own_writes: Mutex<OwnWrites>,
 }
 
-/// A read just after a write may still give the version before it, and to build on that would lose a key.
+/// What this process has written to the secret. A read just after a write may still give the version before it, and
+/// to build on that version would lose a key.
 #[derive(Default)]
 struct OwnWrites {
     replaced_versions: Vec<String>,
@@ -73,7 +74,7 @@ impl Site {
         })
     }
 
-    /// Such as `muster connect github`, for this config.
+    /// Returns a command such as `muster connect github`, with the flags that choose this config and stack.
     pub fn command(&self, words: &str) -> String {
         self.choice.command(words)
     }
@@ -86,7 +87,7 @@ impl Site {
         Ok(format!("{}/{}", self.stack.output("WebhookUrl")?, forge.name))
     }
 
-    /// The forge's API, called from this machine with `secrets`.
+    /// Returns a client that calls the forge's API directly, with `secrets`.
     pub fn api(&self, forge: &Forge, secrets: &ForgeSecrets) -> Api {
         let source = Arc::new(Secrets::new([(forge.name.clone(), secrets.clone())]));
         let secrets = Arc::new(SecretCache::new(source, Clock::System));
@@ -114,7 +115,7 @@ impl Site {
         Ok(entry)
     }
 
-    /// With the time of writing and the version's id.
+    /// Returns the stack's secret, the time at which it was written, and the id of its version.
     async fn read(&self) -> Result<(Secrets, Option<Time>, String)> {
         let arn = self.stack.output("SecretArn")?;
         let read = self.secrets_manager.get_secret_value().secret_id(arn).send().await;

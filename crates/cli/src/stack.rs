@@ -58,7 +58,7 @@ impl Stack {
         })
     }
 
-    /// Has the reconciler answer. `T` is the type that the request names.
+    /// Sends the request to the reconciler, and returns its answer. `T` is the type that the request names.
     pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         let function = self.output("ReconcilerFunction")?;
         let invocation = self
@@ -78,7 +78,7 @@ impl Stack {
     }
 }
 
-/// Without a `region`, that of the AWS environment or profile.
+/// Loads the AWS SDK's config. Without a `region`, it uses that of the AWS environment or profile.
 pub async fn sdk_config(region: Option<&str>) -> Result<(SdkConfig, Region)> {
     // The reconciler may take its whole two minutes, and a new account's few Lambda slots may be busy.
     let loader = aws_config::from_env()

@@ -1,4 +1,4 @@
-//! `muster synth`.
+//! `muster synth`, which prints the stack's SAM template.
 
 use std::io::Write;
 use std::path::PathBuf;

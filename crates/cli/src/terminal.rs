@@ -1,4 +1,4 @@
-//! Text on its way to a terminal.
+//! Escapes, formats and prints text for a terminal.
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
@@ -12,17 +12,18 @@ fn acts(c: char) -> bool {
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Other people's text, made safe to show.
+/// Escapes the characters that a terminal would act on, so that untrusted text is safe to show.
 pub fn plain(text: &str) -> String {
     text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
-/// 80 when the output is not a terminal.
+/// Returns the width to wrap text to, which is 80 when the output is not a terminal.
 pub fn width() -> u16 {
     console::Term::stdout().size_checked().map_or(80, |(_, columns)| columns.clamp(40, 120))
 }
 
-/// `text` made plain and wrapped, hanging under `lead`. A long word such as a URL is never broken.
+/// Escapes and wraps `text`, with `lead` before its first line and a hanging indent after that. A long word such as a
+/// URL is never broken.
 pub fn paragraph(lead: &str, text: &str) -> String {
     let hang = " ".repeat(console::measure_text_width(lead));
     let options = textwrap::Options::new(width().into())
@@ -33,7 +34,7 @@ pub fn paragraph(lead: &str, text: &str) -> String {
     textwrap::fill(&plain(text), options)
 }
 
-/// Columns that fit the terminal, with every cell made plain.
+/// Formats a table that fits the terminal, with every cell escaped.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table
@@ -48,7 +49,7 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     table.trim_fmt()
 }
 
-/// The first few of `names`, and how many more there are.
+/// Joins the first few of `names`, and says how many more there are.
 pub fn some_of(names: impl IntoIterator<Item = impl Display>) -> String {
     const SHOWN: usize = 3;
     let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
@@ -58,23 +59,24 @@ pub fn some_of(names: impl IntoIterator<Item = impl Display>) -> String {
     }
 }
 
-/// One line of JSON, in which nothing is left raw that a terminal would act on.
+/// Returns one line of JSON, in which every character that a terminal would act on is escaped.
 pub fn json(value: &impl serde::Serialize) -> anyhow::Result<String> {
     let escaped = |c: char| if acts(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
     Ok(serde_json::to_string(value)?.chars().map(escaped).collect())
 }
 
-/// Like `println!`, but a reader that has gone, such as `head`, is an error and no panic.
+/// Prints a line as `println!` does, but returns an error instead of panicking if the reader, such as `head`, has
+/// gone.
 pub fn print(text: &str) -> anyhow::Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-/// For progress. The work goes on even if nobody reads it any more.
+/// Prints a line of progress and ignores any error, so that the work goes on even if nobody reads it any more.
 pub fn tell(text: &str) {
     print(text).ok();
 }
 
-/// The same, as a paragraph.
+/// Prints progress as `tell` does, wrapped as a paragraph.
 pub fn say(text: &str) {
     tell(&paragraph("", text));
 }

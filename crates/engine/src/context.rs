@@ -29,7 +29,7 @@ impl ForgeContext {
         self.clock.now()
     }
 
-    /// Whether a listed job wants one of our runners, if its repository is private.
+    /// Whether a job from a listing would want one of our runners, assuming that its repository is private.
     pub fn wants_runner(&self, job: &JobObservation) -> bool {
         job.state == JobState::Queued
             && route(&self.config, &self.forge, &job.repo, false, &job.labels).is_ok()

@@ -85,8 +85,9 @@ impl CallError {
         self
     }
 
-    /// This error as that of a call which could not be made without `what`. It keeps its class, so that an
-    /// outage is not taken for a refusal. It drops its status, which is not the answer to that other call.
+    /// Converts this error into the error of another call, which could not be made without `what`. The result keeps
+    /// the kind of failure, so that an outage is not taken for a refusal. It drops the status, which is not the
+    /// answer to that other call.
     pub fn while_getting(&self, what: &str) -> Self {
         Self::new(self.failure, "get", what, &self.to_string()).unsent()
     }
@@ -123,7 +124,7 @@ impl fmt::Display for CallError {
     }
 }
 
-/// An error and its causes, on one line.
+/// Formats an error and its causes on one line.
 pub fn with_causes(error: &dyn std::error::Error) -> String {
     std::iter::successors(Some(error), |error| error.source())
         .map(ToString::to_string)

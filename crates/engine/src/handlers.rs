@@ -68,7 +68,7 @@ impl Engine {
         self.reconcile_until(self.clock().now() + SCHEDULE_PERIOD, until, report).await;
     }
 
-    /// Does the same with one scan of each forge, for a caller that keeps its own schedule.
+    /// Does the work of [`Self::reconcile`] with one scan of each forge, for a caller that keeps its own schedule.
     pub async fn reconcile_once(&self, until: Time, report: impl FnOnce(Metrics)) {
         self.reconcile_until(Time(0), until, report).await;
     }
@@ -85,7 +85,8 @@ impl Engine {
             })
         });
         let reporting = async {
-            // With a forge missing the numbers would look better than things are. No numbers raise the alarm.
+            // With a forge missing, the metrics would look better than things are. So none are reported, which raises
+            // the alarm.
             if let Ok(all) = futures::future::try_join_all(receivers).await {
                 report(all.into_iter().fold(Metrics::default(), Metrics::and));
             }

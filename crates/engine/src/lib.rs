@@ -25,7 +25,7 @@ pub use self::engine::{Deployment, Engine};
 pub use self::ports::Ports;
 pub use self::webhook::{Answer, Decision, FollowUp};
 
-/// No lock here guards an invariant that a panic could break.
+/// Locks the mutex even if it is poisoned. No lock in this crate guards an invariant that a panic could break.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

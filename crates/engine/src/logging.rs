@@ -1,11 +1,12 @@
-//! Logs as JSON lines, in which other people's text stays text.
+//! Writes logs as JSON lines, so that untrusted text cannot forge a log entry.
 
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
-/// Only Muster's own events pass: the SDK's can hold request bodies. `MUSTER_LOG=debug` shows more of them.
+/// Returns a subscriber that logs Muster's own events and not the AWS SDK's, which can hold request bodies.
+/// `MUSTER_LOG=debug` shows more of Muster's.
 pub fn subscriber(
     writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
 ) -> impl tracing::Subscriber + Send + Sync {

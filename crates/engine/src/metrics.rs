@@ -18,7 +18,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// The worse of the two, or the sum of what they count.
+    /// Combines two sets of metrics. Counts are added, and each other metric takes the worse of its two values.
     pub fn and(self, other: Self) -> Self {
         Self {
             oldest_wait_seconds: self.oldest_wait_seconds.max(other.oldest_wait_seconds),

@@ -10,10 +10,11 @@ use tokio::sync::OnceCell;
 use crate::error::Result;
 use crate::lock;
 
-/// They are asked under a repository's name, which can pass to another at any time.
+/// Answers are shared only this briefly, because questions name a repository, and the name can pass to another
+/// repository at any time.
 const SHARED_FOR: Duration = seconds(2);
 
-/// With when it was asked.
+/// An answer, with the time at which its question was asked.
 type Answer<V> = (Time, Arc<OnceCell<Result<V>>>);
 
 pub(crate) struct Recent<K, V>(Mutex<BTreeMap<K, Answer<V>>>);
@@ -25,7 +26,8 @@ impl<K, V> Default for Recent<K, V> {
 }
 
 impl<K: Ord, V: Clone> Recent<K, V> {
-    /// The answer to a question that was asked a moment ago, even if it is still awaited, or else that of `ask`.
+    /// Returns the answer for `key` if it was asked for a moment ago, waiting for it if need be. Otherwise it runs
+    /// `ask`.
     pub async fn get(&self, key: K, now: Time, ask: impl Future<Output = Result<V>>) -> Result<V> {
         let answer = {
             let mut answers = lock(&self.0);

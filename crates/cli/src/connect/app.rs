@@ -31,7 +31,7 @@ pub struct Grant {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Account {
-    /// An enterprise has none.
+    /// The account's name, which is empty for an enterprise.
     pub login: String,
     r#type: String,
 }
@@ -85,13 +85,13 @@ impl Settings {
     }
 }
 
-/// Always on the forge, whatever `html_url` says.
+/// Returns the page that installs the App. Only the path of `html_url` is used, so the page is always on the forge.
 pub fn installation_page(forge: &Forge, html_url: &str) -> String {
     let path = url::Url::parse(html_url).map(|url| url.path().to_owned()).unwrap_or_default();
     format!("{}/{}/installations/new", forge.url, path.trim_matches('/'))
 }
 
-/// The installations on the config's owners, and the owners and repositories that have none.
+/// Returns the installations on the config's owners, and the owners and repositories that have none.
 pub async fn installations(api: &Api) -> Result<(Vec<Installation>, Vec<String>), Gap> {
     let forge = api.forge();
     let mut found: Vec<Installation> =
@@ -138,7 +138,7 @@ pub async fn await_installation(api: &Api, patience: Duration) -> anyhow::Result
     }
 }
 
-/// `None` if the App's webhook is switched off.
+/// Returns the URL of the App's webhook, or `None` if the webhook is switched off.
 pub async fn webhook_url(api: &Api) -> Result<Option<String>> {
     match api.client.get::<serde_json::Value>(HOOK_CONFIG, As::App).await {
         Ok(config) => Ok(config["url"].as_str().filter(|url| !url.is_empty()).map(String::from)),
@@ -147,7 +147,8 @@ pub async fn webhook_url(api: &Api) -> Result<Option<String>> {
     }
 }
 
-/// Its events, and whether it is active, can be changed only on the App's settings page.
+/// Sets the URL and the secret of the App's webhook. Its events, and whether it is active, can be changed only on the
+/// App's settings page.
 pub async fn point_webhook(api: &Api, url: &str, secret: &Secret, take_over: bool) -> anyhow::Result<()> {
     match webhook_url(api).await? {
         None => {

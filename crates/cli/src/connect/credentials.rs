@@ -1,4 +1,4 @@
-//! Getting a token or an App's key, trying it, and storing it.
+//! Gets a token or an App's key, tries it, and stores it.
 
 use std::path::{Path, PathBuf};
 
@@ -69,7 +69,7 @@ pub async fn establish(site: &Site, forge: &Forge, args: &Args) -> Result<ForgeS
     } else if source.new_app {
         return manifest::create_app(site, forge, args, replacing).await;
     } else if replacing {
-        // Even if the variable is set, since it may be left over from `muster local`.
+        // The stored credentials are kept even if the variable is set, since it may be left over from `muster local`.
         say("Keeping the credentials that are stored; --token-file, --app-id or --new-app replaces them.");
         return Ok(stored);
     } else if let Some(exported) = std::env::var(&variable).ok().filter(|token| !token.trim().is_empty()) {

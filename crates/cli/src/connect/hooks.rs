@@ -18,10 +18,10 @@ pub struct Hook {
     #[serde(skip_serializing)]
     pub id: u64,
     pub active: bool,
-    /// Gitea writes an empty list as `null`.
+    /// The events that the hook sends. This is optional because Gitea writes an empty list as `null`.
     pub events: Option<Vec<String>>,
     pub config: Map<String, Value>,
-    /// Such as Gitea's branch filter and authorization header.
+    /// The hook's remaining settings, such as Gitea's branch filter and authorization header.
     #[serde(flatten)]
     pub other_settings: Map<String, Value>,
 }
@@ -43,13 +43,13 @@ impl Hook {
         self.events.as_deref().unwrap_or_default()
     }
 
-    /// What keeps it from sending `events`, each as the end of a sentence about the hook.
+    /// Returns what keeps the hook from sending `events`, each as the end of a sentence about the hook.
     pub fn faults(&self, events: &[&str]) -> Vec<String> {
         let inactive = (!self.active).then(|| "is not active".into());
         inactive.into_iter().chain(subscription_fault(self.events(), events)).collect()
     }
 
-    /// Whether its address says that it was made with `secret`.
+    /// Whether the hook's address says that the hook was made with `secret`.
     pub fn is_marked_with(&self, secret: &Secret) -> bool {
         self.url() == marked(address(self.url()), secret)
     }
@@ -61,12 +61,12 @@ impl Hook {
 
 const MARK: &str = "?key=";
 
-/// Gitea neither shows nor changes a hook's secret, so the hook's address carries the secret's fingerprint.
+/// Adds the secret's fingerprint to a hook's address, because Gitea neither shows nor changes a hook's secret.
 pub fn marked(url: &str, secret: &Secret) -> String {
     format!("{url}{MARK}{}", fingerprint(secret.expose(), 4))
 }
 
-/// A URL without its query, where other people's hooks may carry a token.
+/// Returns the URL without its query, in which other people's hooks may carry a token.
 pub fn address(url: &str) -> &str {
     url.split(['?', '#']).next().unwrap_or_default()
 }
@@ -88,7 +88,7 @@ pub fn subscription_fault(subscribed: &[String], wanted: &[&str]) -> Option<Stri
     (!missing.is_empty()).then(|| format!("is not subscribed to {}{hint}", missing.join(", ")))
 }
 
-/// The fewest places whose hooks cover `repos`, also as repositories are added.
+/// Returns the fewest scopes whose hooks cover the config's `repos`, including repositories that are added later.
 pub async fn places(api: &Api) -> Result<BTreeSet<Scope>, Gap> {
     let forge = api.forge();
     if forge.capabilities().has_instance_scope && needs::spans_owners(forge) {
@@ -130,7 +130,7 @@ pub async fn list(api: &Api, place: &Scope) -> Result<Vec<Hook>, Gap> {
 pub const AUTHORIZATION_IS_LOST: &str = "Gitea 1.27 and later hide a hook's authorization header, so the \
     repair drops it; if the hook has one, enter it again on the hook's page afterwards";
 
-/// For a call that carried `secret`, which a refusal may quote.
+/// Returns the error with `secret` redacted, because a refusal may quote the secret that its call carried.
 pub fn without(secret: &Secret, error: &CallError) -> anyhow::Error {
     anyhow::Error::msg(error.to_string().replace(secret.expose(), "[secret]"))
 }

@@ -1,5 +1,5 @@
-//! Creating a GitHub App from a manifest: a page on loopback posts it to GitHub, and GitHub sends the
-//! browser back with a code that buys the App's key, once.
+//! Creates a GitHub App from a manifest. A page on loopback posts the manifest to GitHub, and GitHub sends the
+//! browser back with a code that can be exchanged once for the App's key.
 
 use std::io::Write;
 use std::net::Ipv4Addr;
@@ -29,10 +29,10 @@ use crate::site::Site;
 use crate::terminal::{can_ask, tell};
 
 struct Pages {
-    /// Shows that a request comes from the browser that was given our address.
+    /// A random value that shows that a request comes from the browser that was given our address.
     state: Secret,
     form: String,
-    /// Each code, with the way to answer the browser that brought it.
+    /// The channel for each code that arrives, with a sender for the reply to the browser that brought it.
     codes: mpsc::Sender<(Secret, oneshot::Sender<Response>)>,
 }
 
@@ -51,7 +51,8 @@ struct Created {
     html_url: String,
 }
 
-/// Credentials that it is `replacing` stay in use until the App is installed.
+/// Creates an App in the browser and stores its key. If the App is `replacing` stored credentials, those stay in use
+/// until it is installed.
 pub async fn create_app(site: &Site, forge: &Forge, args: &Args, replacing: bool) -> Result<ForgeSecrets> {
     // GitHub shows the key only once, so find out first that it can be stored.
     site.store(forge, |_| {}).await?;
@@ -87,7 +88,8 @@ pub async fn create_app(site: &Site, forge: &Forge, args: &Args, replacing: bool
         Err(_) => (StatusCode::BAD_GATEWAY, "That did not work. The terminal says why.").into_response(),
     });
     drop((stop, arrivals));
-    // Long enough for the answer to leave; a browser may hold a spare connection open for ever.
+    // The server gets just long enough to send its answer, because a browser may hold a spare connection open for
+    // ever.
     let _ = tokio::time::timeout(seconds(1), server).await;
     match outcome? {
         (.., Some(stored)) => Ok(stored),
@@ -125,7 +127,8 @@ fn manifest(config: &Config, forge: &Forge, name: &str, webhook_url: &str, redir
     manifest
 }
 
-/// The config does not say whether an owner is an organisation or a person, so the user chooses.
+/// Returns the page that posts the manifest. The config does not say whether an owner is an organisation or a person,
+/// so the page lets the user choose.
 fn form(forge: &Forge, manifest: &Value, state: &Secret) -> String {
     let button = |path: String, label: String| {
         let action = format!("{}{path}/settings/apps/new?state={}", forge.url, state.expose());
@@ -222,7 +225,7 @@ fn rescue(site: &Site, forge: &Forge, App { id, private_key }: &App) -> String {
     }
 }
 
-/// A courtesy: the address has been printed.
+/// Tries to open the URL in a browser. A failure is ignored, because the address has been printed.
 fn open_browser(url: &str) {
     if can_ask() {
         let opener = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };

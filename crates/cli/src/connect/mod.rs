@@ -1,4 +1,4 @@
-//! `muster connect`.
+//! `muster connect`, which stores a forge's credentials and sets up its webhook.
 
 pub(crate) mod app;
 mod credentials;
@@ -129,7 +129,7 @@ fn workflow(forge: &Forge, pool: &Pool) -> String {
     )
 }
 
-/// 256 random bits, in hex.
+/// Returns 256 random bits, in hex.
 pub(crate) fn random_secret() -> Result<Secret> {
     let mut bytes = [0; 32];
     aws_lc_rs::rand::fill(&mut bytes).ok().context("the system gave no random numbers")?;

@@ -1,4 +1,4 @@
-//! The least that a config needs of a forge.
+//! The events, permissions and token scopes that a config needs of a forge, and no more.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -37,7 +37,7 @@ pub fn app_permissions(config: &Config, forge: &Forge) -> BTreeMap<&'static str,
     permissions
 }
 
-/// Where to make a token, and what to tick.
+/// Returns advice on where to make a token, and which scopes to give it.
 pub fn token_advice(config: &Config, forge: &Forge) -> String {
     let setup = setup(forge.kind);
     let page = setup.conventions().token_page;

@@ -1,4 +1,4 @@
-//! Making the hook at one place send the right events with the right secret, and nothing else about it change.
+//! Makes the hook of one scope send the right events with the right secret, and changes nothing else about it.
 
 use anyhow::{Result, ensure};
 use http::Method;
@@ -17,7 +17,7 @@ pub struct Wanted<'a> {
     pub secret: &'a Secret,
 }
 
-/// Returns the paths of the hooks that the repaired one supersedes.
+/// Installs or repairs the scope's hook. Returns the paths of the hooks that the repaired one supersedes.
 pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec<String>> {
     let setup = setup(api.forge().kind);
     let can_change_secret = setup.conventions().can_change_hook_secret;
@@ -46,7 +46,7 @@ pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec
     let outcome = match ours.pop_if(|hook| editable(hook)) {
         Some(hook) => {
             let faults = hook.faults(wanted.events);
-            // GitHub hides which secret a hook has, so it is always told.
+            // GitHub hides which secret a hook has, so the secret is always sent again.
             if can_change_secret || !faults.is_empty() {
                 send(Method::PATCH, path_of(&hook)).await?;
             }
@@ -61,7 +61,8 @@ pub async fn repair(api: &Api, place: &Scope, wanted: &Wanted<'_>) -> Result<Vec
     Ok(ours.iter().map(path_of).collect())
 }
 
-/// All of `hook` with what is wanted added, since both forges reset what a request leaves out.
+/// Returns a request that has all of `hook`'s settings and the wanted ones, since both forges reset what a request
+/// leaves out.
 fn request(setup: &dyn Setup, place: &Scope, mut hook: Hook, wanted: &Wanted<'_>) -> Value {
     let added = hooks::missing_events(hook.events(), wanted.events);
     hook.events = Some(hook.events().iter().map(String::as_str).chain(added).map(String::from).collect());
@@ -70,7 +71,7 @@ fn request(setup: &dyn Setup, place: &Scope, mut hook: Hook, wanted: &Wanted<'_>
     hook.config.insert("secret".into(), json!(wanted.secret));
     setup.complete_hook(&mut hook, wanted.url, wanted.secret);
     if *place == Scope::Instance {
-        // Otherwise it is only a template for new repositories.
+        // Without this setting, the hook is only a template for new repositories.
         hook.config.insert("is_system_webhook".into(), "true".into());
     }
     json!(hook)

@@ -1,4 +1,4 @@
-//! Bringing the stack and the forge to the same webhook secret.
+//! Brings the stack and the forge to the same webhook secret.
 //!
 //! The stack accepts every secret in its list. A new one joins the list before the forge hears of it, and an
 //! old one leaves after the forge has stopped using it. So each state on the way accepts every delivery, and a
@@ -40,7 +40,7 @@ pub async fn set_up_webhooks(site: &Site, api: &Api, mut secrets: ForgeSecrets, 
         ));
         tokio::time::sleep(args.overlap).await;
     }
-    // Not before now, as Gitea drops the deliveries that a deleted hook has yet to send.
+    // Superseded hooks are deleted only now, as Gitea drops the deliveries that a deleted hook has yet to send.
     for (place, path) in superseded {
         let deleted = api.client.send(Method::DELETE, &path, As::Owner(&place), None).await;
         deleted
@@ -54,7 +54,7 @@ pub async fn set_up_webhooks(site: &Site, api: &Api, mut secrets: ForgeSecrets, 
     Ok(())
 }
 
-/// Has every hook sign with `secret`. Returns the hooks that are now one too many.
+/// Makes every hook sign with `secret`. Returns the hooks that have been superseded and should be deleted.
 async fn switch_forge(site: &Site, api: &Api, secret: &Secret, args: &Args) -> Result<Vec<(Scope, String)>> {
     let forge = api.forge();
     let url = site.webhook_url(forge)?;

@@ -1,4 +1,4 @@
-//! The demo's words, and on a terminal its progress bar.
+//! Prints the demo's text and, on a terminal, its progress bar.
 
 use std::cell::Cell;
 use std::io::{Write, stdout};
@@ -43,7 +43,7 @@ impl<'a> Narrator<'a> {
         self.print(&paragraph("   ", text))
     }
 
-    /// A command's own output, once there is no more progress to show.
+    /// Clears the progress bar and prints a command's own output, unwrapped.
     pub fn quote(&self, output: &str) -> Result<()> {
         self.bar.finish_and_clear();
         self.print(output)

@@ -21,7 +21,7 @@ pub const REPO: &str = "acme/widgets";
 pub const LABELS: [&str; 2] = ["self-hosted", "fargate"];
 const FORGE: &str = "github";
 
-/// Long enough to watch. A real task takes most of a minute to start.
+/// How long a task takes to start in the demo, which is long enough to watch. A real task takes most of a minute.
 const BOOT_TIME: Duration = Duration::from_millis(600);
 const JOB_TIME: Duration = Duration::from_millis(900);
 const SCAN_INTERVAL: Duration = Duration::from_secs(5);
@@ -33,13 +33,13 @@ pub struct Demo {
     resources: Resources,
 }
 
-/// What the stand-ins hold. Muster's own records play no part.
+/// Counts of what the stand-ins hold. None of them comes from Muster's own records.
 #[derive(Clone, Copy)]
 pub struct Tally {
     pub queued: usize,
     pub running: usize,
     pub succeeded: usize,
-    /// RunTask calls.
+    /// The number of RunTask calls.
     pub launches: usize,
     pub tasks: usize,
     pub live_tasks: usize,

@@ -1,4 +1,4 @@
-//! Clearing away a stack whose first deployment failed, which CloudFormation refuses to update.
+//! Deletes a stack whose first deployment failed, which CloudFormation refuses to update.
 
 use anyhow::{Result, bail};
 use aws_config::SdkConfig;
@@ -30,7 +30,7 @@ pub async fn delete_if_never_created(sdk: &SdkConfig, name: &str) -> Result<()> 
         return Ok(());
     }
     say(&format!("The first deployment of stack {name} failed. Deleting what is left of it."));
-    // By id, so that a stack which somebody creates under the same name meanwhile is safe.
+    // The stack is deleted by id, so that one which somebody creates under the same name meanwhile is safe.
     let id = stack.stack_id().unwrap_or(name);
     let Some(reason) = delete(&client, id, None).await? else { return Ok(()) };
 
@@ -48,7 +48,7 @@ pub async fn delete_if_never_created(sdk: &SdkConfig, name: &str) -> Result<()> 
     Ok(())
 }
 
-/// Returns CloudFormation's reason if the stack is still there.
+/// Deletes the stack and waits. Returns CloudFormation's reason if the stack is still there.
 async fn delete(client: &Client, id: &str, mode: Option<DeletionMode>) -> Result<Option<String>> {
     let deleted = client.delete_stack().stack_name(id).set_deletion_mode(mode).send().await;
     deleted.map_err(|error| call_error("cloudformation:DeleteStack", id, &error))?;
@@ -56,7 +56,8 @@ async fn delete(client: &Client, id: &str, mode: Option<DeletionMode>) -> Result
     Ok(left.map(|stack| stack.stack_status_reason.unwrap_or_default()))
 }
 
-/// The stack once no rollback of its creation and no deletion is under way, or `None` if it is gone.
+/// Waits until no rollback of the stack's creation and no deletion is under way. Returns the stack, or `None` if it
+/// is gone.
 async fn once_settled(client: &Client, name: &str) -> Result<Option<Stack>> {
     // Lambda can take 45 minutes to release the network interfaces of a function in a VPC.
     let deadline = tokio::time::Instant::now() + minutes(60);

@@ -1,4 +1,4 @@
-//! Refusing a deployment that would lose sight of running tasks.
+//! Refuses a deployment after which Muster would no longer track some running tasks.
 //!
 //! A forge's name keys its records. If it is renamed or removed while it has runners, nothing counts them toward a
 //! cap or removes their registrations.

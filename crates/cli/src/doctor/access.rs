@@ -1,4 +1,4 @@
-//! Whether the forge accepts the credentials, and lets them do each thing that Muster does.
+//! Checks whether the forge accepts the credentials, and lets them do each thing that Muster does.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,7 +25,7 @@ const SAMPLE: usize = 3;
 pub struct Reached {
     pub api: Api,
     pub app: Option<Settings>,
-    /// The repositories to try things on.
+    /// A sample of the repositories, on which permissions are tried.
     pub repos: Vec<Repo>,
     /// What kept the search for repositories from being complete.
     gaps: Vec<Gap>,

@@ -19,7 +19,7 @@ pub enum Outcome {
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub outcome: Outcome,
-    /// False if the check could not be made, which is a warning and never a pass.
+    /// This is false if the check could not be made, which is a warning and never a pass.
     checked: bool,
     detail: String,
     fix: Option<String>,
@@ -27,7 +27,7 @@ pub struct Finding {
 
 #[derive(Serialize)]
 pub struct Check {
-    /// `stack`, `forge NAME` or `pool NAME`.
+    /// What was checked: `stack`, `forge NAME` or `pool NAME`.
     subject: String,
     name: &'static str,
     #[serde(flatten)]
@@ -66,7 +66,7 @@ impl Finding {
     }
 }
 
-/// Those of `findings` that are no pass or, if all are, one pass that says `summary`.
+/// Returns the findings that did not pass or, if all passed, one pass that says `summary`.
 pub fn unless_troubled(findings: impl IntoIterator<Item = Finding>, summary: impl Display) -> Vec<Finding> {
     let troubles: Vec<_> = findings.into_iter().filter(|finding| finding.outcome != Outcome::Pass).collect();
     if troubles.is_empty() { vec![Finding::pass(summary)] } else { troubles }

@@ -6,9 +6,10 @@ use muster_aws::call_error;
 use super::check::{Check, Finding};
 use crate::site::Site;
 
-/// A matrix sends a delivery for each of its jobs at once.
+/// Fewer concurrent executions than this get a warning, because a matrix sends a delivery for each of its jobs at
+/// once.
 const ENOUGH: i32 = 100;
-/// One execution for the reconciler, which may run for most of each minute, and one for anything else.
+/// Muster needs one execution for the reconciler, which may run for most of each minute, and one for anything else.
 const LEAST: i32 = 2;
 
 pub async fn examine(site: &Site, region: &str) -> Check {
@@ -18,7 +19,7 @@ pub async fn examine(site: &Site, region: &str) -> Check {
     finding.of("stack", "concurrency")
 }
 
-/// The functions reserve nothing, so they share what other functions have not reserved.
+/// Returns the account's unreserved concurrency. Muster's functions reserve nothing, so this is what they share.
 async fn unreserved(site: &Site) -> Result<i32> {
     let settings = aws_sdk_lambda::Client::new(&site.stack.sdk).get_account_settings().send().await;
     let settings =

@@ -1,4 +1,4 @@
-//! Whether an App with organisation scope can fall back to repository scope.
+//! Checks whether an App with organisation scope can fall back to repository scope.
 //!
 //! Muster does so while a public repository exists and the runner group admits public repositories. Only an App can
 //! lack the permission: the scopes that a token needs anyway include it.
@@ -22,7 +22,8 @@ struct RunnerGroup {
     allows_public_repositories: bool,
 }
 
-/// One finding for each runner group that may need the fallback, in an organisation that has not permitted it.
+/// Returns one finding for each runner group that may need the fallback, in an organisation that has not permitted
+/// it.
 pub async fn examine(
     site: &Site,
     reached: &Reached,

@@ -12,14 +12,14 @@ use crate::site::Site;
 use crate::terminal::{count, some_of};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// Each costs a call of the allowance that launches need.
+/// The most lists of runners that are searched for leftovers. Each costs a call of the allowance that launches need.
 const LISTS_SAMPLED: usize = 30;
 
-/// Each part, or why it could not be had.
+/// What the deployed functions report. Each field holds an answer, or the reason why there is none.
 pub struct Reports {
     status: Result<Status, String>,
 
-    /// As the webhook function is told of them.
+    /// The stack's resources, as the webhook function's environment names them.
     pub resources: Result<Resources, String>,
 }
 

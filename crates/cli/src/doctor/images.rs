@@ -1,4 +1,4 @@
-//! The image that each pool really runs, against the one that the config names.
+//! Compares the image that each pool really runs with the one that the config names.
 
 use anyhow::{Context, Result};
 use aws_sdk_ecs::types::{DesiredStatus, Task};
@@ -11,7 +11,7 @@ use super::check::Finding;
 use super::signed::{ECR, Signed};
 use crate::site::Site;
 
-/// A page of running tasks and a page of stopped ones, which ECS remembers for about an hour.
+/// Returns a page of running tasks and a page of stopped ones, which ECS remembers for about an hour.
 pub async fn recent_tasks(site: &Site) -> Result<Vec<Task>> {
     let ecs = aws_sdk_ecs::Client::new(&site.stack.sdk);
     let cluster = site.stack.output("Cluster")?;
@@ -83,7 +83,7 @@ fn last_pulled<'a>(tasks: &'a [Task], definition: &str) -> Option<&'a str> {
     pulls.max().map(|(_, digest)| digest)
 }
 
-/// Known for an image that is pinned, or in this Region's ECR.
+/// Returns the digest that the image should have. It is known only if the image is pinned or in this Region's ECR.
 async fn expected_digest(aws: &Signed<'_>, image: &str) -> Result<Option<String>> {
     if let Some((_, digest)) = image.split_once('@') {
         return Ok(Some(digest.into()));

@@ -87,7 +87,8 @@ pub async fn examine(site: &Site, forges: &[Forge], connected_at: Option<Time>) 
     Report::new(of_stack.chain(join_all(each_forge).await.into_iter().flatten()).collect())
 }
 
-/// The checks that this machine makes itself. Those that the functions answer do not depend on them.
+/// Makes the checks that call the forge directly from the operator's machine. The checks that the functions answer do
+/// not depend on these.
 async fn examine_forge(
     site: &Site,
     forge: &Forge,
@@ -130,8 +131,8 @@ async fn examine_forge(
     (findings.into_iter().map(|(name, finding)| finding.of(&subject, name)).collect(), reached)
 }
 
-/// Whether the forge could be asked about the credentials of `api`, or why they cannot work.
-/// An App may have yet to be installed, unless it is `replacing` credentials that are stored.
+/// Returns whether the forge could be asked about the credentials of `api`, or an error that says why they cannot
+/// work. An App need not be installed yet, unless it is `replacing` credentials that are stored.
 pub async fn try_credentials(site: &Site, api: Api, replacing: bool) -> Result<bool, String> {
     let (credentials, reached) = access::sign_in(site, api).await;
     let permissions = match &reached {

@@ -1,4 +1,4 @@
-//! Whether runners, and functions inside a VPC, have addresses and a way out.
+//! Checks whether runners, and functions inside a VPC, have free addresses and a route out of the VPC.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ struct Set<T> {
     item: Vec<T>,
 }
 
-/// The reply to any of the three calls.
+/// The reply to DescribeSubnets, DescribeRouteTables or DescribeSecurityGroups.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Described {

@@ -1,4 +1,4 @@
-//! Fargate's vCPU quotas, against the pools' caps.
+//! Compares Fargate's vCPU quotas with the pools' caps.
 
 use anyhow::Context;
 use muster_core::backend::Backend;

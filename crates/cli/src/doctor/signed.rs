@@ -16,7 +16,7 @@ use serde_json::Value;
 use tokio::sync::OnceCell;
 
 pub struct Service {
-    /// In signatures and IAM actions.
+    /// The service's name in signatures and IAM actions.
     name: &'static str,
     host: &'static str,
     /// The start of `X-Amz-Target`.
@@ -33,7 +33,7 @@ const EC2: Service = Service { name: "ec2", host: "ec2", target: "" };
 pub struct Signed<'a> {
     sdk: &'a SdkConfig,
     network: Network,
-    /// The provider does not cache, and may run a program or call SSO.
+    /// The credentials are cached here, because the provider does not cache them and may run a program or call SSO.
     credentials: OnceCell<aws_credential_types::Credentials>,
 }
 

@@ -1,4 +1,4 @@
-//! The forge's version, and that of the runner which each pool last started.
+//! Checks the forge's version, and the version of the runner that each pool last started.
 
 use anyhow::Result;
 use muster_core::config::{ForgeKind, Pool};
@@ -12,9 +12,9 @@ use super::signed::{LOGS, Signed};
 use crate::forge::setup;
 use crate::site::Site;
 
-/// Of 50 log streams each, newest first.
+/// The most pages of log streams that are searched. A page has 50 streams, and the newest come first.
 const MAX_PAGES: usize = 4;
-/// A task that failed early has printed no version.
+/// Up to this many log streams are read, because a task that failed early has printed no version.
 const MAX_STREAMS: usize = 3;
 
 pub async fn of_forge(Reached { api, repos, .. }: &Reached) -> Finding {
@@ -41,7 +41,8 @@ pub async fn of_runner(site: &Site, aws: &Signed<'_>, pool: &Pool, reached: Opti
     }
 }
 
-/// The start script reads the runner's output and relies on how it takes signals, and a release can change both.
+/// Warns if the runner is newer than the newest release that Muster was checked against. The start script reads the
+/// runner's output and relies on how it takes signals, and a release can change both.
 fn warn_if_unread(kind: ForgeKind, version: &str) -> Option<Finding> {
     let conventions = setup(kind).conventions();
     let [major, minor] = conventions.newest_runner;
@@ -88,7 +89,7 @@ async fn last_printed(site: &Site, aws: &Signed<'_>, pool: &Pool) -> Result<Stri
     anyhow::bail!("no runner of this pool has started lately; run a job")
 }
 
-/// Such as `[1, 25, 5]` from `1.25.5+dev-3`.
+/// Parses a version into its three numbers, such as `[1, 25, 5]` from `1.25.5+dev-3`.
 pub fn numbers(version: &str) -> Option<[u32; 3]> {
     let mut parts =
         version.trim().trim_start_matches('v').split(['.', '+', '-']).map(|part| part.parse().ok());

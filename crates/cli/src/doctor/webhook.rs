@@ -1,4 +1,4 @@
-//! Whether the forge sends the right events here, and whether the stack takes them.
+//! Checks whether the forge sends the right events to the stack, and whether the stack accepts them.
 
 use aws_lc_rs::hmac;
 use bytes::Bytes;
@@ -29,7 +29,7 @@ struct Expected<'a> {
     secrets: &'a [Secret],
     /// The command that repairs a hook.
     connect: String,
-    /// What running that command on an existing hook costs, as the end of a sentence.
+    /// A warning of what an existing hook loses when `connect` repairs it, written to follow the end of a sentence.
     repair_caveat: String,
 }
 
@@ -142,7 +142,8 @@ impl Expected<'_> {
         }
     }
 
-    /// A failed delivery is only a warning, since the cause may have been mended since.
+    /// Judges the hook's last `workflow_job` delivery. A failed delivery is only a warning, because the cause may
+    /// have been mended since.
     async fn last_delivery(&self, api: &Api, hook: &str, caller: As<'_>) -> Finding {
         let newest_first = api.client.get::<Vec<Delivery>>(&format!("{hook}/deliveries"), caller).await;
         match newest_first.map(|all| all.into_iter().find(|delivery| delivery.event == "workflow_job")) {

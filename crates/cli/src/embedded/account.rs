@@ -38,7 +38,7 @@ pub fn deploy(
     Ok((muster, resources))
 }
 
-/// What deploying `config` would create, and what it takes for granted in the account.
+/// Creates the resources that deploying `config` would create, and those that it expects the account to have.
 fn create_stack(
     aws: &Aws,
     config: &Config,
@@ -74,12 +74,13 @@ fn create_stack(
     })
 }
 
-/// One function instance, on a stack that exists already and has its secret.
+/// Returns the engine of one function instance, for a stack that exists already and has its secret.
 pub fn engine(aws: &Aws, config: &Arc<Config>, resources: &Resources, network: Network) -> Engine {
     Engine::new(config.clone(), resources.deployment.clone(), resources.ports(config, &sdk(aws), network))
 }
 
-/// Takes nothing from the user's AWS or proxy settings, so no call can leave this machine.
+/// Returns an SDK config for the sandbox. It takes nothing from the user's AWS or proxy settings, so no call can
+/// leave the local machine.
 pub fn sdk(aws: &Aws) -> SdkConfig {
     let key_id = aws.private_key_id().unwrap_or("embedded");
     let credentials = Credentials::new(key_id, "sandbox", None, None, "sandbox");

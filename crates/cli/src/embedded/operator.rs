@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use super::Embedded;
 
 impl Embedded {
-    /// `None` if the invocation died first.
+    /// Answers an operator's request. Returns `None` if the invocation died before it answered.
     pub async fn operate(&self, request: Value) -> Option<operator::Response> {
         let (reply, answer) = oneshot::channel();
         self.invoke(|engine, _| async move { drop(reply.send(engine.operate(&request).await)) });
@@ -22,7 +22,8 @@ impl Embedded {
     }
 }
 
-/// `Json` insists on its content type, which a form on some web page cannot send.
+/// Handles `POST /operator`. The `Json` extractor requires the JSON content type, which a form on a web page cannot
+/// send.
 pub(super) async fn handle(
     State(muster): State<Embedded>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
@@ -42,7 +43,8 @@ pub(super) async fn handle(
         .map_or(StatusCode::BAD_GATEWAY.into_response(), |answer| Json(answer).into_response())
 }
 
-/// A tunnel or proxy that brings webhooks in is a loopback peer too, and is told by its headers.
+/// Whether the request comes directly from the local machine. A tunnel or proxy that brings webhooks in is a loopback
+/// peer too, so it is recognised by its headers.
 fn is_from_this_machine(peer: IpAddr, headers: &HeaderMap) -> bool {
     let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let named_locally = host.is_some_and(|host| {

@@ -11,12 +11,12 @@ use muster_engine::webhook::delivery::MAX_BODY_BYTES;
 use super::Embedded;
 
 impl Embedded {
-    /// Serve it with `ConnectInfo<SocketAddr>`, without which `/operator` refuses everybody.
+    /// Returns the router. It must be served with `ConnectInfo<SocketAddr>`, or `/operator` refuses everybody.
     pub fn router(&self) -> Router {
         Router::new()
             .route("/healthz", get(async || "ok\n"))
             .route("/operator", post(super::operator::handle))
-            // Every other POST too: the engine's refusal of a wrong path says what the right one is.
+            // Every other POST goes to the engine, whose refusal of a wrong path says what the right one is.
             .fallback(post(webhook))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .with_state(self.clone())

@@ -16,7 +16,8 @@ pub mod exit {
     pub const SIGNALLED: i32 = 85;
 }
 
-/// The task's variables set the idle timeout, and its SIGTERM cancels the job.
+/// Runs the runner and returns its exit code. The task's variables set the idle timeout, and the task's SIGTERM
+/// cancels the job.
 pub async fn run(container: &Container, options: RunnerOptions) -> i32 {
     let Ok(credential) = credential(container) else { return exit::CANNOT_START };
     let idle_seconds = ["MUSTER_SHORT_IDLE_TIMEOUT", "MUSTER_IDLE_TIMEOUT"]

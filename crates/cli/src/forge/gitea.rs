@@ -1,4 +1,4 @@
-//! Connecting and examining Gitea.
+//! The parts of `muster connect` and `muster doctor` that are specific to Gitea.
 
 use async_trait::async_trait;
 use http::Method;
@@ -55,7 +55,7 @@ impl Setup for Gitea {
     }
 
     fn complete_hook(&self, hook: &mut Hook, url: &str, secret: &Secret) {
-        // Gitea lists these two events for themselves alone, but takes them for whole families in a request.
+        // In a listed hook these two names mean single events, but in a request Gitea takes them for whole families.
         for event in hook.events.iter_mut().flatten() {
             if matches!(event.as_str(), "issues" | "pull_request") {
                 event.push_str("_only");
@@ -65,7 +65,8 @@ impl Setup for Gitea {
         hook.config.insert("url".into(), hooks::marked(url, secret).into());
     }
 
-    /// Gitea hides it from 1.27. If the version cannot be read, it may.
+    /// Gitea hides the authorization header from version 1.27. If the version cannot be read, this assumes that it
+    /// does.
     async fn hides_authorization(&self, api: &Api) -> bool {
         let reply =
             api.client.get::<Value>("/version", As::Owner(&Scope::Instance)).await.unwrap_or_default();

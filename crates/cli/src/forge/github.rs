@@ -1,4 +1,5 @@
-//! Connecting and examining GitHub. What concerns only its Apps is in `connect::app` and `connect::manifest`.
+//! The parts of `muster connect` and `muster doctor` that are specific to GitHub. What concerns only its Apps is in
+//! `connect::app` and `connect::manifest`.
 
 use anyhow::Context;
 use async_trait::async_trait;
@@ -30,7 +31,7 @@ impl Setup for Github {
             jobs_probe: "runs?per_page=1",
             usual_labels: &["self-hosted"],
             newest_runner: [2, 336],
-            // GitHub soon refuses an older runner, so there is no going back.
+            // GitHub soon refuses an older runner, so the advice cannot be to go back to one.
             advice_on_newer_runner: "upgrade Muster when a newer version is out",
             can_change_hook_secret: true,
             lists_deliveries: true,

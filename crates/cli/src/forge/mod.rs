@@ -38,12 +38,12 @@ pub struct Conventions {
     pub usual_labels: &'static [&'static str],
     /// The newest release of the runner whose source the start script was checked against, without its patch number.
     pub newest_runner: [u32; 2],
-    /// What to do about a runner that is newer than that.
+    /// What to do about a runner that is newer than `newest_runner`.
     pub advice_on_newer_runner: &'static str,
-    /// A hook's secret can be changed through the API. Otherwise the hook is made anew, and its address says which
-    /// secret it has.
+    /// Whether a hook's secret can be changed through the API. If not, the hook is made anew, and its address says
+    /// which secret it has.
     pub can_change_hook_secret: bool,
-    /// The API lists a hook's recent deliveries.
+    /// Whether the API lists a hook's recent deliveries.
     pub lists_deliveries: bool,
 }
 
@@ -63,7 +63,7 @@ pub trait Setup: Sync {
     /// Whether the forge hides a hook's authorization header, so that a repair cannot send it back and clears it.
     async fn hides_authorization(&self, api: &Api) -> bool;
 
-    /// `version` is what the forge answered at its `version_path`.
+    /// Judges the forge's version. `version` is what the forge answered at its `version_path`.
     fn judge_version(&self, version: Option<&str>) -> Finding;
 
     /// Judges the version that a pool's runner printed. `deploy` is the command that deploys this config.

@@ -1,4 +1,4 @@
-//! Moving the secrets out of this process's environment, where a job could read them.
+//! Moves the secrets out of this process's environment, where a job could read them.
 //!
 //! `/proc/PID/environ` and `ps e` show the environment that a process began with, whatever it removes later. So
 //! the command starts itself again in the same process without those variables, and passes them on standard input.
@@ -15,7 +15,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-/// Set for the second start.
+/// This variable is set when the command starts itself again, to mark the second start.
 const MARKER: &str = "MUSTER_HANDOVER";
 
 /// What the first start knew and the second cannot see.
@@ -27,7 +27,8 @@ pub struct Handover {
 }
 
 impl Handover {
-    /// Returns only in the second start, or with an error.
+    /// Starts the command again without the secrets in its environment. This returns only in the second start, or
+    /// with an error.
     pub fn obtain() -> Result<Self> {
         forbid_inspection().context("cannot hide this process's memory from its jobs")?;
         if env::var_os(MARKER).is_some() {
@@ -43,7 +44,7 @@ impl Handover {
         match handover.start_again().context("cannot start again without the secrets in the environment")? {}
     }
 
-    /// An environment variable as the user gave it.
+    /// Returns an environment variable as the user gave it, even if it has been removed as a secret.
     pub fn variable(&self, name: &str) -> Option<String> {
         self.secrets.get(name).cloned().or_else(|| env::var(name).ok())
     }
@@ -64,7 +65,8 @@ impl Handover {
     }
 }
 
-/// Muster's own variables, and others of the kind, such as the `GITEA_TOKEN` that one of them was copied from.
+/// Whether a variable's name suggests a secret. This matches Muster's own variables and others like them, such as the
+/// `GITEA_TOKEN` that one of them was copied from.
 fn holds_secret(name: &str) -> bool {
     let name = name.to_ascii_uppercase();
     ["TOKEN", "SECRET", "PRIVATE_KEY", "PASSWORD"].iter().any(|word| name.contains(word))
@@ -76,7 +78,7 @@ fn forbid_inspection() -> nix::Result<()> {
     nix::sys::prctl::set_dumpable(false)
 }
 
-/// Other systems have no such switch in reach of safe code.
+/// Does nothing, because other systems have no such setting that safe code can reach.
 #[cfg(not(target_os = "linux"))]
 fn forbid_inspection() -> nix::Result<()> {
     Ok(())

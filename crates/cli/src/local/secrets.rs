@@ -1,4 +1,4 @@
-//! The forges' secrets, from the environment.
+//! Reads the forges' secrets from the environment.
 
 use anyhow::{Context, Result, bail};
 use muster_core::config::{Config, Forge};

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use muster_core::text::fingerprint;
 
-/// One user's, for one config file on one machine.
+/// The state that one user keeps for one config file on one machine.
 pub struct State {
-    /// The same from run to run, so that a run removes the registrations that a killed one left.
-    /// It is random, so that people who share a config and a forge leave each other's runners alone.
+    /// The deployment's id. It is the same from run to run, so that a run removes the registrations that a killed one
+    /// left. It is random, so that people who share a config and a forge leave each other's runners alone.
     pub deployment: String,
     pub task_logs: PathBuf,
-    /// Two runs with one identity would take each other's new registrations for leftovers.
+    /// This lock keeps out a second run, because two runs with one id would take each other's new registrations for
+    /// leftovers.
     _lock: File,
 }
 

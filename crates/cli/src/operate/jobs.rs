@@ -1,4 +1,4 @@
-//! `muster jobs`.
+//! `muster jobs`, which lists every job of a run with Muster's view of it.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;

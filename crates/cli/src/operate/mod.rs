@@ -49,7 +49,7 @@ impl Common {
     async fn target(&self) -> Result<Target> {
         if let Some(address) = &self.local {
             let address = address.trim().trim_start_matches("http://").trim_end_matches('/');
-            // Plain HTTP to this machine: no proxy, and no certificates to load.
+            // The request is plain HTTP to the local machine, so it needs no proxy and no certificates.
             let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
             return Ok(Target::Local(client, format!("http://{address}/operator")));
         }

@@ -1,4 +1,4 @@
-//! `muster prune`.
+//! `muster prune`, which removes offline runners.
 
 use std::collections::BTreeSet;
 use std::io::IsTerminal;
@@ -80,7 +80,7 @@ fn agrees(number: usize) -> Result<bool> {
         .interact()?)
 }
 
-/// Work in batches, with the pauses that the forge's rate limit asks for.
+/// The progress of work that is done in batches, with the pauses that the forge's rate limit asks for.
 struct Progress {
     bar: ProgressBar,
     total: usize,

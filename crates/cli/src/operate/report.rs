@@ -1,4 +1,4 @@
-//! `muster report`.
+//! `muster report`, which shows jobs, waits, minutes and estimated cost.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::terminal::{paragraph, table};
 
 /// How long the table keeps finished jobs.
 const HISTORY: Duration = hours(8 * 24);
-/// Keeps each answer within Lambda's 6 MB, up to about 25,000 jobs an hour.
+/// Each request covers this much time, which keeps its answer within Lambda's 6 MB up to about 25,000 jobs an hour.
 const PER_REQUEST: Duration = hours(1);
 const REQUESTS_AT_ONCE: usize = 4;
 const BAR_WIDTH: f64 = 12.0;
@@ -40,7 +40,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let starts =
         std::iter::successors(Some(since), |from| Some(*from + PER_REQUEST)).take_while(|from| *from <= now);
     let requests = starts.map(|from| {
-        // The last one is open-ended, to catch records that are written while the others are read.
+        // The last request is open-ended, to catch records that are written while the others are read.
         let to = Some(from + PER_REQUEST).filter(|to| *to <= now).unwrap_or(Time(i64::MAX));
         let target = &target;
         async move { target.ask::<Usage>(&Request::Usage { since, from, to }).await }

@@ -1,4 +1,4 @@
-//! `muster status`.
+//! `muster status`, which shows the state of the pools and the forges.
 
 use std::process::ExitCode;
 
@@ -41,7 +41,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         }
         match status {
             Ok(status) => args.common.show(&status, render)?,
-            // Watching is most wanted while things are failing.
+            // An error does not end the watch, which is needed most while things are failing.
             Err(error) => eprintln!("error: {}", plain(&format!("{error:#}"))),
         }
         tokio::time::sleep(seconds(2)).await;

@@ -1,4 +1,4 @@
-//! `muster pause`, `resume` and `drain`.
+//! `muster pause`, `resume` and `drain`, which stop and restart launches.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -65,7 +65,7 @@ impl Which {
             .filter(|pool| self.pool.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&pool.name)))
     }
 
-    /// Such as `Pool linux is paused: 2 runners left, 5 jobs queued.`
+    /// Returns a sentence such as `Pool linux is paused: 2 runners, 5 jobs queued.`
     fn sentence(&self, state: &str, status: &Status) -> String {
         let subject = self.pool.as_ref().map_or("Every pool".into(), |name| format!("Pool {name}"));
         let (runners, queued) = self.pools(status).fold((0, 0), |(runners, queued), pool| {
@@ -101,7 +101,7 @@ pub async fn drain(DrainArgs { timeout, which }: DrainArgs) -> Result<ExitCode> 
         let empty = !scanning && which.pools(&status).all(|pool| pool.tally.is_empty());
         let called_off = which.pools(&status).any(|pool| pool.position != Position::Draining);
         if empty && !called_off {
-            // Once more, which now empties the bucket.
+            // The drain is requested once more, because with nothing left running the request empties the bucket.
             status = target.ask(&which.request(Position::Draining)).await?;
         }
         let state = match (called_off, empty) {

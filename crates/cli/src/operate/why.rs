@@ -1,4 +1,4 @@
-//! `muster why`.
+//! `muster why`, which says why a job is waiting.
 
 use std::process::ExitCode;
 
@@ -66,7 +66,7 @@ pub fn render(why: &Why) -> String {
             &format!("  {}  {layer:<6}  ", utc.strftime("%T")),
             &format!("{}{ahead}", moment.what),
         ));
-        // On a line of its own and unbroken, so that it can be clicked.
+        // The log's address is printed unbroken on a line of its own, so that it can be clicked.
         lines.extend(moment.log.iter().map(|log| format!("{:20}{}", "", plain(log))));
     }
     lines.join("\n")

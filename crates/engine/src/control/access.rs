@@ -1,4 +1,4 @@
-//! Asking the forge whether a runner could be given only jobs that its pool allows.
+//! Asks the forge whether a runner could be given only jobs that its pool allows.
 //!
 //! Records hold what a webhook or a scan once said of a repository, which may have been renamed, moved or made
 //! public since. So each launch asks again, and so does the planner while the runner waits for a job.
@@ -22,7 +22,7 @@ pub(crate) struct AccessChecker {
     api: Arc<Api>,
     records: Arc<RecordStore>,
     repos: Recent<(Repo, Option<u64>), RepoInfo>,
-    /// The key is the pool and the scope.
+    /// Recent results of scope checks, keyed by the pool's name and the scope.
     exposures: Recent<(String, Scope), Exposure>,
 }
 
@@ -70,7 +70,8 @@ impl AccessChecker {
         })
     }
 
-    /// The runners are registered in one repository.
+    /// Revokes each runner whose pool no longer allows its repository. All of `runners` must be registered in the
+    /// same repository.
     pub async fn check_repo(&self, runners: &[Runner]) -> Result<()> {
         let Some((name, id)) = runners.last().and_then(|runner| Some((runner.scope.repo()?, runner.repo_id)))
         else {
@@ -78,7 +79,7 @@ impl AccessChecker {
         };
         let repo = match self.current_repo(name, id).await {
             Ok(repo) => Some(repo),
-            // It may have moved to an owner that the credential cannot see.
+            // The repository may have moved to an owner that the credential cannot see.
             Err(error) if error.is(Rejection::NotFound) => None,
             Err(error) => return Err(error),
         };
@@ -102,7 +103,8 @@ impl AccessChecker {
         Ok(())
     }
 
-    /// Stores the result where it is news to the planner.
+    /// Returns whether a public repository's jobs could reach the pool's runners in `scope`. The result is stored for
+    /// the planner if this check or the previous one failed.
     pub async fn check_scope(&self, pool: &Pool, scope: &Scope) -> Result<Exposure> {
         if !needs_check(pool, scope) {
             return Ok(Exposure::Private);
@@ -128,7 +130,7 @@ impl AccessChecker {
         self.exposures.get((pool.name.clone(), scope.clone()), at, ask).await
     }
 
-    /// Where the runner's registration is found now.
+    /// Returns the scope in which the runner's registration is found now, since its repository may have moved.
     pub async fn current_scope(&self, runner: &Runner) -> Result<Scope> {
         match runner.scope.repo().filter(|_| runner.repo_id.is_some()) {
             Some(name) => Ok(Scope::Repo(self.current_repo(name, runner.repo_id).await?.name)),
@@ -136,7 +138,7 @@ impl AccessChecker {
         }
     }
 
-    /// Also brings the records of the repository's live jobs up to date.
+    /// Returns the repository's current name and visibility, and brings the records of its live jobs up to date.
     async fn current_repo(&self, name: &Repo, id: Option<u64>) -> Result<RepoInfo> {
         let asked_at = self.context.now();
         let ask = async {

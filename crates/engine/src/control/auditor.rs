@@ -1,4 +1,4 @@
-//! Finding out why runners have taken none of the jobs that the table has as queued.
+//! Finds out why runners have taken none of the jobs that the table has as queued.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -36,7 +36,7 @@ impl Auditor {
 
     pub async fn audit(&self, Audit { runners, runs }: &Audit) -> Result<()> {
         let asked_at = self.context.now();
-        // The runners come first, so that the jobs will show what any busy one has taken.
+        // The runners are listed before the jobs, so that the jobs will show what any busy runner has taken.
         let registered = self.registrations_of(runners).await;
         let mut last_run_has_no_queued_jobs = false;
         for run in runs {
@@ -60,7 +60,7 @@ impl Auditor {
         Ok(())
     }
 
-    /// A list that has every one of these runners that is still running and registered.
+    /// Returns a list of registrations that includes each of `runners` that is still running and registered.
     async fn registrations_of(&self, runners: &[Runner]) -> Result<Vec<Registered>> {
         let running: Vec<_> = runners.iter().filter(|runner| runner.holds_place()).collect();
         let Some(newest) = running.last() else { return Ok(Vec::new()) };

@@ -34,8 +34,9 @@ const MIN_TIME_FOR_A_PASS: Duration = seconds(1);
 /// A pass that failed is tried again after this long.
 const RETRY_AFTER: Duration = seconds(1);
 const MAX_FAILED_PASSES: u32 = 3;
-/// Each pass reads the last seconds' writes again, so a pass for each event would cost the square of the load.
-/// The holder therefore keeps the lease for a moment after a long read, and takes what comes meanwhile in one pass.
+/// Each pass reads the last seconds' writes again, so a pass for each event would cost the square of the load. After
+/// a long read, the planner therefore keeps the lease for this long per item read, and handles the events that arrive
+/// meanwhile in one pass.
 const BATCHING_DELAY_PER_ITEM: Duration = Duration::from_millis(5);
 const MAX_BATCHING_DELAY: Duration = Duration::from_millis(500);
 const RELEASE_BEFORE_END: Duration = seconds(5);
@@ -53,12 +54,12 @@ impl Waker {
 struct Pass {
     plan: Plan,
     release_at: Time,
-    /// The table records that planning fails, which this pass has shown to be over.
+    /// Whether the table still records a planning failure, which this successful pass has shown to be over.
     ends_failure: bool,
 }
 
 enum Step {
-    /// With the lease if this pass held it, and the pass if its plan was stored.
+    /// A pass has ended. The fields are the lease, if the pass held it, and the pass, if its plan was stored.
     Planned(Option<Lease>, Result<Option<Box<Pass>>>),
     Released(Next),
     Acted(Next),
@@ -81,7 +82,7 @@ impl ControlLoop {
         self.run_beside(until, |_| async {}).await;
     }
 
-    /// Does the same while `work` runs, and plans again each time that `work` wakes it.
+    /// Plans as `run_until_idle` does while `work` runs, and plans again each time that `work` wakes the loop.
     pub async fn run_beside<T, F: Future<Output = T>>(
         &self,
         until: Time,
@@ -181,8 +182,8 @@ impl ControlLoop {
         }
     }
 
-    /// Returns `None` if another planner wrote the ledger first.
-    /// The plan's `next_at` is kept only if this invocation is the one to wait for it.
+    /// Makes a plan and stores its ledger. Returns `None` if another planner wrote the ledger first. The plan's
+    /// `next_at` is kept only if this invocation is the one to wait for that time.
     async fn plan_and_store(
         &self,
         ledger: Stored<Ledger>,

@@ -65,7 +65,7 @@ impl Executor {
     }
 
     async fn act(&self, action: Action) -> Next {
-        // The next plan would be the same after these, unless they fail and have to be tried again.
+        // The next plan would be the same after these actions, unless they fail and have to be tried again.
         let is_routine = matches!(action, Action::CleanUp { .. } | Action::Assign(..));
         let (what, outcome) = match action {
             Action::ReadJob(job) => ("read a job", self.refresh_job(&job).await),
@@ -101,7 +101,7 @@ impl Executor {
                 .needs_refresh
                 .is_some_and(|needs_refresh| self.context.now() > needs_refresh.since + GIVE_UP_REFRESH_AFTER)
         {
-            // The scan takes it from here.
+            // From now on the job is left to the scan.
             self.records.edit_job(job.id, |job| job.needs_refresh = None).await?;
         }
         read.map(drop)

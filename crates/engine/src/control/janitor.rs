@@ -40,7 +40,7 @@ impl Janitor {
         Self { context, api, records, access, tasks, compute, bucket }
     }
 
-    /// Deregisters the runner unless it has a job, and records which it was.
+    /// Deregisters the runner unless it has a job, and records whether it was removed or found busy.
     pub async fn retire(&self, runner: &Runner) -> Result<Removal> {
         let is_busy = !self.context.forge.capabilities().protects_busy_runners
             && self.running_jobs(runner).await? == RunningJobs::IncludeRunner;
@@ -108,19 +108,21 @@ impl Janitor {
 
     /// Removes the credential and the registration of a runner that has no task.
     pub async fn remove_traces(&self, runner: &Runner, deregister: bool) -> Result<()> {
-        // A failure here must not keep the registration, which only a slow rotation would find again.
+        // A failure to delete the credential must not leave the runner registered, because the scan would be slow to
+        // find that registration again.
         let mut deleted = Ok(());
         if !runner.progress.credential_deleted {
             deleted = self.bucket.delete(&credential_key(self.context.name(), &runner.name)).await;
         }
         if deregister {
-            // If GitHub still thinks it busy, it removes the runner itself when it gives up on the job.
+            // If GitHub still thinks that the runner is busy, GitHub removes it when it gives up on the job.
             self.remove_registration(runner, false).await?;
         }
         deleted
     }
 
-    /// A forge that was restored from a backup gives ids out again, so only what has the runner's name is deleted.
+    /// Deletes the runner's registration. A forge that was restored from a backup gives ids out again, so a
+    /// registration is deleted only if it has the runner's name.
     async fn remove_registration(&self, runner: &Runner, unless_busy: bool) -> Result<Removal> {
         let scope = self.access.current_scope(runner).await?;
         let mut removal = Removal::Gone;
@@ -134,8 +136,9 @@ impl Janitor {
         Ok(removal)
     }
 
-    /// Those of `listed` that are ours, offline and not under way. The list must be older than this call,
-    /// since a runner is reserved before it is registered. One cleaned up since `asked_at` is gone already.
+    /// Returns the runners in `listed` that are ours, are offline, and are not being launched or in use. The list
+    /// must have been read before this call, since a runner is reserved before it is registered. A runner that was
+    /// cleaned up after `asked_at` is left out, because it is gone already.
     pub async fn leftovers(&self, mut listed: Vec<Registered>, asked_at: Time) -> Result<Vec<Registered>> {
         listed.retain(|runner| runner.is_offline() && self.context.runner_names.owns(&runner.name));
         if !listed.is_empty() {
@@ -151,7 +154,8 @@ impl Janitor {
 
     /// Deletes credentials that no task is still waiting for.
     pub async fn sweep_credentials(&self) -> Result<()> {
-        // Listed first: a runner is reserved before its credential is written.
+        // The bucket is listed before the table is read, because a runner is reserved before its credential is
+        // written.
         let mut keys: BTreeSet<_> =
             self.bucket.list(&credentials_prefix(self.context.name())).await?.into_iter().collect();
         if keys.is_empty() {
@@ -171,7 +175,8 @@ impl Janitor {
         self.delete_objects(keys).await
     }
 
-    /// A stack can be deleted only with its bucket empty.
+    /// Deletes unneeded credentials and all cached objects, because a stack can be deleted only if its bucket is
+    /// empty.
     pub async fn empty_bucket(&self) -> Result<()> {
         self.sweep_credentials().await?;
         self.delete_objects(self.bucket.list(&cache_prefix(self.context.name())).await?).await

@@ -27,7 +27,8 @@ use crate::records::RecordStore;
 /// The pauses between tries of a RunTask that got no answer.
 const BACKOFF_IF_UNANSWERED: ExponentialBuilder =
     ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_factor(3.2).with_max_times(3);
-/// A burst runs at ECS's full rate, so some calls are throttled. To give one up would hold back all the others.
+/// The pauses between tries of a throttled RunTask. A burst runs at ECS's full rate, so some calls are throttled, and
+/// to give up one launch would hold back all the others.
 const BACKOFF_IF_THROTTLED: ExponentialBuilder =
     ExponentialBuilder::new().with_min_delay(Duration::from_millis(150)).with_factor(1.3).with_max_times(10);
 /// More throttled tries than this show that the region allows fewer launches a second than Muster assumed.
@@ -87,7 +88,8 @@ impl Launcher {
         }
     }
 
-    /// Confirms that the runner may be launched, registers it, and stores its credential where only its task reads.
+    /// Confirms that the runner may be launched, registers it, and stores its credential where only its task can read
+    /// it.
     async fn prepare(&self, runner: &mut Runner) -> Result<(), (Cause, String)> {
         let confirmed = self.access.confirm_access(runner).await;
         if confirmed.is_err() {
@@ -143,7 +145,8 @@ impl Launcher {
         self.records.table.put(0, runner).await.map(drop)
     }
 
-    /// Once any try `may_have_started` a task, a prompt refusal no longer proves that there is none.
+    /// Sends RunTask, with retries, and records the outcome. `may_have_started` says that an earlier try may have
+    /// started a task, in which case a prompt refusal no longer proves that there is none.
     async fn start(&self, record: Stored<Runner>, mut may_have_started: bool) -> Result<LaunchOutcome> {
         let mut unanswered = BACKOFF_IF_UNANSWERED.build();
         let mut throttled = BACKOFF_IF_THROTTLED.build();

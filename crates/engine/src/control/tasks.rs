@@ -84,8 +84,8 @@ impl TaskTracker {
         task.owner.as_ref().filter(|owner| self.context.runner_names.owns(&owner.runner))
     }
 
-    /// An orphan may be running a job, so it is not stopped here. With a record, it counts toward the cap
-    /// and ends by the same rules as any other task.
+    /// Writes a record for a task that the table does not know. Such a task may be running a job, so it is not
+    /// stopped here. With a record, it counts toward the cap and ends by the same rules as any other task.
     async fn adopt(&self, owner: &Owner, task: &Task, skipped_seconds: u64) -> Result<()> {
         let Owner { runner: name, pool, .. } = owner;
         tracing::warn!(

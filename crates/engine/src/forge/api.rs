@@ -20,12 +20,12 @@ use crate::ports::clock::Clock;
 use crate::ports::secrets::SecretCache;
 use crate::ports::transport::Transport;
 
-/// A run of any of these can hold a queued job. The first two nearly always do the holding.
+/// A run with any of these statuses can have a queued job. Nearly all queued jobs are in runs with the first two.
 pub const LIVE_RUN_STATUSES: [&str; 5] = ["queued", "in_progress", "waiting", "pending", "requested"];
 
 const NEWEST_RUNS: usize = 30;
 
-/// Kept with its ETag for every repository, so it is small.
+/// A summary of a repository's newest runs. One is kept with its ETag for every repository, so it has to be small.
 #[derive(Serialize, Deserialize)]
 pub struct NewestRuns {
     pub live: Vec<Run>,
@@ -48,7 +48,7 @@ impl NewestRuns {
 }
 
 pub struct Api {
-    /// The command makes its own calls through this, for setting a forge up.
+    /// The HTTP client. It is public because the `muster` command makes its own calls with it to set a forge up.
     pub client: Client,
     pub(super) adapter: Box<dyn Adapter>,
 }
@@ -82,7 +82,7 @@ impl Api {
         self.adapter.linked_job(self, link).await
     }
 
-    /// `None` if the forge answers 404.
+    /// Reads one job. Returns `None` if the forge answers 404 or 410.
     pub async fn job(
         &self,
         repo: &Repo,
@@ -107,20 +107,20 @@ impl Api {
         let path = format!("/repos/{repo}/actions/runs/{run_id}/jobs");
         let scope = Scope::Repo(repo.clone());
         let mut listing: Listing<WireJob> = self.client.list(&path, As::Owner(&scope), budget).await;
-        // A cancellation between two pages leaves the count alone, and the earlier page out of date.
+        // If the run is cancelled between two pages, the total stays the same but the earlier page is out of date.
         let cancelled = listing.items.iter().any(|job| job.conclusion.as_deref() == Some("cancelled"));
         let queued = listing.items.iter().any(|job| job.status == "queued");
         if listing.pages > 1 && cancelled && queued && !listing.gap.as_ref().is_some_and(Gap::is_postponement)
         {
-            // The first reading was paid for in full, and would be lost if this one were cut short.
+            // The first listing has used its calls already, and would be wasted if the second were cut short.
             let budget = budget.map(|budget| budget.with_overdraft(listing.pages));
             listing = self.client.list(&path, As::Owner(&scope), budget.as_ref()).await;
         }
         listing.filter_map(|job| Some(job.observation(repo)))
     }
 
-    /// This needs a forge that lists jobs by scope. With all live statuses in one list, a job that starts does not
-    /// shift the pages.
+    /// Lists the scope's unfinished jobs, on a forge that lists jobs by scope. All live statuses are asked for in one
+    /// list, so that a job that starts does not shift the pages.
     pub async fn live_jobs(&self, scope: &Scope, budget: Option<&ScanBudget>) -> Listing<JobObservation> {
         let path = format!("{}/actions/jobs?status=queued&status=in_progress&status=waiting", scope.path());
         self.client.list(&path, As::Owner(scope), budget).await.filter_map(|job: WireJob| match scope {
@@ -141,7 +141,8 @@ impl Api {
             .content)
     }
 
-    /// Past the cap on results, the caller goes on from the oldest run that it has seen.
+    /// Lists the runs that have `status` and, if `created_by` is given, were created no later than that. To get past
+    /// the forge's cap on results, the caller passes the creation time of the oldest run that it has seen.
     pub async fn runs(
         &self,
         repo: &Repo,

@@ -18,7 +18,7 @@ use crate::error::{CallError, Failure, Rejection, Result};
 use crate::ports::secrets::Secret;
 use crate::recent::Recent;
 
-/// How far back a run is looked for.
+/// The most pages of runs that are searched for the run in a link.
 const MAX_RUN_PAGES: u32 = 100;
 
 #[derive(Deserialize)]
@@ -35,8 +35,8 @@ struct Runs {
 
 #[derive(Default)]
 pub(super) struct Gitea {
-    /// The key is the scope and the repository's id. Such a token can register any number of runners, so it never
-    /// leaves the function.
+    /// Recent registration tokens, keyed by the scope and the repository's id. Such a token can register any number
+    /// of runners, so it never leaves the function.
     registration_tokens: Recent<(Scope, Option<u64>), Secret>,
 }
 
@@ -66,7 +66,7 @@ impl Adapter for Gitea {
         Ok(Some("/repos/search?is_private=false".into()))
     }
 
-    /// Which number an address holds depends on Gitea's version, so the runs' own addresses decide.
+    /// The number in a run's address depends on Gitea's version, so this searches the runs for a matching address.
     async fn linked_run(&self, api: &Api, link: &Link, number: u64) -> Result<Option<u64>> {
         let scope = Scope::Repo(link.repo.clone());
         for page in 1..=MAX_RUN_PAGES {
@@ -83,7 +83,7 @@ impl Adapter for Gitea {
             {
                 return Ok(Some(run.id));
             }
-            // Newest first.
+            // Runs are listed newest first, so no later page can have the run.
             if runs.workflow_runs.iter().all(|run| last_number(&run.html_url) < Some(number)) {
                 return Ok(None);
             }
@@ -175,7 +175,7 @@ impl Gitea {
     }
 }
 
-/// Gitea says this with a 500.
+/// Whether Gitea has rejected the registration token. Gitea reports that with a 500, so only the body shows it.
 fn is_stale_token(error: &CallError) -> bool {
     ["token not found", "has been invalidated"].iter().any(|sign| error.body.contains(sign))
 }

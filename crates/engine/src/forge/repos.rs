@@ -18,19 +18,20 @@ use crate::error::{CallError, Failure, Rejection, Result};
 
 const SHORT_PAUSE: Duration = minutes(5);
 
-/// Where repositories are looked for. Each source is listed by itself, so that one's trouble is not another's.
+/// A place in which to look for repositories. Each source is listed separately, so that a failure of one does not
+/// affect the others.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
 pub enum Source {
-    /// For a wildcard in an owner's name: all that the token sees, or the App's installations.
+    /// The source for a wildcard in an owner's name. It covers all that the token sees, or the App's installations.
     Everything,
     Owner(String),
-    /// One that the config names in full, under whatever name it has now.
+    /// A repository that the config names in full, under whatever name it has now.
     Repo(Repo),
 }
 
 impl Source {
-    /// Those that the config's wildcards stand for.
+    /// Returns the sources that the config's wildcard patterns stand for.
     pub fn all_of(forge: &Forge) -> BTreeSet<Self> {
         let wildcards = forge.repos.iter().filter(|pattern| pattern.contains('*'));
         wildcards.filter_map(|pattern| Some(pattern.split_once('/')?.0.to_owned().into())).collect()
@@ -67,18 +68,18 @@ impl fmt::Display for Source {
     }
 }
 
-/// What one source shows.
+/// The result of searching one source.
 #[derive(Default)]
 pub struct Found {
-    /// Those that are listed and not archived, or the one that is named.
+    /// The repositories that the config lists and that are not archived, or the one that the source names.
     pub repos: Vec<RepoInfo>,
-    /// The listed owners that an App is installed on, each of which is a source in its turn.
+    /// The owners that the config lists and the App is installed on. Each of them becomes a source too.
     pub owners: Vec<String>,
-    /// Whether the forge showed any repository, listed or not.
+    /// Whether the forge showed any repository at all, even one that the config does not list.
     pub shows_any: bool,
     /// Whether the owner's own list was refused, and another was searched.
     pub is_indirect: bool,
-    /// Nothing in it is older than this.
+    /// When the search began. No part of the result is older than this.
     pub asked_at: Time,
     pub gap: Option<Gap>,
 }
@@ -99,7 +100,8 @@ impl Api {
             .content)
     }
 
-    /// The repository with this id, which was last known as `name`. Without an id, the one that `name` leads to.
+    /// Reads the repository that has `id` and was last known as `name`. Without an id, it reads the repository that
+    /// `name` leads to.
     pub async fn identify(
         &self,
         name: &Repo,
@@ -113,7 +115,8 @@ impl Api {
         found.info().map_err(|error| CallError::new(Failure::Refused, "GET", &url, &error.to_string()))
     }
 
-    /// The repository that had this name and id, whatever it is called now. Without an id, the name decides.
+    /// Returns the repository that had this name and id, whatever it is called now. Without an id, it returns the
+    /// repository that `name` leads to.
     pub async fn current_repo(&self, name: &Repo, id: Option<u64>) -> Result<RepoInfo> {
         let by_name = self.identify(name, None, None).await;
         let is_elsewhere = |id: &u64| match &by_name {
@@ -126,7 +129,8 @@ impl Api {
         }
     }
 
-    /// An error is one that may pass. A refusal is an answer, since asking again would not change it.
+    /// Returns whether a public repository's jobs could reach a runner in this scope and group. Only a failure that
+    /// may be temporary is an error. A refusal gives `Exposure::Unknown`, since asking again would not change it.
     pub async fn exposure(&self, scope: &Scope, group: Option<u64>) -> Result<Exposure> {
         let Some(path) = self.adapter.public_repos_path(self, scope, group).await? else {
             return Ok(Exposure::Private);
@@ -144,9 +148,10 @@ impl Api {
         }
     }
 
-    /// The listed repositories that are not archived, and whatever kept the search from being complete.
+    /// Returns the config's repositories that are not archived, and whatever kept the search from being complete.
     pub async fn discover(&self, budget: Option<&ScanBudget>) -> (BTreeSet<Repo>, Vec<Gap>) {
-        // One that is named in full is there even if no list shows it, so that its errors are reported.
+        // A repository that the config names in full is included even if no list shows it, so that its errors are
+        // reported.
         let mut repos: BTreeSet<Repo> = self.forge().named_repos().collect();
         let mut gaps = Vec::new();
         let mut sources = Source::all_of(self.forge());
@@ -202,14 +207,16 @@ impl Api {
     }
 
     async fn installed_repos(&self, owner: &str, budget: Option<&ScanBudget>) -> Result<Found> {
-        // The look-up is made as the App, which no pause covers. In a long one it could show a new installation.
+        // The installation is looked up as the App, whose calls no rate-limit pause holds back, so a short pause is
+        // enforced here. During a long pause the look-up goes ahead, since it could show a new installation.
         let now = self.client.clock.now();
         let paused_until = self.client.allowance_with(&Allowance::default()).blocked_until(owner, now);
         if let Some(wait) = paused_until.map(|until| until.since(now)).filter(|wait| *wait < SHORT_PAUSE) {
             let why = "not sent: the forge asked for a pause";
             return Err(CallError::new(Failure::RateLimited(wait), "list", owner, why).unsent());
         }
-        // The list's address names no owner, so a token of the name's last holder would list that one's.
+        // The list's address names no owner, so a token of the name's previous owner would list that owner's
+        // repositories. The installation is therefore looked up first.
         let installation =
             AppTokens(&self.client).installation_on(owner, budget).await.map_err(|error| no_token(&error))?;
         if let Some(since) = installation.suspended_at {
@@ -217,15 +224,16 @@ impl Api {
             return Err(CallError::new(Failure::Refused, "list", owner, &why));
         }
         self.client.installations.learn(owner, installation.id, self.client.clock.now()).await;
-        // Otherwise a scan with one call to spare would never get past the look-up.
+        // Without this overdraft, a scan with one call to spare would never get past the look-up.
         let budget = budget.map(|budget| budget.with_overdraft(1));
         let scope = Scope::Org(owner.into());
         Ok(self
             .found(self.client.list("/installation/repositories", As::Owner(&scope), budget.as_ref()).await))
     }
 
-    /// The owner may be a user, who has no list as an organisation does, and a Gitea token may lack the scope
-    /// for that list. Then all that the token sees is searched, and the refusal stands if the owner is not there.
+    /// Lists an owner's repositories with a token. The organisation's list can be refused, because the owner may be a
+    /// user or a Gitea token may lack the scope for it. Then all that the token sees is searched, and the refusal is
+    /// returned if the owner is not found there.
     async fn repos_of(&self, owner: &str, budget: Option<&ScanBudget>) -> Found {
         let of_org =
             self.client.list(&format!("/orgs/{owner}/repos"), As::Owner(&Scope::Instance), budget).await;
@@ -236,7 +244,7 @@ impl Api {
         let budget = budget.map(|budget| budget.with_overdraft(1));
         let mut visible = self.visible_repos(budget.as_ref()).await;
         visible.items.retain(|found| found.info().is_ok_and(|repo| repo.name.owner() == owner));
-        // Single sign-on withholds only organisations, and this owner is none.
+        // Single sign-on withholds only organisations, and this owner is not one.
         visible.gap.take_if(|gap| matches!(gap, Gap::Withheld(_)));
         let listing = if visible.items.is_empty() && visible.gap.is_none() { of_org } else { visible };
         Found { is_indirect: true, ..self.found(listing) }

@@ -1,4 +1,4 @@
-//! Registering, listing and removing runners.
+//! The calls that register, list and remove runners.
 
 use std::collections::BTreeSet;
 
@@ -13,11 +13,13 @@ use super::http::{Call, retrying};
 use super::{Api, As, Gap, Listing, Registered, Registration, ScanBudget};
 use crate::error::{Rejection, Result};
 
-/// Each costs a call, so a repository with more live runs counts as one whose jobs cannot be listed.
+/// Each run costs a call to search, so a repository with more live runs than this counts as one whose jobs cannot be
+/// listed.
 const MAX_RUNS_SEARCHED: usize = 30;
 
 impl Api {
-    /// A caller must not repeat this after an unknown outcome, since that could make a second runner.
+    /// Registers a runner. A caller must not repeat this after an unknown outcome, since that could make a second
+    /// runner.
     pub async fn register(&self, runner: &Runner, group: Option<u64>) -> Result<Registration> {
         self.adapter.register(self, runner, group).await
     }
@@ -26,7 +28,8 @@ impl Api {
         self.client.list(&format!("{}/actions/runners", scope.path()), As::Owner(scope), budget).await
     }
 
-    /// The names that the scope's running jobs give as their runners. GitHub cannot list an organisation's.
+    /// Returns the names of the runners that the scope's running jobs are on, or `None` if those jobs cannot be
+    /// listed. GitHub cannot list an organisation's jobs.
     pub async fn busy_runners(&self, scope: &Scope) -> Result<Option<BTreeSet<String>>> {
         let incomplete = |gap: Gap| gap.into_error("running jobs");
         let jobs = match (self.forge().capabilities().job_listing, scope.repo()) {
@@ -58,7 +61,8 @@ impl Api {
         ))
     }
 
-    /// The runners with this name. `id` is the one that it was registered under, if that is known.
+    /// Returns the runners that have this name. `id` is the id that the runner was registered under, if that is
+    /// known.
     pub async fn find_runner(&self, scope: &Scope, name: &str, id: Option<u64>) -> Result<Vec<Registered>> {
         let path = format!("{}/actions/runners", scope.path());
         if let Some(id) = id {
@@ -79,7 +83,8 @@ impl Api {
             .map_or(Ok(listing.items), |gap| Err(gap.into_error("runners")))
     }
 
-    /// A 404 also comes from a wrong path or a token that cannot see the scope, so it counts only if a list agrees.
+    /// Removes a registration. A 404 also comes from a wrong path or a token that cannot see the scope, so it counts
+    /// as a removal only if the list of runners no longer has this id.
     pub async fn deregister(
         &self,
         scope: &Scope,

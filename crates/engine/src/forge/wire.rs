@@ -12,7 +12,7 @@ use super::Listed;
 pub const MAX_LABELS: usize = 100;
 const MAX_LABEL_CHARS: usize = 256;
 
-/// Gitea writes an empty list as `null`.
+/// Deserializes `null` as the default value, because Gitea writes an empty list as `null`.
 pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {
@@ -36,7 +36,7 @@ pub struct WireJob {
     pub started_at: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub created_at: Option<String>,
-    /// Read only for the repository's name, and never called.
+    /// The job's address in the API. Muster only takes the repository's name from it, and never calls it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
 }
@@ -52,7 +52,7 @@ pub fn job_state(status: &str) -> JobState {
 }
 
 impl WireJob {
-    /// Gitea's wide lists name the repository nowhere else.
+    /// Returns the repository in the job's URL. Gitea's organisation and instance lists name it nowhere else.
     pub fn repo_in_url(&self) -> Option<Repo> {
         let (before, _) = self.url.as_deref()?.rsplit_once("/actions/jobs/")?;
         let (slash, _) = before.rmatch_indices('/').nth(1)?;
@@ -70,7 +70,7 @@ impl WireJob {
             run_id: self.run_id,
             repo: repo.clone(),
             name: truncated(&self.name, 100),
-            // One more than the limit stays, so that a job over it matches no pool by accident.
+            // One label more than the limit is kept, so that a job with too many matches no pool by accident.
             labels: self
                 .labels
                 .iter()
@@ -113,7 +113,7 @@ pub struct Repository {
     /// Unless the forge says so, a repository is not taken for private.
     #[serde(default, deserialize_with = "nullable")]
     private: bool,
-    /// On Gitea: not marked private, but in a private organisation.
+    /// On Gitea, this is set for a repository that is not marked private but is in a private organisation.
     #[serde(default, deserialize_with = "nullable")]
     internal: bool,
     #[serde(default, deserialize_with = "nullable")]
@@ -158,7 +158,7 @@ pub struct Installation {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Account {
-    /// An enterprise has none.
+    /// The account's name, which is empty for an enterprise.
     #[serde(default)]
     pub login: String,
 }

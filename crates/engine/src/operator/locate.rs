@@ -18,7 +18,7 @@ fn not_found(what: &str, link: &Link) -> Unanswered {
     ))
 }
 
-/// The run's jobs, each with the number in its own address.
+/// Lists the jobs of the linked run, each with the number at the end of its page's address.
 pub(super) async fn locate_jobs(
     services: &ForgeServices,
     link: &Link,
@@ -41,7 +41,7 @@ pub(super) async fn locate_jobs(
     }
 }
 
-/// Of a whole run, the job that its owner is most likely asking about.
+/// Returns the linked job. For a link to a whole run, it returns the job that the user is most likely asking about.
 pub(super) async fn locate_job(services: &ForgeServices, link: &Link) -> Result<JobObservation, Unanswered> {
     if let Some(job) = services.api.linked_job(link).await? {
         return Ok(job);

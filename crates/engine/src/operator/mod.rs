@@ -25,25 +25,28 @@ use crate::error::CallError;
 use crate::forge::Gap;
 use crate::services::ForgeServices;
 
-/// Each is answered with the type that it names.
+/// An operator's request. The comment on each variant names the type of its answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
-    /// [`Status`].
+    /// Asks for the [`Status`] of every forge and pool.
     Status,
-    /// [`Why`].
+    /// Asks why a job is waiting. The answer is a [`Why`].
     Why { url: String },
-    /// [`Jobs`].
+    /// Asks for the [`Jobs`] of a run.
     Jobs { url: String },
-    /// [`Status`]. Without a pool, for everything.
+    /// Pauses, drains or resumes a pool, or every pool if none is named. The answer is a [`Status`].
     Switch { pool: Option<String>, to: Position },
-    /// [`RunnerLists`]: those that Muster registers runners in or, for `anyones`, all that serve its repositories.
+    /// Asks for the [`RunnerLists`] that Muster registers runners in or, if `anyones` is set, for all lists that
+    /// serve its repositories.
     RunnerLists { forge: Option<String>, anyones: bool },
-    /// [`Leftovers`] in these lists: our offline runners, or the offline runners whose names match.
+    /// Asks for the [`Leftovers`] in these lists: our offline runners, or the offline runners whose names match
+    /// `pattern`.
     Leftovers { lists: Vec<RunnerList>, pattern: Option<String> },
-    /// [`Removals`].
+    /// Removes these runners. The answer is a [`Removals`].
     Remove { runners: Vec<Leftover> },
-    /// [`muster_core::explain::report::Usage`] `since` then, of the records last written between `from` and `to`.
+    /// Asks for the [`muster_core::explain::report::Usage`] after `since`, counting the records that were last
+    /// written between `from` and `to`.
     Usage { since: Time, from: Time, to: Time },
 }
 

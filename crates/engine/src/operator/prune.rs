@@ -1,4 +1,4 @@
-//! Finding and removing offline runners on an operator's word.
+//! Finds and removes offline runners at an operator's request.
 
 use std::collections::BTreeSet;
 
@@ -23,13 +23,13 @@ const CALLS_AT_ONCE: usize = 8;
 pub struct RunnerList {
     pub forge: String,
     pub scope: Scope,
-    /// Whether Muster registers runners there, and so must be able to read it.
+    /// Whether Muster registers runners in this scope, and so must be able to read the list.
     pub used: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RunnerLists {
-    /// For each forge, the narrowest first.
+    /// The lists of each forge, with the narrowest scope first.
     pub lists: Vec<RunnerList>,
     /// What kept the search for repositories from being complete.
     pub problems: Vec<String>,
@@ -46,19 +46,19 @@ pub struct Leftover {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Leftovers {
     pub runners: Vec<Leftover>,
-    /// Lists that could not be read, so that there may be more.
+    /// The errors of lists that could not be read, and that may hold more leftovers.
     pub problems: Vec<String>,
-    /// Where Muster registers no runners, and its credentials may not look.
+    /// The scopes that Muster's credentials may not read, and in which it registers no runners.
     pub forbidden: Vec<Scope>,
-    /// For each list that has to wait for the forge's rate limit, why.
+    /// The reason for each list that has to wait for the forge's rate limit.
     pub postponed: Vec<String>,
-    /// As for [`Removals`].
+    /// How long to wait before asking for more, so that launches keep their share of the rate limit.
     pub pause_seconds: f64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Removals {
-    /// For each runner asked about, in order: why it is still there, if it is.
+    /// One entry for each runner in the request, in order: why it was not removed, or `None` if it was.
     pub failures: Vec<Option<String>>,
     /// How long to wait before asking for more, so that launches keep their share of the rate limit.
     pub pause_seconds: f64,
@@ -124,7 +124,8 @@ fn services_of<'a>(engine: &'a Engine, forge: &str) -> Result<&'a ForgeServices,
     engine.forges.get(forge).ok_or_else(|| Unanswered("its forge is no longer in the config".into()))
 }
 
-/// The seconds that hold an operator who has spent `points` to a third of the forge's points a minute.
+/// Returns how many seconds an operator must wait after spending `points`, to use no more than a third of the forge's
+/// points a minute.
 fn pause_after(engine: &Engine, forge: &str, points: u32) -> f64 {
     let limit = engine.config.forges.get(forge).and_then(|forge| forge.points_per_minute);
     limit.map_or(0.0, |per_minute| (minutes(1) * points / (per_minute / 3)).as_secs_f64())
@@ -177,7 +178,7 @@ async fn search(
     Ok((removable(services, items, asked_at).await?.into_iter().map(leftover).collect(), gap))
 }
 
-/// Offline, and not one of ours that is still booting.
+/// Returns the runners that are offline, except for any of ours that are still booting.
 async fn removable(
     services: &ForgeServices,
     runners: Vec<Registered>,
@@ -194,7 +195,7 @@ async fn removable(
         .collect())
 }
 
-/// Looks again first: the operator may have taken a while to agree.
+/// Reads the runner again before removing it, because the operator may have taken a while to agree.
 async fn remove_leftover(services: &ForgeServices, runner: &Leftover) -> Result<(), Unanswered> {
     let path = format!("{}/actions/runners/{}", runner.scope.path(), runner.id);
     match services.api.client.get::<Registered>(&path, As::Owner(&runner.scope)).await {

@@ -21,12 +21,12 @@ pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub stack: String,
-    /// Of the function that answered.
+    /// The version of the function that answered.
     pub version: String,
     pub config_digest: String,
     pub now: Time,
     pub daily_limit: Option<f64>,
-    /// Kept only where there is a limit.
+    /// Today's spend, which is tracked only if there is a daily limit.
     pub spent_today: Option<f64>,
     pub forges: Vec<ForgeStatus>,
 }
@@ -37,16 +37,16 @@ pub struct ForgeStatus {
     pub kind: ForgeKind,
     pub url: String,
     pub webhooks: bool,
-    /// The last delivery that moved one of our jobs, to the minute.
+    /// When the last delivery came that changed the state of one of our jobs, to the minute.
     pub last_webhook: Option<Time>,
     pub scan: ScanReport,
-    /// Of the installation or token that is closest to its limit.
+    /// The allowance of the installation or token that is closest to its limit.
     pub allowance: Option<Account>,
     pub pools: Vec<PoolStatus>,
     /// What keeps Muster from seeing, planning or launching, such as an open breaker or a used-up quota.
     #[serde(rename = "brakes")]
     pub faults: Vec<Verdict>,
-    /// Where Muster works, but not in the way that the config asks for.
+    /// The ways in which Muster works, but not as the config asks.
     #[serde(default)]
     pub notices: Vec<Verdict>,
 }
@@ -57,7 +57,7 @@ pub struct PoolStatus {
     pub position: Position,
     #[serde(flatten)]
     pub tally: PoolTally,
-    /// While this is ahead, the pool launches on demand.
+    /// Until this time the pool launches on demand instead of on Spot.
     pub spot_paused_until: Option<Time>,
 }
 
@@ -76,7 +76,7 @@ pub(super) async fn status(engine: &Engine) -> Result<Status> {
     })
 }
 
-/// With today's spend over all forges.
+/// Returns the forge's status, and today's spend over all forges.
 async fn forge_status(services: &ForgeServices) -> Result<(ForgeStatus, f64)> {
     let (scan, snapshot) = futures::try_join!(
         services.records.table.get_or_default::<ScanReport>(key::SCAN),

@@ -1,4 +1,4 @@
-//! Pausing, draining and resuming.
+//! Pauses, drains and resumes pools.
 
 use std::time::Duration;
 
@@ -86,7 +86,7 @@ async fn switch_on_forge(services: &ForgeServices, pool: &str, to: Position) -> 
         services.records.table.edit(key::LEDGER, Ledger::reset_backoff).await?;
     }
     if to == Position::Draining {
-        // So that a lost event does not keep the operator waiting for the schedule.
+        // The tasks are swept now, so that a lost task event does not keep the operator waiting for the schedule.
         services.tasks.sweep_tasks().await?;
     }
     services.control_loop.run_until_idle(services.context.now() + PLAN_FOR).await;

@@ -1,4 +1,4 @@
-//! One job's story across the three layers.
+//! The timeline of one job, with events from the forge, from Muster and from the runners' tasks.
 
 use muster_core::explain::verdict::Verdict;
 use muster_core::model::job::{Job, JobObservation, JobState, Source};
@@ -76,7 +76,7 @@ pub(super) fn timeline<'a>(
             moments.push(Moment { log, ..moment(at, Layer::Task, format!("{id} launched")) });
         }
         let short = task.map(|id| id.chars().take(8).collect::<String>());
-        // ECS's clock is not ours, and nothing starts before it is launched.
+        // ECS's clock can differ from ours, so its times are moved up to the launch if they are earlier.
         let after_launch = |at: Time| at.max(progress.launched_at.unwrap_or(runner.reserved_at));
         moments.extend(
             progress

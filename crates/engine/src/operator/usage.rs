@@ -1,4 +1,4 @@
-//! The raw material of `muster report`.
+//! Collects the usage of jobs and tasks, from which `muster report` is made.
 
 use muster_core::explain::report::{JobUsage, TaskUsage, Usage};
 use muster_core::model::records::{Place, Record};

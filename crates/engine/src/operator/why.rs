@@ -1,4 +1,4 @@
-//! Why a job waits: the forge's word, the table's, and the planner's reason.
+//! Explains why a job waits, from the forge's answer, the table's records and the planner's reason.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -25,17 +25,17 @@ use crate::services::ForgeServices;
 
 /// A runner that did not get the job has been cleaned up this long after the job's start.
 const RUNNER_CLOSED_WITHIN: Duration = minutes(15);
-/// The timeline has the runners that were launched for a job in this last part of its wait.
+/// The timeline shows the runners that were launched for a job up to this long before its wait ended.
 const RUNNERS_SHOWN_FOR: Duration = hours(2);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Why {
     pub verdict: Verdict,
     pub repo: Repo,
-    /// `None` for a repository that Muster does not ask the forge about.
+    /// The job, or `None` if it is in a repository that Muster does not ask the forge about.
     pub job: Option<JobObservation>,
     pub pool: Option<String>,
-    /// Set if the forge could not be asked, so that the verdict rests on the table alone.
+    /// The error, if the forge could not be asked. The verdict then rests on the table alone.
     pub caveat: Option<String>,
     pub timeline: Vec<Moment>,
     pub now: Time,
@@ -44,7 +44,7 @@ pub struct Why {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Jobs {
     pub repo: Repo,
-    /// What the forge says there are.
+    /// The total number of jobs, if the forge states one.
     pub total: Option<usize>,
     pub collected: usize,
     pub pages: u32,
@@ -55,7 +55,7 @@ pub struct Jobs {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobRow {
-    /// From 1.
+    /// The job's position in the list, counted from 1.
     pub position: usize,
     pub job: JobObservation,
     pub verdict: Verdict,
@@ -83,7 +83,7 @@ pub(super) async fn why(
         match futures::join!(locate_job(services, link), services.api.repository(&repo, None)) {
             (Ok(job), Ok(repository)) => (under_present_name(job, &repository), repository.is_public(), None),
             (located, repository) => {
-                // A broken token is just when the table's view is wanted most.
+                // The table's record is used instead, since an explanation is needed most when the token is broken.
                 let id = located.as_ref().map(|job| job.id).ok().or(link
                     .job
                     .filter(|_| services.context.forge.capabilities().addresses.links_have_job_ids));
@@ -136,7 +136,7 @@ pub(super) async fn why(
     Ok(Why { verdict, repo, job: Some(job), pool, caveat, timeline, now: input.now })
 }
 
-/// The runner that took the job, and those launched for it in its last hours of waiting.
+/// Returns the runner that took the job, and the runners launched for it in its last hours of waiting.
 async fn past_runners(
     services: &ForgeServices,
     job: &JobObservation,
@@ -190,7 +190,7 @@ pub(super) async fn jobs(services: &ForgeServices, link: &Link) -> Result<Jobs, 
     let runners = futures::future::try_join_all(troubled.map(|(_, job)| runner_of(services, job))).await?;
     let runners: HashMap<_, _> = runners.iter().flatten().map(|runner| (&runner.name, runner)).collect();
 
-    // The view has only the live records, and that of a queued job is closed once its run is over.
+    // The snapshot has only the live records, and the record of a queued job is closed once its run is over.
     let mut closed = HashMap::new();
     let live: Vec<_> = services.records.snapshot().await?.records().jobs.keys().copied().collect();
     for (_, job) in listing
@@ -231,7 +231,8 @@ pub(super) async fn jobs(services: &ForgeServices, link: &Link) -> Result<Jobs, 
     })
 }
 
-/// A link keeps working after its repository has moved, and the new name is the one that `repos` has to list.
+/// Gives the job its repository's current name. A link keeps working after its repository has moved, and the new name
+/// is the one that `repos` has to list.
 fn under_present_name(job: JobObservation, repository: &Repository) -> JobObservation {
     match repository.info() {
         Ok(present) => JobObservation { repo: present.name, ..job },

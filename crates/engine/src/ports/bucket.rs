@@ -9,13 +9,13 @@ use crate::error::Result;
 pub trait Bucket: Send + Sync {
     async fn put(&self, key: &str, body: Bytes) -> Result<()>;
     async fn get(&self, key: &str) -> Result<Option<Bytes>>;
-    /// Succeeds if there is no such object.
+    /// Deletes the object. This also succeeds if there is no such object.
     async fn delete(&self, key: &str) -> Result<()>;
-    /// Every key under the prefix, or an error.
+    /// Returns every key under the prefix, or an error. It never returns a partial list.
     async fn list(&self, prefix: &str) -> Result<Vec<String>>;
 }
 
-/// The only prefix that the task execution role can read.
+/// Returns the prefix of a forge's credentials, which are all that the task execution role can read.
 pub fn credentials_prefix(forge: &str) -> String {
     format!("credentials/{forge}/")
 }

@@ -10,7 +10,7 @@ pub enum Clock {
     System,
     /// Follows Tokio's clock, which a test can pause and advance.
     Virtual {
-        /// In milliseconds. Copies of the clock share it, so that a step reaches them all.
+        /// The time at `started`, in milliseconds. Copies of the clock share it, so that a step reaches them all.
         origin: &'static AtomicI64,
         started: Instant,
     },

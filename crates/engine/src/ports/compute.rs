@@ -14,7 +14,8 @@ pub trait Compute: Send + Sync {
     /// Starts at most one task for the runner, however often it is called. The runner's credential is in the
     /// bucket by then, under [`credential_key`](super::bucket::credential_key).
     async fn run(&self, forge: &str, runner: &Runner) -> Launch;
-    /// Leaves out the tasks that the service does not know, which may just be too new.
+    /// Describes the tasks with these ids. It leaves out those that the service does not know, which may just be too
+    /// new.
     async fn describe(&self, ids: &[String]) -> Result<Vec<Task>>;
     /// Returns the id of every task of this deployment that is starting or running, or an error.
     async fn list(&self) -> Result<Vec<String>>;

@@ -14,11 +14,12 @@ use crate::ports::clock::Clock;
 
 const FORMAT: u32 = 1;
 
-/// Past this age the secret is read again in the background.
+/// After this age, the cached secret is read again once a delivery has been answered.
 pub const REFRESH_AFTER: Duration = minutes(5);
-/// Past this age it is not used without being read again.
+/// After this age, the cached secret is not used without being read again.
 pub const TRUST_FOR: Duration = minutes(15);
-/// A refused signature or token may mean that it was rotated. Forged deliveries cause no more reads than this allows.
+/// After a refused signature or token, the secret may have been rotated, so it is read again if it is older than
+/// this. Forged deliveries therefore cause at most one read in this time.
 pub const RECHECK_AFTER: Duration = seconds(5);
 
 /// Text that `Debug` hides, without the white space that pasting adds.
@@ -59,11 +60,11 @@ pub struct Secrets {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ForgeSecrets {
-    /// The current one first. Any of them may sign a delivery, which is what lets them rotate.
+    /// The webhook secrets, with the current one first. Any of them may sign a delivery, which allows rotation.
     pub webhook_secrets: Vec<Secret>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<Secret>,
-    /// Used in preference to the token.
+    /// The GitHub App, which is used in preference to the token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub app: Option<App>,
 }
@@ -85,7 +86,7 @@ impl Secrets {
         Self { version: FORMAT, forges: forges.into_iter().collect() }
     }
 
-    /// The error quotes nothing of the text.
+    /// Parses the secret's JSON. The error quotes nothing of the text.
     pub fn parse(json: &str) -> Result<Self, String> {
         let secrets: Self = serde_json::from_str(json.trim_start_matches('\u{feff}')).map_err(|error| {
             format!(
@@ -125,7 +126,7 @@ impl SecretCache {
         Self { source, clock, last_read: tokio::sync::Mutex::default() }
     }
 
-    /// One forge's secrets, read no longer than `max_age` ago. Empty if it has none.
+    /// Returns one forge's secrets, read no longer than `max_age` ago. They are empty if none are stored for it.
     pub async fn of(&self, forge: &str, max_age: Duration) -> Result<ForgeSecrets> {
         let mut last_read = self.last_read.lock().await;
         let now = self.clock.now();

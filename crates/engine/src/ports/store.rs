@@ -19,27 +19,28 @@ pub enum Advance {
 #[derive(Debug, PartialEq)]
 pub enum Put<T> {
     Written(T),
-    /// What is there instead of the version that was expected.
+    /// The stored version was not the expected one. The field is the item that is stored instead, if any.
     Conflict(Option<T>),
 }
 
-/// Keeps planners from doing each other's work. Safety does not rest on it, but on the ledger's version.
+/// The lease keeps planners from doing each other's work. Safety does not rest on it, but on the ledger's version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub holder: u64,
-    /// Counts requests for the lease. If it has moved by the release, there is something new to plan.
+    /// The number of requests for the lease. If it has changed by the release, there is something new to plan.
     pub marks: u64,
 }
 
-/// The ends of the leases that are in force. One that ends later was taken before the clock was set back.
+/// Returns the range of end times for which a lease is in force. A lease that ends later was taken before the clock
+/// was set back.
 pub fn leases_in_force(now: Time) -> RangeInclusive<Time> {
     Time(now.0 + 1)..=now + LEASE + CLOCKS_DIFFER_BY
 }
 
-/// An item that cannot be decoded is returned as [`Record::Unreadable`].
+/// The table's operations. An item that cannot be decoded is returned as [`Record::Unreadable`].
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// In one write: stores `news` if the job is unknown, or [`Job::advanced`] if [`Job::accepts`] it.
+    /// Stores `news` if the job is unknown, or [`Job::advanced`] if the record [`Job::accepts`] it, in one write.
     async fn advance_job(&self, forge: &str, news: &Job, now: Time) -> Result<Advance>;
 
     /// Writes the item if the stored version is the one before its own, or if it is the first.
@@ -47,13 +48,13 @@ pub trait Store: Send + Sync {
 
     async fn get(&self, forge: &str, key: &str) -> Result<Option<Item>>;
 
-    /// That part of the index, read consistently and in its order.
+    /// Returns the items in this range of the index, in index order and by a consistent read.
     async fn range(&self, forge: &str, places: RangeInclusive<Place>) -> Result<Vec<Item>>;
 
     /// Takes the lease if it is free or not among the [`leases_in_force`], and otherwise leaves a mark for its holder.
     async fn acquire(&self, forge: &str, holder: u64, now: Time, until: Time) -> Result<Option<Lease>>;
 
-    /// Returns whether there is something new to plan.
+    /// Releases the lease, and returns whether there is something new to plan.
     async fn release(&self, forge: &str, lease: Lease) -> Result<bool>;
 }
 

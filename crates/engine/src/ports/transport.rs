@@ -4,12 +4,12 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use http::{Request, Response};
 
-/// A page of a hundred runs is about 2 MB.
+/// The largest reply that Muster reads. A page of a hundred runs is about 2 MB.
 pub const MAX_REPLY_BYTES: usize = 16 << 20;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SendError {
-    /// A smaller page might fit.
+    /// The reply is over the size limit. A smaller page might fit.
     #[error("the reply is larger than {} MiB", MAX_REPLY_BYTES >> 20)]
     TooLarge,
     /// The text says why there was no reply.
@@ -35,11 +35,12 @@ mod network {
     use super::*;
     use crate::error::with_causes;
 
-    /// A scan reads many pages at once, and the function's memory holds only a few of the largest.
+    /// A reply over this size counts as large. A scan reads many pages at once, and the function's memory holds only
+    /// a few large ones.
     const LARGE_REPLY_BYTES: usize = 2 << 20;
     const MAX_LARGE_REPLIES: usize = 2;
 
-    /// Built on first use: a webhook is answered without it.
+    /// The real transport. Its HTTP client is built on first use, because a webhook is answered without it.
     pub struct Network {
         further_authorities: Vec<reqwest::Certificate>,
         client: OnceLock<reqwest::Result<reqwest::Client>>,
@@ -67,7 +68,7 @@ mod network {
             Ok(Self { further_authorities, ..Self::default() })
         }
 
-        /// For a stand-in on this machine, which needs no proxy and no certificates.
+        /// Returns a transport for a stand-in on loopback, which needs no proxy and no certificates.
         pub fn loopback() -> Self {
             Self { client: builder().no_proxy().tls_certs_only([]).build().into(), ..Self::default() }
         }

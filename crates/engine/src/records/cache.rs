@@ -20,11 +20,13 @@ use crate::context::ForgeContext;
 use crate::error::Result;
 use crate::ports::store::Table;
 
-/// Bounds the harm of a write that landed later still.
+/// The whole table is read this often, which limits the harm of a write that landed later than `WRITE_LAG` allows.
 const FULL_READ_EVERY: Duration = minutes(10);
-/// So many jobs put off the next full read by as long again, or a backlog would multiply the reading.
+/// For each time this many jobs are cached, full reads are another `FULL_READ_EVERY` apart. Otherwise a backlog would
+/// multiply the reading.
 const JOBS_PER_FULL_READ: usize = 2000;
-/// How long a finished job may be all that shows its runner to be used.
+/// A full read includes the records closed this recently, because for that long a finished job may be the only sign
+/// that its runner has been used.
 const CLOSED_MATTERS_FOR: Duration = minutes(5);
 
 #[derive(Default)]
@@ -39,13 +41,15 @@ pub(super) struct RecordCache {
 }
 
 impl RecordCache {
-    /// After the clock is set back, new writes are stamped before the last read.
+    /// Whether reading only the recent writes is enough. It is not if a full read is due, or if the clock was set
+    /// back, since new writes are then stamped before the last read.
     fn can_be_updated(&self, now: Time) -> bool {
         let interval = FULL_READ_EVERY * (1 + self.records.jobs.len() / JOBS_PER_FULL_READ) as u32;
         (self.read_at..self.read_fully_at + interval).contains(&now)
     }
 
-    /// The cap must not rest on clocks, so a gap in the serials forces a full read.
+    /// Whether the cache has every runner up to the ledger's serial. The cap must not rest on clocks, so a gap in the
+    /// serials forces a full read.
     fn has_every_runner(&self, ledger: &Ledger) -> bool {
         let wanted = self.seen_through + 1..=ledger.serial;
         let recorded = self.records.runners.values().map(|runner| &runner.value);
@@ -57,7 +61,7 @@ impl RecordCache {
     }
 }
 
-/// All that the planner needs, as of now. Holding it keeps the instance's other work from the cache.
+/// All that the planner needs, as of now. A snapshot locks the cache against the instance's other work.
 pub(crate) struct Snapshot<'a> {
     context: &'a ForgeContext,
     cache: MutexGuard<'a, RecordCache>,
@@ -100,7 +104,8 @@ impl RecordStore {
         Ok(Snapshot { context: &self.context, cache, ledger, spent_elsewhere })
     }
 
-    /// `ledger` must have been read first: a reservation leaves it only once the runner has a record.
+    /// Brings the cache up to date. `ledger` must have been read first, because a reservation leaves the ledger only
+    /// once the runner has a record.
     ///
     /// The cache is not locked during a read, or each job that a scan looks up would wait for a whole pass.
     async fn refreshed_cache(&self, ledger: &Ledger) -> Result<MutexGuard<'_, RecordCache>> {

@@ -111,7 +111,7 @@ impl RecordStore {
         self.table.update(self.table.get(&key::job(id)).await?, edited).await.map(drop)
     }
 
-    /// Tells the other instances if the forge has asked this one to wait.
+    /// Tells the other function instances if the forge has asked this instance to wait.
     pub async fn share_any_pause(&self) {
         let now = self.context.now();
         let known = self.api.client.allowance_with(&Allowance::default());
@@ -143,7 +143,8 @@ impl RecordStore {
         stream::iter(Vec::from_iter(updates)).buffer_unordered(CONCURRENT_WRITES).try_collect().await
     }
 
-    /// No scan looks at a repository that is not listed, so there a job that has not started is closed.
+    /// Gives a job its repository's current name and visibility. If the config does not list the new name, a job that
+    /// has not started is closed instead, because no scan looks at that repository.
     async fn move_job(&self, job: Stored<Job>, repo: &RepoInfo, asked_at: Time) -> Result<()> {
         let now = self.context.now();
         let moved = |job: Option<&Stored<Job>>| {

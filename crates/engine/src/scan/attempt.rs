@@ -13,8 +13,8 @@ use super::{Scan, Scanner, Start, by_run, by_scope, registrations};
 use crate::error::Failure;
 use crate::forge::{Gap, ScanBudget};
 
-/// Each step of work that has begun may make this many calls when the pass has none left. So every turn makes
-/// progress, however short the calls run.
+/// Each step of work that has begun may make this many calls after the pass has run out. Every turn therefore makes
+/// progress, however few calls there are.
 pub(super) const CALLS_PER_STEP: u32 = 2;
 
 pub(super) struct Attempt<'a> {
@@ -82,7 +82,7 @@ impl<'a> Attempt<'a> {
         format!("{subject}: {gap}")
     }
 
-    /// `None` if the repository has been forgotten.
+    /// Runs `action` on what is remembered of the repository. Returns `None` if the repository has been forgotten.
     pub fn with_repo<T>(&self, key: ScopeId, action: impl FnOnce(&mut RepoMemory) -> T) -> Option<T> {
         self.scan.memory().inventory.repos.get_mut(&key).map(action)
     }

@@ -18,14 +18,15 @@ struct Visit<'a> {
     name: &'a Repo,
     /// The table's live jobs in the repository.
     jobs: Vec<&'a Job>,
-    /// `None` if the repository's runs are not listed, and only the table's jobs are followed.
+    /// The repository's newest runs. This is `None` if its runs are not listed, and only the table's jobs are
+    /// followed.
     newest: Option<NewestRuns>,
 }
 
 pub(super) async fn visit(attempt: &Attempt<'_>, key: ScopeId, name: &Repo, depth: Depth) -> Result<(), Gap> {
     let mut visit = Visit { attempt, key, name, jobs: attempt.start.jobs.of(key, name), newest: None };
     let found = if attempt.scan.forge().lists(name) { visit.read_newest(depth).await } else { Ok(()) };
-    // If the repository is gone, the runs of the table's jobs are still asked for, which closes those.
+    // If the repository is gone, the runs of the table's jobs are still asked for, which closes those jobs.
     if found.as_ref().is_err_and(|gap| !gap.is(Rejection::NotFound)) {
         return found;
     }
@@ -61,7 +62,8 @@ impl Visit<'_> {
         Ok(())
     }
 
-    /// The runs that are known come before the lists by status, which GitHub can be slow to answer.
+    /// Lists the jobs of the runs that are due. Runs that are already known come before the lists of runs by status,
+    /// which GitHub can be slow to answer.
     async fn list_all_that_is_due(&self) -> Result<(), Gap> {
         let attempt = self.attempt;
         let due = || self.with_runs(|runs| runs.due(attempt.start.pass, attempt.now()));
@@ -85,7 +87,8 @@ impl Visit<'_> {
         }
     }
 
-    /// A list that fails backs off by itself, and the newest runs are still read.
+    /// Reads the lists of runs by status. If one fails, only those lists back off, and the newest runs are still
+    /// read.
     async fn sweep(&self) -> Result<(), Gap> {
         let Some(newest) = &self.newest else { return Ok(()) };
         let attempt = self.attempt;
@@ -94,7 +97,7 @@ impl Visit<'_> {
         while let Some((status, created_by)) = self.with_runs(|runs| runs.next_list()) {
             let listing = attempt.scanner.api.runs(self.name, status, created_by, Some(&budget)).await;
             log_listing(&format!("{status} runs"), self.name, None, &listing, None);
-            // A filtered list can be stale, so the unfiltered page has the last word on its runs.
+            // A filtered list can be stale, so it is ignored for the runs that the unfiltered page shows.
             let older = listing.items.iter().filter(|run| newest.ids().all(|id| id != run.id));
             self.with_runs(|runs| older.for_each(|run| runs.note_run(run, attempt.now())));
             let oldest = listing.items.iter().filter_map(|run| parse_time(&run.created_at)).min();
@@ -113,7 +116,8 @@ impl Visit<'_> {
         Ok(())
     }
 
-    /// A run that fails backs off by itself. A second one shows that the trouble is the repository's.
+    /// Lists the jobs of these runs. A run that fails backs off by itself, and a second failure counts as a failure
+    /// of the whole repository.
     async fn list_runs(&self, ids: &[u64], budget: &ScanBudget) -> Result<(), Gap> {
         let mut has_failed = false;
         for &id in ids {
@@ -165,8 +169,8 @@ impl Visit<'_> {
         Ok(())
     }
 
-    /// GitHub can leave a job queued in a run that is over. The run is read after its jobs, or a rerun in between
-    /// would make its new jobs seem left behind.
+    /// Returns whether the run is over, since GitHub can leave a job queued in such a run. The run is read after its
+    /// jobs, or a rerun in between would make its new jobs seem left behind.
     async fn state_of_run(
         &self,
         id: u64,

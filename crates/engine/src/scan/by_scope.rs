@@ -22,7 +22,8 @@ pub(super) async fn visit(attempt: &Attempt<'_>, key: ScopeId, name: &Repo) -> R
     Ok(())
 }
 
-/// While this is denied or failing, its repositories get their own lists, so that one hides no other.
+/// Lists the live jobs of an organisation or the instance. While that list is denied or failing, each repository in
+/// the scope is listed separately, so that one repository's failure hides no other's jobs.
 pub(super) async fn list_wide_scope(attempt: &Attempt<'_>, scope: &Scope) -> Result<(), Gap> {
     let expected = attempt.start.jobs.all().filter(|job| scope.contains(&job.repo)).collect();
     let listed = list_live_jobs(attempt, &Work::WideJobs(scope.clone()), scope, expected).await;

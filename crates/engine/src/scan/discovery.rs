@@ -1,4 +1,4 @@
-//! Asking the forge which repositories there are, and bringing the table's jobs up to date with its answers.
+//! Asks the forge which repositories there are, and brings the table's jobs up to date with its answers.
 
 use muster_core::model::repo::{Repo, RepoInfo, ScopeId};
 use muster_core::time::Time;
@@ -20,7 +20,8 @@ impl Attempt<'_> {
         found.gap.map_or(Ok(()), Err)
     }
 
-    /// It is asked once, since the sources say which repositories are scanned whatever the answer.
+    /// Asks the forge what a repository is called now. A failure is not retried, since the sources decide which
+    /// repositories are scanned whatever the answer.
     pub(super) async fn look_up(&self, key: ScopeId) -> Result<(), Gap> {
         let Some((name, id)) = self.with_repo(key, |repo| (repo.name.clone(), repo.id)) else {
             return Ok(());
@@ -38,7 +39,8 @@ impl Attempt<'_> {
         }
     }
 
-    /// What the forge says now of the repository with this id or, without one, of the one that `name` leads to.
+    /// Asks the forge about the repository with this id or, without an id, the one that `name` leads to. The
+    /// inventory and the table's jobs are updated with the answer.
     pub(super) async fn identify(&self, name: &Repo, id: Option<u64>) -> Result<RepoInfo> {
         let asked_at = self.now();
         let budget = self.budget.with_overdraft(CALLS_PER_STEP);

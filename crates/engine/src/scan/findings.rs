@@ -1,4 +1,4 @@
-//! Recording what a scan's listings show.
+//! Records what a scan's listings show.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -23,14 +23,14 @@ const READS_AT_ONCE: usize = 4;
 /// What a scan counts as it goes.
 #[derive(Default)]
 pub(super) struct Findings {
-    /// Queued jobs that it saw before any webhook.
+    /// The number of queued jobs that the scan saw before any webhook announced them.
     pub found_jobs: u32,
-    /// Turns that repositories have had in the rotation.
+    /// The number of turns that repositories have had in the rotation.
     pub rotated: usize,
     pub calls: u32,
 }
 
-/// What became of a complete listing.
+/// The result of recording a complete listing.
 pub(super) struct Intake {
     /// The listed jobs that the table has.
     pub recorded: BTreeSet<u64>,
@@ -75,7 +75,7 @@ impl Attempt<'_> {
         for job in listing.items {
             by_repo.entry(job.repo.clone()).or_default().push(job);
         }
-        // Collected first, as a stream that holds the closure is not provably `Send`.
+        // The futures are collected first, as a stream that holds the closure is not provably `Send`.
         let writes =
             Vec::from_iter(by_repo.into_values().map(|jobs| self.record_all(jobs, run, listing.asked_at)));
         let written: Vec<_> = stream::iter(writes).buffer_unordered(REPOS_AT_ONCE).collect().await;
@@ -90,8 +90,9 @@ impl Attempt<'_> {
         Ok(Intake { recorded: written.into_iter().flatten().flatten().collect(), failure })
     }
 
-    /// The jobs were listed under one name, which may have led to another repository. So before a job is first
-    /// recorded, the forge is asked which repository that is.
+    /// Records the jobs that matter to Muster, and returns their ids. The jobs were listed under one name, which may
+    /// have led to another repository. So before a job is first recorded, the forge is asked which repository that
+    /// is.
     async fn record_all(&self, jobs: Vec<JobObservation>, run: RunState, asked_at: Time) -> Result<Vec<u64>> {
         let scanner = self.scanner;
         let mut current: Option<Result<RepoInfo>> = None;
@@ -190,7 +191,8 @@ impl Attempt<'_> {
         self.record(answer.unwrap_or_else(|| job.as_vanished()), job.repo_info(), run, asked_at).await
     }
 
-    /// If the repository's name has passed to another, the job is not gone, and its record gets the new name.
+    /// Whether the job's repository has another name now. If so, the job is not gone, and its record gets the new
+    /// name.
     async fn has_moved(&self, job: &Job) -> Result<bool> {
         if job.repo_id.is_none() {
             return Ok(false);

@@ -23,7 +23,8 @@ const MAX_OWNERS: usize = 2000;
 const MAX_RUNS_IN_ALL: usize = 30_000;
 const MAX_DEPARTURES: usize = 5;
 
-/// The name stands in only where there is no id, as in a job's record of format 1.
+/// Returns a repository's key, which is its id. The name is used only where there is no id, as in a job's record of
+/// format 1.
 pub(super) fn key_of(id: Option<u64>, name: &Repo) -> ScopeId {
     id.map_or_else(|| ScopeId::of_name(&Scope::Repo(name.clone())), ScopeId::of_repo)
 }
@@ -33,14 +34,16 @@ pub(super) struct RepoMemory {
     pub id: Option<u64>,
     pub name: Repo,
     public: bool,
-    /// The source that last showed it. Without one, it is kept only to follow the table's jobs to their end.
+    /// The source that last showed the repository. A repository with no source is kept only to follow the table's
+    /// jobs to their end.
     source: Option<Source>,
-    /// There is a sign that it no longer has this name.
+    /// Whether there is a sign that the repository no longer has this name.
     pub needs_lookup: bool,
     pub active_until: Time,
     pub jobs: WorkState,
     pub runners: WorkState,
-    /// When it last had its turn in the rotation, and in the slower one of full visits.
+    /// When the repository last had its turn in the rotation. The next field is the same for the slower rotation of
+    /// full visits.
     pub rotated_at: Time,
     pub fully_rotated_at: Time,
     /// Every job that was queued before this time has been seen.
@@ -70,7 +73,7 @@ impl RepoMemory {
         self.source.is_some()
     }
 
-    /// The first of the calls about its jobs that are failing.
+    /// Returns the first problem among the failing calls about the repository's jobs.
     pub fn problem(&self) -> Option<&str> {
         self.jobs.problem().or_else(|| Some(&self.runs.backoffs().next()?.problem))
     }
@@ -84,7 +87,7 @@ impl RepoMemory {
 #[serde(default)]
 pub(super) struct SourceMemory {
     pub turn: WorkState,
-    /// Whether it has ever been read to its end.
+    /// Whether the source has ever been read to its end.
     pub was_complete: bool,
     /// Whether each search begins with a call that is refused.
     pub is_indirect: bool,
@@ -97,7 +100,7 @@ pub(super) struct SourceMemory {
 struct Departure {
     key: ScopeId,
     from: Repo,
-    /// `None` if the forge does not show where it went.
+    /// The repository's new name, or `None` if the forge does not show where it went.
     to: Option<Repo>,
     at: Time,
 }
@@ -116,7 +119,7 @@ pub(super) struct Inventory {
 }
 
 impl Inventory {
-    /// Follows the config and the App's installations.
+    /// Updates the sources to match the config and the App's installations.
     pub fn choose_sources(&mut self, forge: &Forge) {
         let mut wanted = Source::all_of(forge);
         self.installed_on.retain(|owner| wanted.contains(&Source::Everything) && forge.lists_owner(owner));
@@ -131,7 +134,8 @@ impl Inventory {
         }
     }
 
-    /// Only a complete search takes a repository off the list.
+    /// Records the result of a search. A repository that the search does not show loses its source only if the search
+    /// was complete.
     pub fn note_search(&mut self, source: &Source, found: &Found, forge: &Forge, now: Time) {
         self.learn(&found.repos, forge, now);
         let shown: BTreeSet<_> = found.repos.iter().map(|repo| key_of(repo.id, &repo.name)).collect();
@@ -189,7 +193,7 @@ impl Inventory {
         }
     }
 
-    /// The forge has answered 404 for the repository's id.
+    /// Records that the forge has answered 404 for the repository's id.
     pub fn note_gone(&mut self, key: ScopeId, forge: &Forge, now: Time) {
         let Some(repo) = self.repos.get_mut(&key) else { return };
         repo.source = None;
@@ -205,8 +209,8 @@ impl Inventory {
         self.departures.truncate(MAX_DEPARTURES);
     }
 
-    /// A job in the table is followed to its end, wherever it is. Its record may be out of date, so it can only
-    /// raise a doubt about a repository's name.
+    /// Makes sure that a job in the table is followed to its end, whichever repository it is in. The job's record may
+    /// be out of date, so a different name in it causes only a look-up, and never a rename.
     pub fn note_job(&mut self, job: &Job, now: Time) {
         let by_name = || self.repos.iter().find(|(_, repo)| repo.name == job.repo).map(|(key, _)| *key);
         let key = job.repo_id.map(ScopeId::of_repo).or_else(by_name).unwrap_or(key_of(None, &job.repo));
@@ -256,7 +260,8 @@ impl Inventory {
         self.repos.values().filter(|repo| repo.is_listed())
     }
 
-    /// The newest first. A repository that the config names in full is reported as a problem instead.
+    /// Describes the repositories that have left the scan, newest first. A repository that the config names in full
+    /// is reported as a problem instead.
     pub fn describe_departures(&self) -> Vec<String> {
         let is_named = |departure: &Departure| {
             let source = self.sources.get(&Source::Repo(departure.from.clone()));
@@ -290,7 +295,8 @@ fn has_moved_to(name: &Repo) -> String {
     format!("has moved to {name}, which `repos` does not list, so its jobs get no runner")
 }
 
-/// A token that has lost its access to an owner's repositories can be shown an empty list, and no refusal.
+/// Returns what is wrong with a search that succeeded. For example, a token that has lost its access to an owner's
+/// repositories can be shown an empty list instead of a refusal.
 fn problem_with(source: &Source, found: &Found, forge: &Forge) -> Option<String> {
     match (source, found.repos.first()) {
         (Source::Repo(_), Some(repo)) if !forge.lists(&repo.name) => {

@@ -29,7 +29,7 @@ impl LiveJobs {
         live
     }
 
-    /// The name finds the records that have no id.
+    /// Returns a repository's jobs. `name` is needed to find the records that have no repository id.
     pub fn of(&self, key: ScopeId, name: &Repo) -> Vec<&Job> {
         let keys = BTreeSet::from([key, key_of(None, name)]);
         keys.iter().filter_map(|key| self.by_repo.get(key)).flatten().collect()

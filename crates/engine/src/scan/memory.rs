@@ -19,32 +19,33 @@ use crate::forge::EtagCache;
 use crate::lock;
 use crate::ports::bucket::cache_prefix;
 
-/// So long without a scan shows that the functions, or something that they need, were down.
+/// A gap this long between scans shows that the functions, or something that they need, were down.
 const OUTAGE_AFTER: Duration = minutes(5);
 
-/// Format 1 kept its repositories by name under `repos`. A name may have changed hands since, so that is not read.
+/// The state that one scan leaves for the next. Format 1 kept repositories by name under `repos`. That field is not
+/// read, because a name may have passed to another repository since.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Memory {
     pub(super) generation: u64,
     pub(super) passes: u64,
-    /// The latest that the clock has shown.
+    /// The time that the clock showed when it was last noted.
     latest: Time,
     config_digest: String,
     pub(super) inventory: Inventory,
-    /// By the scope's path.
+    /// The state of each organisation and of the instance, keyed by the scope's path.
     pub(super) wide_scopes: BTreeMap<String, WideScope>,
-    /// Repositories that the rotation gets through in a pass, smoothed.
+    /// A moving average of how many repositories the rotation visits in a pass.
     pub(super) pace: f64,
     /// Whether the last pass left work undone for want of calls or time.
     pub(super) ran_short: bool,
-    /// Points that passes have spent beyond their share, which the next ones go without.
+    /// The points that passes have spent beyond their share, which are taken from the next passes' shares.
     pub(super) overdrawn: u32,
     pub(super) unheard: Unheard,
     pub(super) pages: EtagCache,
 }
 
-/// An organisation or the instance.
+/// What the scan remembers of an organisation or the instance.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct WideScope {
@@ -76,7 +77,8 @@ impl Memory {
         }
     }
 
-    /// Another config may want the jobs that the last one refused.
+    /// Has the runs looked at again if the config has changed, since the new config may want jobs that the old
+    /// refused.
     pub(super) fn note_config(&mut self, digest: &str) {
         if self.config_digest != digest {
             self.config_digest = digest.into();
@@ -84,7 +86,7 @@ impl Memory {
         }
     }
 
-    /// `None` if the work's subject has gone, or the work keeps no turn.
+    /// Returns the work's state, or `None` if its subject has gone or this kind of work keeps no state.
     pub(super) fn turn(&self, work: &Work) -> Option<&WorkState> {
         match work {
             Work::Search(source) => self.inventory.sources.get(source).map(|source| &source.turn),
@@ -115,7 +117,8 @@ impl Memory {
         self.turn(work).is_some_and(WorkState::is_failing)
     }
 
-    /// When a lasting failure ends, the other failures may have had the same cause, so none waits any longer.
+    /// Records how the work went. When a lasting failure ends, the repositories' back-offs are waived, because their
+    /// failures may have had the same cause.
     pub(super) fn note_outcome(&mut self, work: &Work, outcome: &Outcome, pass: Round, started_at: Time) {
         let Some(turn) = self.state_mut(work) else { return };
         let recovers =

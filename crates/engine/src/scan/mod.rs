@@ -84,7 +84,7 @@ impl Scanner {
         Self { context, api, records, janitor, bucket, memory: Default::default() }
     }
 
-    /// `None` if another scan is under way.
+    /// Scans the forge once. Returns `None` if another scan is under way.
     pub async fn scan(&self, until: Time, waker: &Waker) -> Result<Option<ScanReport>> {
         let started_at = self.context.now();
         let until = until.min(started_at + MAX_SCAN_TIME);

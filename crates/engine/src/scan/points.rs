@@ -9,7 +9,7 @@ use super::Scan;
 use crate::error::Result;
 
 pub(super) struct Share {
-    /// `None` if the forge has no limit on points.
+    /// The points that the pass may spend, or `None` if the forge has no limit on points.
     points: Option<u32>,
     waiting_jobs: u32,
 }
@@ -37,7 +37,8 @@ impl Share {
 }
 
 impl Scan<'_> {
-    /// The share first pays off what earlier passes overdrew.
+    /// Sets the pass's share aside in the table and refills the budget. What earlier passes overdrew is deducted
+    /// first.
     pub(super) async fn set_aside(&self, share: Share) -> Result<()> {
         let points = share.points.map(|points| {
             let mut memory = self.memory();

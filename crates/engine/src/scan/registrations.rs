@@ -1,4 +1,4 @@
-//! Removing our own registrations that no runner record accounts for.
+//! Removes our own registrations that no runner record accounts for.
 
 use muster_core::model::repo::Scope;
 
@@ -8,8 +8,8 @@ use super::rotation::Work;
 use crate::error::Result;
 use crate::forge::{Gap, log_listing};
 
-/// One for each scope at which the pools register runners. A token for an organisation's runners may have no
-/// right to a repository's.
+/// Returns one piece of work for each scope at which the pools register runners. No other scope is listed, because a
+/// token for an organisation's runners may have no right to a repository's.
 pub(super) fn runner_lists(scan: &Scan<'_>) -> Vec<Work> {
     let memory = scan.memory();
     let repos = memory.inventory.repos.iter().filter(|(_, repo)| repo.is_listed());
@@ -29,6 +29,7 @@ pub(super) async fn remove_leftovers(attempt: &Attempt<'_>, scope: &Scope) -> Re
         api.deregister(scope, runner.id, &runner.name, budget).await?;
         tracing::info!(runner = runner.name, %scope, "removed a leftover registration");
     }
-    // Runners come and go while a list is read; what slipped through is there next time.
+    // Runners come and go while a list is read, so a shifted list is no failure. The next listing finds any that were
+    // missed.
     listing.gap.filter(|gap| !matches!(gap, Gap::Shifted)).map_or(Ok(()), Err)
 }

@@ -1,4 +1,4 @@
-//! Summing a scan up. Work that is backing off is reported as failing in every scan until it has succeeded.
+//! Builds a scan's report. Work that is backing off is reported as failing in every scan until it has succeeded.
 
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ use crate::forge::Source;
 
 const MAX_PROBLEMS: usize = 5;
 
-/// What the memory says of the scan that began at `started_at`. `limits` are the problems that trimming it gave.
+/// Builds the report of the scan that began at `started_at`. `limits` are the problems that came from trimming the
+/// memory.
 pub(super) fn report(
     before: &ScanReport,
     memory: &Memory,
@@ -75,7 +76,8 @@ fn readable(memory: &Memory) -> impl Iterator<Item = &RepoMemory> {
     memory.inventory.listed().filter(|repo| repo.problem().is_none())
 }
 
-/// A scan that cannot see an owner, or can read no repository at all, is not complete.
+/// Returns the time as of which every readable repository has been scanned completely. Returns `None` if the scan
+/// cannot see an owner, or can read no repository at all.
 fn swept_at(memory: &Memory) -> Option<Time> {
     let knows_all = memory.inventory.sources.iter().all(|(source, known)| match source {
         Source::Repo(_) => known.turn.was_tried(),

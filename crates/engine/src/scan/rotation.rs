@@ -17,21 +17,21 @@ use crate::forge::{LIVE_RUN_STATUSES, Source};
 const DISCOVER_EVERY: Duration = minutes(4);
 /// Some searches begin with a refused call, which counts toward the rate limit, so they are repeated less often.
 const MIN_INDIRECT_PERIOD: Duration = seconds(30);
-/// A repository that has recovered waits no longer than a quiet one.
+/// The longest back-off is one rotation, so that a repository that has recovered waits no longer than a quiet one.
 pub(super) const MAX_BACKOFF: Duration = ROTATION;
-/// For the lists that many repositories depend on.
+/// The longest back-off for the lists that many repositories depend on.
 const MAX_SHARED_BACKOFF: Duration = minutes(1);
 
-/// So few repositories are cheap enough to visit in full on every pass.
+/// With no more repositories than this, it is cheap enough to visit them all in full on every pass.
 const MAX_REPOS_ALWAYS_VISITED: usize = 10;
-/// Up to here a source is one conditional call.
+/// With fewer repositories than this, searching a source takes one conditional call.
 const REPOS_PER_PAGE: usize = 100;
 
-/// The unit that takes turns, fails and backs off by itself.
+/// A piece of a scan's work. Each piece takes its turns, fails and backs off independently of the others.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Work {
     Search(Source),
-    /// Ask what a repository is called now.
+    /// Asks what a repository is called now.
     LookUp(ScopeId),
     Jobs(ScopeId),
     Runners(ScopeId),
@@ -41,11 +41,11 @@ pub(super) enum Work {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Depth {
-    /// The newest runs, and those already known.
+    /// The visit reads the newest runs, and the runs that are already known.
     Newest,
-    /// Also every queued and in-progress run, which finds reruns of old ones.
+    /// The visit also lists every queued and in-progress run, which finds reruns of old ones.
     Common,
-    /// Also the rarer live statuses.
+    /// The visit also lists the runs that have the rarer live statuses.
     Full,
 }
 
@@ -68,15 +68,16 @@ enum Line {
     Failing,
 }
 
-/// The order in which the lines are served, so that none starves another when calls run short.
+/// The order in which the four queues of work are served, so that none starves another when calls run short.
 const LINES: [Line; 20] = {
     use Line::{Active as A, Failing, Rotation as R, Runners};
     [A, A, R, A, A, R, A, A, R, Runners, A, A, R, A, A, R, A, A, R, Failing]
 };
 
-/// The work that says which repositories there are.
+/// Returns the searches and look-ups that are due, which find out which repositories there are.
 pub(super) fn discovery(memory: &Memory, pass: Round) -> Vec<Work> {
-    // It comes before all other work, and could otherwise take the calls of every pass.
+    // Discovery comes before all other work, so it skips every other pass when calls are short. It could otherwise
+    // take the calls of every pass.
     if memory.ran_short && pass.number.is_multiple_of(2) {
         return Vec::new();
     }
@@ -99,7 +100,8 @@ pub(super) fn discovery(memory: &Memory, pass: Round) -> Vec<Work> {
     searches.chain(doubtful.map(|(key, _)| Work::LookUp(*key))).collect()
 }
 
-/// The lists of jobs that save calls: the instance's, and the organisations' while that one cannot be read.
+/// Returns the scopes whose jobs are listed as a whole, to save calls: the instance, and the organisations while the
+/// instance's list cannot be read.
 fn wide_lists(memory: &Memory, forge: &Forge) -> Vec<Scope> {
     if forge.capabilities().job_listing == JobListing::ByRun {
         return Vec::new();
@@ -130,7 +132,8 @@ pub(super) fn wide_listings(memory: &Memory, forge: &Forge, pass: Round) -> Vec<
     wide_lists(memory, forge).into_iter().filter(is_due).map(Work::WideJobs).collect()
 }
 
-/// The visits to repositories and the clean-ups. `runner_lists` are all the lists of runners that there are.
+/// Returns the pass's visits to repositories and its clean-ups, in order. `runner_lists` are all the lists of runners
+/// that there are.
 pub(super) fn itinerary(
     memory: &Memory,
     forge: &Forge,
@@ -178,7 +181,7 @@ pub(super) fn itinerary(
     interleave(lines, pass)
 }
 
-/// This pass's share of the repositories, or all that are overdue.
+/// Returns the rotation's visits for this pass: its share of the repositories, or all that are overdue.
 fn rotation(
     mut repos: Vec<(ScopeId, &RepoMemory)>,
     forge: &Forge,
@@ -204,7 +207,7 @@ fn rotation(
     visits
 }
 
-/// The lists of runners whose turn it is, and the failing ones that are due again.
+/// Returns the lists of runners whose turn it is, and the failing ones that are due again.
 fn runner_lists_due(memory: &Memory, lists: Vec<Work>, pass: Round) -> (Vec<Work>, Vec<Work>) {
     // A token that may not list runners is refused in every repository, and each refusal is paid for.
     let longest_backoff = if lists.len() <= MAX_REPOS_ALWAYS_VISITED { MAX_BACKOFF } else { FULL_ROTATION };
@@ -227,7 +230,8 @@ fn share(count: usize, period: Duration, pass: Round) -> usize {
     (count as f64 * pass.interval.div_duration_f64(period)).ceil() as usize
 }
 
-/// Each pass begins at another place in [`LINES`], since it may have calls for only the first piece of work.
+/// Merges the queues of work in the order of [`LINES`]. Each pass begins at another place in that order, since it may
+/// have calls for only the first piece of work.
 fn interleave(mut lines: [VecDeque<(Work, Depth)>; 4], pass: Round) -> VecDeque<(Work, Depth)> {
     let mut planned = BTreeSet::new();
     let mut itinerary = VecDeque::new();

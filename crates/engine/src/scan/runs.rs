@@ -23,9 +23,10 @@ const MAX_EMPTY_INTERVAL: Duration = hours(6);
 const MAX_QUIET_INTERVAL: Duration = hours(1);
 /// Beyond this many, a repository's oldest runs are not followed.
 pub(super) const MAX_RUNS: usize = 5000;
-/// A matrix has at most 256 jobs.
+/// The most jobs that are watched in one run. A matrix has at most 256 jobs.
 const MAX_WATCHED_JOBS: usize = 300;
-/// A repository with more to list gets another turn after the others have had theirs.
+/// The most urgent runs that one visit lists. A repository with more gets another turn after the others have had
+/// theirs.
 const MAX_URGENT_PER_VISIT: usize = 30;
 const MAX_ROUTINE_PER_VISIT: usize = 20;
 
@@ -46,30 +47,30 @@ enum Activity {
     /// No job is open.
     #[default]
     Empty,
-    /// The table will tell when any of its open jobs ends.
+    /// The table will show when any of the run's open jobs ends.
     Watched,
-    /// It awaits an approval or somebody else's runner, and its status will change when that comes.
+    /// The run awaits an approval or somebody else's runner, and its status will change when that comes.
     Waiting,
-    /// It can gain a job with no sign in its status or in the table.
+    /// The run can gain a job with no sign in its status or in the table.
     Moving,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct RunMemory {
-    /// As a list last showed it. Empty if the lists do not show it.
+    /// The run's status as a list last showed it. It is empty if the lists do not show the run.
     status: String,
     attempt: u32,
     updated_at: Time,
-    /// Whether a list has shown it since the last sweep began.
+    /// Whether a list has shown the run since the last sweep began.
     shown: bool,
-    /// `None` if it has never been listed.
+    /// When the run's jobs were last listed, or `None` if they never were.
     listed_at: Option<Time>,
     changed: bool,
-    /// For how long nothing had happened in it at its last listing.
+    /// For how long nothing had happened in the run when its jobs were last listed.
     quiet_seconds: u64,
     activity: Activity,
-    /// Its jobs that were queued for our runners, or running on them.
+    /// The run's jobs that were queued for our runners, or running on them.
     watched: Vec<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     backoff: Option<Backoff>,
@@ -82,14 +83,14 @@ pub(super) struct OpenJob {
     pub is_watched: bool,
 }
 
-/// A reading of the lists by status, which find the live runs that are not among the newest.
+/// The progress of a sweep, which reads the lists of runs by status to find live runs that are not among the newest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct StatusListing {
     began_at: Time,
-    /// Positions in [`LIVE_RUN_STATUSES`].
+    /// The position in [`LIVE_RUN_STATUSES`] of the next status to list. The sweep stops before position `end`.
     next: usize,
     end: usize,
-    /// Where the next list goes on, if it has passed GitHub's cap on results.
+    /// The creation time from which the next list continues, if it has passed GitHub's cap on results.
     created_by: Option<Time>,
 }
 
@@ -102,17 +103,17 @@ pub(super) struct Runs {
     sweep: Option<StatusListing>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sweep_backoff: Option<Backoff>,
-    /// When the last sweep that came to its end began.
+    /// When the last completed sweep began.
     swept_at: Option<Time>,
 }
 
 /// The runs that one visit lists, in order.
 #[derive(Default)]
 pub(super) struct DueRuns {
-    /// These may hold a job that nobody knows of.
+    /// The runs that may have a job that Muster does not know of.
     pub urgent: Vec<u64>,
     pub has_more_urgent: bool,
-    /// These can wait for spare calls. Those that failed last come last.
+    /// The runs that can wait for spare calls. Those whose last listing failed come last.
     pub routine: Vec<u64>,
 }
 
@@ -144,7 +145,7 @@ impl RunMemory {
                 quiet.min(longest.clamp(MAX_MOVING_RUN_INTERVAL, MAX_QUIET_INTERVAL))
             }
             Activity::Watched => (quiet / 2).clamp(MIN_WATCHED_INTERVAL, MAX_QUIET_INTERVAL),
-            // It is about to get its jobs, or it is a ghost that will never have one.
+            // The run is about to get its jobs, or it is stuck and will never have one.
             Activity::Empty => (quiet / 4).min(MAX_EMPTY_INTERVAL),
         }
     }
@@ -152,7 +153,7 @@ impl RunMemory {
     fn activity_with(&self, open: &[OpenJob], now: Time) -> Activity {
         let unwatched = || open.iter().filter(|job| !job.is_watched);
         let is_filling = self.listed_at.is_none() && now < self.updated_at + RUN_FILLS_WITHIN;
-        // After an approval, the jobs can trail the run's status.
+        // After an approval, the jobs' states can lag behind the run's status.
         let can_move = |job: &OpenJob| match job.state {
             JobState::Waiting => self.status != "waiting",
             JobState::Queued => matches!(&*self.status, "in_progress" | "waiting"),
@@ -240,7 +241,7 @@ impl Runs {
         self.sweep = Some(StatusListing { began_at: now, next: 0, end: depth.statuses(), created_by: None });
     }
 
-    /// The status to list next, and the time up to which.
+    /// Returns the status to list next and, if that list is being continued, the latest creation time to ask for.
     pub fn next_list(&self) -> Option<(&'static str, Option<Time>)> {
         let sweep = self.sweep.as_ref()?;
         Some((LIVE_RUN_STATUSES.get(sweep.next)?, sweep.created_by))
@@ -266,7 +267,8 @@ impl Runs {
         self.sweep_backoff = Some(Backoff::after(self.sweep_backoff.as_ref(), problem, pass));
     }
 
-    /// A run that has left its list has moved on or ended, which its jobs will show.
+    /// Ends the sweep, and marks each run that has left its list as changed. Such a run has another status or has
+    /// ended, which its jobs will show.
     fn end_sweep(&mut self) {
         let Some(sweep) = self.sweep.take() else { return };
         let was_listed = |status: &str| LIVE_RUN_STATUSES.iter().take(sweep.end).any(|own| *own == status);
@@ -278,8 +280,9 @@ impl Runs {
         self.sweep_backoff = None;
     }
 
-    /// Compares the runs with the repository's live `jobs` as the table had them when the pass began. `watched`
-    /// are the jobs whose end the table is sure to learn of. A run that is over is let go once the table agrees.
+    /// Compares the runs with the repository's live `jobs` as the table had them when the pass began. `watched` are
+    /// the jobs whose end the table is sure to learn of. A run that is over is forgotten once the table has no live
+    /// job in it.
     pub fn note_table(&mut self, jobs: &[&Job], watched: &BTreeSet<u64>, pass: Round) {
         let is_older = |run: &RunMemory| run.listed_at.is_some_and(|at| at < pass.began_at);
         for job in jobs {
@@ -300,14 +303,15 @@ impl Runs {
         }
     }
 
-    /// For a repository whose runs cannot be listed, or must not be. Should that change, a sweep finds them again.
+    /// Forgets every run that has none of `jobs`. This is for a repository whose runs cannot or must not be listed.
+    /// Should that change, a sweep finds the runs again.
     pub fn keep_only_those_of(&mut self, jobs: &[&Job]) {
         let with_jobs: BTreeSet<_> = jobs.iter().map(|job| job.run_id).collect();
         self.by_id.retain(|id, _| with_jobs.contains(id));
         self.newest = 0;
     }
 
-    /// For when jobs that were refused may be wanted now.
+    /// Has the runs with unwatched jobs listed again, because jobs that were refused may be wanted now.
     pub fn reconsider(&mut self) {
         let unwatched = |run: &&mut RunMemory| matches!(run.activity, Activity::Waiting | Activity::Moving);
         self.by_id.values_mut().filter(unwatched).for_each(|run| run.changed = true);
@@ -329,7 +333,8 @@ impl Runs {
             } else if run.activity == Activity::Moving {
                 urgent.push((true, run.listed_at, Reverse(id)));
             } else {
-                // By how many times its interval has passed, so that a young run comes before a pile of old ones.
+                // Runs are ordered by how many times their interval has passed, so that a young run comes before many
+                // old ones.
                 routine.push((Reverse(1 + age.as_millis() / u128::from(interval.as_secs() + 1)), id));
             }
         }
@@ -379,7 +384,7 @@ impl Runs {
         self.sweep_backoff.is_some()
     }
 
-    /// Every job that was queued before this time has been seen.
+    /// Returns a time before which every queued job has been seen, if there is one.
     pub fn complete_as_of(&self) -> Option<Time> {
         self.swept_at.filter(|_| !self.by_id.values().any(RunMemory::needs_listing))
     }

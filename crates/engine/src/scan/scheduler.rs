@@ -11,9 +11,10 @@ use super::workers::Workers;
 use super::{Scan, Start, registrations};
 use crate::error::Result;
 
-/// A list of installations can name owners, whose lists can show that a name has changed hands.
+/// Discovery takes up to three steps, because a list of installations can name owners, whose lists can show that a
+/// name has passed to another repository.
 const DISCOVERY_STEPS: usize = 3;
-/// If the instance's list is refused, the organisations' are tried.
+/// Wide listings take up to two steps, because the organisations' lists are tried if the instance's is refused.
 const WIDE_LISTING_STEPS: usize = 2;
 
 /// One pass's progress through its work.
@@ -27,10 +28,10 @@ struct Scheduler<'a, 'w> {
     ran_short: bool,
 }
 
-/// Returns how many passes it made, and the start of the last.
+/// Makes the scan's passes. Returns how many there were, and what the last one started from.
 pub(super) async fn make_passes(scan: &Scan<'_>) -> Result<(u32, Arc<Start>)> {
     let interval = scan.forge().scan_interval;
-    // By the runtime's clock, which no step of the system's can move.
+    // Deadlines use the runtime's monotonic clock, which a step of the system clock cannot move.
     let end = Instant::now() + scan.budget.until().since(scan.now());
     let mut workers = Workers::default();
     let mut deadline = end.min(Instant::now() + interval);

@@ -13,28 +13,29 @@ const MAX_PROBLEM_CHARS: usize = 400;
 pub(super) struct Round {
     pub number: u64,
     pub began_at: Time,
-    /// From one pass to the next.
+    /// The time from one pass to the next.
     pub interval: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Outcome {
     Complete,
-    /// It ran out of calls or time, and goes on from there at its next turn.
+    /// The work ran out of calls or time, and goes on from there at its next turn.
     Unfinished,
-    /// The same because the forge asked for a pause, so its next turn is not in this pass.
+    /// The work was cut short because the forge asked for a pause, so its next turn is not in this pass.
     RateLimited,
-    /// It could not make a single call, so it keeps its place.
+    /// The work could not make a single call, so it keeps its place in the queue.
     Postponed,
     Failed(String),
 }
 
-/// Failures in a row. The back-off is counted in passes, so that no step of the clock can lengthen it.
+/// The state of work that has failed one or more times in a row. The back-off is counted in passes, so that no step
+/// of the clock can lengthen it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Backoff {
     pub problem: String,
     failures: u32,
-    /// `None` if the wait has been waived.
+    /// The number of the pass in which the work last failed, or `None` if the wait has been waived.
     failed_in_pass: Option<u64>,
 }
 
@@ -47,7 +48,7 @@ impl Backoff {
         }
     }
 
-    /// The wait is one pass after the first failure, and doubles up to `longest`.
+    /// Whether the wait is over. The wait is one pass after the first failure, and doubles up to `longest`.
     pub fn is_over(&self, pass: Round, longest: Duration) -> bool {
         let wait = doubled(pass.interval, self.failures.saturating_sub(1), longest);
         let passes = wait.div_duration_f64(pass.interval).ceil() as u64;
@@ -66,16 +67,16 @@ impl Backoff {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct WorkState {
-    /// The work that was tried longest ago is next in its line.
+    /// When the work was last tried. The work that was tried longest ago is next in its queue.
     pub tried_at: Time,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unfinished: bool,
-    /// An outage has kept it from its turns, so its next comes early.
+    /// Whether an outage has kept the work from its turns, in which case its next turn comes early.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_behind: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backoff: Option<Backoff>,
-    /// What failed about one of the jobs last time. It is no reason for the others to wait.
+    /// What failed about a single job last time. It causes no back-off, so that the other jobs do not have to wait.
     #[serde(skip_serializing_if = "Option::is_none")]
     flaw: Option<String>,
 }

@@ -1,4 +1,4 @@
-//! Telling a lost webhook from a late one.
+//! Tells a lost webhook from a late one.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::Scan;
 
 const WEBHOOK_MAY_TAKE: Duration = minutes(3);
-/// Three such jobs raise the alarm, so this is ample.
+/// The most jobs that are remembered as unannounced. Three such jobs raise the alarm, so this is ample.
 const MAX_UNHEARD: usize = 200;
 const READS_AT_ONCE: usize = 16;
 
-/// The jobs that scans have found before any webhook, with when.
+/// The jobs that scans have found before any webhook, each with the time at which it was found.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(super) struct Unheard(BTreeMap<u64, Time>);
@@ -37,7 +37,7 @@ impl Unheard {
     }
 }
 
-/// Of the jobs that were found some minutes ago, those about which no webhook has come since.
+/// Counts the jobs that a scan found some minutes ago and about which no webhook has come since.
 pub(super) async fn count(scan: &Scan<'_>) -> u32 {
     let overdue = scan.memory().unheard.take_overdue(scan.now());
     let reads = Vec::from_iter(overdue.into_iter().map(|id| is_unannounced(scan, id)));

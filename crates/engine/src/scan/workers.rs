@@ -15,9 +15,9 @@ use super::turn::Outcome;
 /// Work that has taken this long leaves its place to the next, and no other work waits for it.
 const SLOW_AFTER: Duration = seconds(2);
 const MAX_FAST_WORK: usize = 8;
-/// Each can hold a listing, and all must fit the function's memory.
+/// The most pieces of work under way at once. Each can hold a listing, and all must fit the function's memory.
 const MAX_UNDER_WAY: usize = 24;
-/// Beyond this, failing work is left for a later pass, so that it never takes the last places.
+/// With this much slow work under way, failing work is left for a later pass, so that it never takes the last places.
 const NO_RETRIES_ABOVE: usize = MAX_UNDER_WAY - 2 * MAX_FAST_WORK;
 /// Work is started only while the pass has about enough calls left for all that is under way.
 const CALLS_PER_WORK: u32 = 4;
@@ -26,7 +26,7 @@ const CALLS_PER_WORK: u32 = 4;
 pub(super) struct Workers<'a> {
     futures: FuturesUnordered<BoxFuture<'a, (Work, Outcome)>>,
     slow_from: BTreeMap<Work, Instant>,
-    /// What was cut short since this was last emptied.
+    /// The work that has been cut short since this list was last emptied.
     pub unfinished: Vec<Work>,
 }
 

@@ -6,19 +6,19 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Decision {
-    /// A runner follows.
+    /// The job is queued for a pool, and a runner will be launched for it.
     Queued,
     Recorded,
-    /// Nothing new.
+    /// The delivery says nothing new.
     Duplicate,
-    /// It contradicts the record, so the API will be asked.
+    /// The delivery contradicts the job's record, so the API will be asked.
     Checking,
     Ignored,
     Rejected,
     Failed,
 }
 
-/// Its JSON is the reply's body, which people read on the forge's deliveries page.
+/// The reply to a delivery. Its JSON is the reply's body, which people read on the forge's deliveries page.
 #[derive(Debug, Serialize)]
 pub struct Answer {
     #[serde(skip)]
@@ -27,7 +27,7 @@ pub struct Answer {
     pub reason: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<u64>,
-    /// To be given to [`Engine::follow_up`](crate::Engine::follow_up) once the reply is sent.
+    /// The work to give to [`Engine::follow_up`](crate::Engine::follow_up) once the reply is sent.
     #[serde(skip)]
     pub follow_up: Option<FollowUp>,
 }
@@ -41,7 +41,7 @@ pub struct FollowUp {
 #[derive(Debug)]
 pub(crate) enum Work {
     Plan,
-    /// Note that a webhook has come for this job, which a scan found first.
+    /// Records that a webhook has come for this job, which a scan found first.
     Confirm(u64),
     /// A job has ended, which changes the plan only if the forge may release another in its place.
     PlanIfWithheld,

@@ -16,13 +16,13 @@ use crate::forge::Repository;
 use crate::forge::wire::{MAX_LABELS, WireJob, job_state};
 use crate::ports::secrets::Secret;
 
-/// Lambda takes no more than 6 MB; a job's delivery is about 10 KB.
+/// The largest body that is accepted. Lambda takes no more than 6 MB, and a job's delivery is about 10 KB.
 pub const MAX_BODY_BYTES: usize = 6 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Delivery<'a> {
     pub headers: &'a HeaderMap,
-    /// Exactly as sent.
+    /// The body, exactly as it was sent.
     pub body: &'a [u8],
 }
 
@@ -39,7 +39,7 @@ pub enum Event {
         public: bool,
         git_ref: String,
     },
-    /// With what it is.
+    /// An event that Muster has no use for. The text says what kind of event it is.
     Unused(String),
 }
 
@@ -48,7 +48,7 @@ impl<'a> Delivery<'a> {
         self.headers.get(name)?.to_str().ok()
     }
 
-    /// Both forges send GitHub's header.
+    /// Returns the signature. Both forges send it in GitHub's header, and Gitea's own header is the fallback.
     pub fn signature(self) -> Option<Vec<u8>> {
         let digest = self.header("x-hub-signature-256").and_then(|value| value.strip_prefix("sha256="));
         hex::decode(digest.or_else(|| self.header("x-gitea-signature"))?)
@@ -65,7 +65,7 @@ impl<'a> Delivery<'a> {
         })
     }
 
-    /// The error names the cause, for the forge's deliveries page.
+    /// Parses the delivery's event. The error names the cause, for the forge's deliveries page.
     pub fn event(self) -> Result<Event, String> {
         let name = self.header("x-github-event").or_else(|| self.header("x-gitea-event"));
         match name.ok_or("there is no X-GitHub-Event header")? {
@@ -123,7 +123,7 @@ impl JobEvent {
     }
 }
 
-/// A `push` or a `create`.
+/// The body of a `push` or `create` event.
 #[derive(Deserialize)]
 struct RefEvent {
     r#ref: String,

@@ -39,7 +39,7 @@ impl Intake {
         };
 
         let mut news = Job::new(observation, repo, Source::Webhook, self.context.now());
-        // The job's first `queued` may still be on its way, and must not pass for its approval.
+        // The job's first `queued` delivery may still be on its way, and must not be mistaken for its approval.
         if news.state == JobState::Waiting && self.context.forge.capabilities().announces_gated_jobs_as_queued
         {
             news.queued_at = Some(news.since);
@@ -82,7 +82,7 @@ impl Intake {
                     let reason = format!("the job is already recorded as {}", record.state.as_str());
                     let work = match record.heard_at {
                         None => Some(Work::Confirm(record.id)),
-                        // Whoever recorded it may have died before launching.
+                        // The function that recorded the job may have died before launching a runner.
                         Some(_) => (record.state == JobState::Queued).then_some(Work::Plan),
                     };
                     (Answer::new(Decision::Duplicate, reason), work)
@@ -94,8 +94,8 @@ impl Intake {
         })
     }
 
-    /// Has the API asked whether `news` is true. This is stored before the answer, so that a delivery which was
-    /// acknowledged is never lost with its function.
+    /// Marks the job so that the API will be asked whether `news` is true. The mark is stored before the delivery is
+    /// answered, so that an acknowledged delivery is not lost if its function dies.
     async fn request_refresh(&self, news: &Job) -> Result<Work> {
         let needs_refresh = Some(NeedsRefresh { since: news.since, hinted: news.state });
         let request = |job: &mut Job| {
@@ -106,7 +106,7 @@ impl Intake {
         Ok(Work::Plan)
     }
 
-    /// Returns whether there is reason to plan.
+    /// Does the follow-up's work that comes before planning, and returns whether there is reason to plan.
     pub async fn prepare_follow_up(&self, work: Work) -> Result<bool> {
         let now = self.context.now();
         match work {

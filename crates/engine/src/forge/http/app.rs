@@ -23,21 +23,23 @@ use crate::ports::secrets::{App, Secret};
 
 /// A token that expires sooner than this is replaced, so that it outlasts the invocation that uses it.
 const MIN_TOKEN_LIFE: Duration = minutes(2);
-/// A token this young is not replaced. It is also the first interval between spares.
+/// A token younger than this is not replaced. This is also the first interval between spare tokens.
 const NEW_FOR: Duration = seconds(5);
-/// So a permission that is granted after hours of refusals is in use within this time.
+/// The longest interval between spare tokens. A permission that is granted after hours of refusals is therefore in
+/// use within this time.
 const MAX_SPARE_INTERVAL: Duration = minutes(4);
-/// After a 401 nothing may work until the token is replaced.
+/// The longest interval between spare tokens after a 401. It is short, because no call may work until the token is
+/// replaced.
 const MAX_SPARE_INTERVAL_UNAUTHORIZED: Duration = seconds(30);
-/// How often a 404 may cause a look at who holds the owner's name.
+/// A 404 causes a new look-up of the owner's installation at most this often.
 const LOOK_UP_EVERY: Duration = seconds(30);
-/// After a failure to make a token, the wait before the next try doubles from the first of these to the second.
+/// After a failure to make a token, the wait before the next try starts at this and doubles up to `MAX_MINT_BACKOFF`.
 const FIRST_MINT_BACKOFF: Duration = seconds(2);
 const MAX_MINT_BACKOFF: Duration = seconds(45);
 const MAX_SLOTS: usize = 2000;
 const MAX_TRIED: usize = 1000;
 
-/// The error quotes nothing of the key.
+/// Signs a JWT with which the App authenticates as itself. The error quotes nothing of the key.
 pub fn app_jwt(app: &App, now: Time) -> Result<Secret, String> {
     let claims = serde_json::json!({
         // GitHub's clock may be behind ours.
@@ -79,13 +81,13 @@ pub(in crate::forge) struct Token {
     #[serde(default)]
     minted_at: Time,
     expires_at: Time,
-    /// How many spares in a row, this one included, have been made without any doing better.
+    /// How many spare tokens in a row, including this token, have been made without any getting past a refusal.
     #[serde(default)]
     spares: u32,
 }
 
 impl Token {
-    /// A new token can take a moment to become valid.
+    /// Whether the token was made only seconds ago. A new token can take a moment to become valid.
     pub fn is_new(&self, now: Time) -> bool {
         distance(self.minted_at, now) < NEW_FOR
     }
@@ -95,7 +97,7 @@ impl Token {
     }
 }
 
-/// The time between two instants, so that a clock that was set back makes nothing look recent.
+/// Returns the absolute time between two instants, so that a clock that was set back makes nothing look recent.
 fn distance(one: Time, other: Time) -> Duration {
     one.since(other).max(other.since(one))
 }
@@ -103,11 +105,12 @@ fn distance(one: Time, other: Time) -> Duration {
 /// What is known of the installation on one owner.
 #[derive(Default)]
 struct Slot {
-    /// As the forge last gave it. A token of any other installation belongs to an earlier owner of the name.
+    /// The installation's id, as the forge last gave it. A token of any other installation belongs to an earlier
+    /// owner of the name.
     installation: Option<u64>,
     looked_up_at: Time,
     token: Option<Token>,
-    /// A newer token, which takes the other's place only when it does better on a refused call.
+    /// A newer token, which replaces `token` only if it gets a better answer to a call that was refused.
     spare: Option<Token>,
     seek_spare_at: Time,
     /// The addresses that the spare has been tried on.
@@ -134,8 +137,8 @@ impl Slot {
         self.failure = Some(MintFailure { at: now, error, earlier_failures });
     }
 
-    /// The last failure to make a token, while it still stands for another try. Without this, each call that
-    /// needs the token would ask for one again, and so would each retry of that call.
+    /// Returns the last failure to make a token, if it is too soon to try again. Without this, each call that needs
+    /// the token would ask for one again, and so would each retry of that call.
     fn recent_failure(&self, scanning: bool, now: Time) -> Option<CallError> {
         let MintFailure { at, error, earlier_failures } = self.failure.as_ref()?;
         let stands_for = match error.failure {
@@ -155,7 +158,8 @@ struct MintFailure {
     earlier_failures: u32,
 }
 
-/// By owner. ETags are good only with the token that got them, so a token is kept as long as it works.
+/// The installation tokens, by owner. An ETag is valid only with the token that got it, so a token is kept for as
+/// long as it works.
 pub(in crate::forge) struct Installations {
     slots: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<Slot>>>>,
     shared: Option<Arc<dyn Bucket>>,
@@ -169,7 +173,7 @@ impl Installations {
     fn slot(&self, owner: &str) -> Arc<tokio::sync::Mutex<Slot>> {
         let mut slots = lock(&self.slots);
         if slots.len() >= MAX_SLOTS && !slots.contains_key(owner) {
-            // The bucket has their tokens.
+            // Slots that are not in use can be dropped, because the bucket has their tokens.
             slots.retain(|_, slot| Arc::strong_count(slot) > 1);
         }
         slots.entry(owner.into()).or_default().clone()
@@ -250,9 +254,9 @@ impl<'c> AppTokens<'c> {
         }
     }
 
-    /// Another token to try on a call to `url` that `refused` got a 401 or 403 for. A token keeps the
-    /// permissions that it was made with, so a new one may do better. Some calls are refused for ever, though,
-    /// so spares are made ever more rarely, and each is tried once on an address.
+    /// Returns a spare token to try after a call to `url` with `refused` got a 401 or 403. A token keeps the
+    /// permissions that it was made with, so a new one may succeed. Some calls are always refused, though, so spares
+    /// are made at growing intervals, and each is tried only once on an address.
     pub(in crate::forge) async fn spare_token(
         self,
         scope: &Scope,
@@ -301,7 +305,7 @@ impl<'c> AppTokens<'c> {
         Ok(slot.spare.clone().filter(|_| untried))
     }
 
-    /// Makes a spare that did better the token of every instance.
+    /// Makes a spare token that got past a refusal the current token, and shares it with every function instance.
     pub(in crate::forge) async fn adopt_token(self, scope: &Scope, spare: Token) {
         let slot = self.0.installations.slot(scope.owner());
         let mut slot = slot.lock().await;
@@ -312,7 +316,8 @@ impl<'c> AppTokens<'c> {
         }
     }
 
-    /// Whether the owner's name now has another installation than `token`'s, which then sees nothing there.
+    /// Whether the owner's name now belongs to another installation than `token`'s. If so, `token` can see none of
+    /// that owner's repositories.
     pub(in crate::forge) async fn has_other_installation(self, scope: &Scope, token: &Token) -> bool {
         let slot = self.0.installations.slot(scope.owner());
         let now = self.0.clock.now();
@@ -327,8 +332,9 @@ impl<'c> AppTokens<'c> {
         found.id != token.installation
     }
 
-    /// The installation is looked up by the owner's name. In a delivery it can be missing or 0, and a repository
-    /// that has moved would answer with its new owner's. Boxed, because calls that need it lead back here.
+    /// Looks up the App's installation by the owner's name. The id in a delivery can be missing or 0, and a look-up
+    /// by a repository that has moved would give its new owner's installation. The future is boxed, because the calls
+    /// that it makes can lead back to this function.
     pub(in crate::forge) fn installation_on<'a>(
         self,
         owner: &'a str,

@@ -1,4 +1,4 @@
-//! What a scan may spend.
+//! The budget of calls and time that a scan may spend.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -10,7 +10,7 @@ use muster_core::time::Time;
 use super::EtagCache;
 use crate::lock;
 
-/// One piece of work's handle on the calls, time and ETags that all of a scan's work shares.
+/// A handle through which one piece of a scan's work uses the calls, time and ETags that the whole scan shares.
 pub struct ScanBudget {
     shared: Arc<Shared>,
     /// Whether the work has paid for a call.
@@ -21,21 +21,22 @@ pub struct ScanBudget {
 
 pub struct Spent {
     pub points: u32,
-    /// Those of them that went beyond the budget.
+    /// How many of `points` went beyond the budget.
     pub overdrawn: u32,
 }
 
 struct Shared {
     limit: AtomicU32,
     spent: AtomicU32,
-    /// Each will need a registration, which scanning must leave room for.
+    /// The number of queued jobs. Each will need a registration, for which the scan must leave room in the rate
+    /// limit.
     queued_jobs: AtomicU32,
     until: Time,
     etags: Mutex<EtagCache>,
 }
 
 impl ScanBudget {
-    /// It has no points until it is refilled.
+    /// Creates a budget that has no points until it is refilled.
     pub fn new(until: Time, etags: EtagCache) -> Self {
         let shared = Shared {
             limit: AtomicU32::new(0),
@@ -52,12 +53,13 @@ impl ScanBudget {
         self.shared.queued_jobs.store(queued_jobs, Relaxed);
     }
 
-    /// A handle for a new piece of work, whose reads get one try each unless it `retries`.
+    /// Returns a handle for a new piece of work. Unless `retries` is set, each of its reads gets only one try.
     pub fn for_work(&self, retries: bool) -> Self {
         Self { begun: Arc::default(), retries, ..self.with_overdraft(0) }
     }
 
-    /// A handle that may make this many more `calls` when the budget is spent, once the work has paid for its first.
+    /// Returns a handle that may make `calls` more calls after the budget is spent, provided that the work has
+    /// already paid for its first call.
     pub fn with_overdraft(&self, calls: u32) -> Self {
         Self {
             shared: self.shared.clone(),
@@ -75,7 +77,7 @@ impl ScanBudget {
         self.begun.load(Relaxed)
     }
 
-    /// What has been spent since this was last called.
+    /// Returns what has been spent since the last call of this method.
     pub fn take_spent(&self) -> Spent {
         let points = self.shared.spent.swap(0, Relaxed);
         let limit = self.shared.limit.load(Relaxed);

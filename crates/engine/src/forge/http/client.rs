@@ -24,12 +24,14 @@ use crate::ports::clock::Clock;
 use crate::ports::secrets::{Secret, SecretCache};
 use crate::ports::transport::{SendError, Transport};
 
-/// A longer wait that the forge asks for is not slept through; it is shared with the other functions.
+/// If the forge asks for a longer wait than this, the call is not retried, and the wait is shared with the other
+/// functions.
 const MAX_RETRY_WAIT: Duration = seconds(5);
 
-/// A tiny value takes many times its size once it is parsed. A page of a hundred runs has about 30,000.
+/// The most JSON values that a reply may have, since a tiny value takes many times its size once it is parsed. A page
+/// of a hundred runs has about 30,000.
 const MAX_JSON_VALUES: usize = 250_000;
-/// An error is cut far shorter than this, and the rest of a large body is not worth copying.
+/// Only this much of an error's body is copied, since the error's text is cut far shorter anyway.
 const MAX_ERROR_BYTES: usize = 64 << 10;
 /// How long a call may outlast the scan that made it.
 const SCAN_OVERRUN: Duration = seconds(2);
@@ -37,22 +39,23 @@ const SCAN_OVERRUN: Duration = seconds(2);
 /// Whose credentials a call carries.
 #[derive(Clone, Copy)]
 pub enum As<'a> {
-    /// The token, or the App's installation for this scope.
+    /// The call carries the forge's token, or the token of the App's installation for this scope.
     Owner(&'a Scope),
-    /// The GitHub App itself.
+    /// The call is made as the GitHub App itself.
     App,
-    /// The body carries this secret, and the headers none.
+    /// The call carries this secret in its body or path, and has no authorization header.
     Bearer(&'a Secret),
 }
 
 /// How one forge's HTTP differs from another's.
 pub(in crate::forge) struct Dialect {
-    /// Every request carries these.
+    /// The headers that every request carries.
     pub headers: &'static [(&'static str, &'static str)],
     pub paging: Paging,
-    /// The list of every repository that a token can see.
+    /// The path that lists every repository that a token can see.
     pub visible_repos_path: &'static str,
-    /// These refusals of an organisation's list leave open that the owner's repositories are in that other list.
+    /// If an organisation's list of repositories is refused in one of these ways, the owner's repositories may still
+    /// be listed at `visible_repos_path`.
     pub hidden_organization: &'static [Rejection],
 }
 
@@ -65,7 +68,7 @@ pub struct Client {
     pub(in crate::forge) secrets: Arc<SecretCache>,
     timeout: Duration,
     pub(in crate::forge) limits: RateLimits,
-    /// For single reads outside a scan, such as the check of a repository before each launch.
+    /// The cache for single reads outside a scan, such as the check of a repository before each launch.
     pub(in crate::forge) etags: Mutex<EtagCache>,
 }
 
@@ -79,7 +82,7 @@ pub(in crate::forge) struct Call<'a> {
     pub budget: Option<&'a ScanBudget>,
 }
 
-/// A 2xx or 304.
+/// A forge's reply. Callers get one only for a 2xx or a 304.
 pub struct Reply {
     method: Method,
     url: String,
@@ -95,7 +98,7 @@ impl Reply {
         self.header("x-github-request-id").or_else(|| self.header("x-request-id"))
     }
 
-    /// The error quotes nothing of the reply, which may hold a credential.
+    /// Parses the body as JSON. The error quotes nothing of the reply, which may hold a credential.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         if self.response.body().iter().filter(|byte| **byte == b',').count() > MAX_JSON_VALUES {
             return Err(
@@ -143,7 +146,7 @@ impl Client {
         }
     }
 
-    /// One try of a call to `path` under the API's base.
+    /// Makes one try of a call to `path`, which is relative to the API's base.
     pub async fn send(
         &self,
         method: Method,
@@ -155,7 +158,7 @@ impl Client {
             .await
     }
 
-    /// A read, tried again while its failure may pass.
+    /// Reads JSON from `path`, and retries failures that may be temporary.
     pub async fn get<T: DeserializeOwned>(&self, path: &str, caller: As<'_>) -> Result<T> {
         retrying(|| async { self.send(Method::GET, path, caller, None).await?.json() }).await
     }
@@ -170,12 +173,12 @@ impl Client {
         Pager { client: self, path, caller, budget }.read_all().await
     }
 
-    /// Takes in what other instances have seen of the rate limits, and returns the sum.
+    /// Merges in what other function instances have seen of the rate limits, and returns the combined allowance.
     pub fn allowance_with(&self, shared: &Allowance) -> Allowance {
         self.limits.merged_with(shared, self.clock.now())
     }
 
-    /// Whether a scan can afford work about `owner` that could wait.
+    /// Whether `owner`'s rate limit has enough to spare for scan work that is not urgent.
     pub fn has_slack(&self, owner: &str, budget: &ScanBudget) -> bool {
         self.limits.has_slack(owner, budget.queued_jobs(), self.clock.now())
     }
@@ -184,8 +187,9 @@ impl Client {
         format!("{}{path}", self.forge.api_url)
     }
 
-    /// The path and query of `target`, below the API's base. A forge behind a proxy names itself by another
-    /// address, and credentials go only to the configured one, whatever a `Link` or `Location` says.
+    /// Returns the path and query of `target`, relative to the API's base. The host is dropped, because a forge
+    /// behind a proxy names itself by another address, and credentials go only to the configured one, whatever a
+    /// `Link` or `Location` says.
     pub(in crate::forge) fn path_of(&self, from: &str, target: &str) -> Option<String> {
         let target = Url::parse(from).ok()?.join(target).ok()?;
         let base = Url::parse(&self.forge.api_url).ok()?;
@@ -194,7 +198,8 @@ impl Client {
         Some(below_base.filter(|rest| rest.starts_with('/')).unwrap_or(path).into())
     }
 
-    /// A redirect to another address usually shows a wrong `url`, unless it is GitHub's for a moved repository.
+    /// Returns the URL to follow, if the reply is a redirect that should be followed. A redirect to another address
+    /// usually means that the forge's `url` is wrong, unless it is GitHub's redirect for a moved repository.
     fn redirect_target(&self, reply: &Reply) -> Option<String> {
         let location = reply.header("location").filter(|_| reply.response.status().is_redirection())?;
         let path = self.path_of(&reply.url, location)?;
@@ -260,7 +265,7 @@ impl Client {
                 return Err(failed(Failure::TooLarge, &error.to_string()));
             }
             Ok(Err(SendError::NoReply(why))) => return Err(failed(Failure::Unknown, &why)),
-            // The forge was not given its full time, so this says nothing against it.
+            // The forge was not given its full time, so this timeout does not count as its failure.
             Err(_) if timeout < self.timeout => {
                 return Err(failed(Failure::Yielded, "no answer before the scan's end"));
             }
@@ -312,8 +317,8 @@ impl Client {
     }
 }
 
-/// Three tries of a call that is safe to repeat. If a scan has no calls or time left for another try, the failure
-/// of the last one stands, or a call that always hangs would seem merely postponed.
+/// Makes up to three tries of a call that is safe to repeat. If a scan has no calls or time left for another try, the
+/// last try's failure is returned. Otherwise a call that always hangs would seem merely postponed.
 pub(in crate::forge) async fn retrying<T, F: Future<Output = Result<T>>>(
     call: impl FnMut() -> F,
 ) -> Result<T> {

@@ -1,4 +1,4 @@
-//! Which credential a call carries, and which other it is tried with after a refusal.
+//! Chooses the credential that a call carries, and the one that it is tried with again after a refusal.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ const NEW_TOKEN_PAUSE: Duration = seconds(2);
 pub(in crate::forge) struct Credential<'a> {
     pub secret: Secret,
     pub payer: Option<Payer<'a>>,
-    /// If the secret is an App's installation token.
+    /// The scope and the token, if the secret is an App's installation token.
     installation: Option<(&'a Scope, Token)>,
 }
 
@@ -42,7 +42,7 @@ impl Client {
         Ok(secrets)
     }
 
-    /// One try of a call, and a second if it was refused and there is another credential to make it with.
+    /// Makes one try of a call, and a second if the first was refused and there is another credential to use.
     pub(in crate::forge) async fn call(&self, call: Call<'_>) -> Result<Reply> {
         let credential = self.authorize(call, TRUST_FOR).await?;
         let refusal = match self.call_once_valid(call, &credential).await {
@@ -65,13 +65,15 @@ impl Client {
         }
         match self.call_with_another(call, &credential, &refusal).await {
             Ok(Some(outcome)) => outcome,
-            // After a 401 the lack of another credential is the cause. Any other refusal speaks for itself.
+            // After a 401 or 404, the failure to get another credential is the cause to report. Any other refusal is
+            // reported as it is.
             Err(error) if refusal.is_any(&[Rejection::Unauthorized, Rejection::NotFound]) => Err(error),
             Ok(None) | Err(_) => Err(refusal),
         }
     }
 
-    /// The outcome with another credential, if there is one. The error is that of getting it.
+    /// Repeats the call with another credential, and returns `None` if there is no other. The outer error is a
+    /// failure to get the credential, and the inner result is the call's outcome.
     async fn call_with_another(
         &self,
         call: Call<'_>,
@@ -106,7 +108,8 @@ impl Client {
         Ok(Some(outcome))
     }
 
-    /// A 401 for an installation token that is only seconds old is no refusal: the token may not be valid yet.
+    /// Makes the call, and repeats it after a pause if an installation token that is only seconds old gets a 401.
+    /// Such a 401 does not count as a refusal, because the token may not be valid yet.
     async fn call_once_valid(&self, call: Call<'_>, credential: &Credential<'_>) -> Result<Reply> {
         let is_too_early = |outcome: &Result<Reply>| {
             outcome.as_ref().is_err_and(|error| error.is(Rejection::Unauthorized))
@@ -123,7 +126,7 @@ impl Client {
         outcome
     }
 
-    /// The credential for a call, from a secret that was read no longer than `max_age` ago.
+    /// Returns the credential for a call, from a secret that was read no longer than `max_age` ago.
     async fn authorize<'a>(&self, call: Call<'a>, max_age: Duration) -> Result<Credential<'a>> {
         let secrets = self.stored_secrets(max_age).await?;
         let app = secrets.app.as_ref().map(|app| app.id);

@@ -1,4 +1,4 @@
-//! Conditional reads, and the cache of what they read before. A 304 is free of GitHub's hourly limit.
+//! Conditional reads, and the cache of what they read before. A 304 does not count toward GitHub's hourly limit.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,15 +20,16 @@ use crate::lock;
 
 /// The cache is held in memory and written to the bucket. 3,000 repositories take a third of this.
 const MAX_CACHE_BYTES: usize = 12 << 20;
-/// No one page may push out most of the others.
+/// The size limit for one entry, which keeps a single page from evicting most of the others.
 const MAX_ENTRY_BYTES: usize = MAX_CACHE_BYTES / 3;
-/// What an entry takes beside its text.
+/// The bytes that an entry takes in addition to its text.
 const ENTRY_OVERHEAD_BYTES: usize = 100;
 const RESUME_WITHIN: Duration = minutes(10);
 /// A shorter ETag could be a version number, which means nothing at another address.
 const MIN_DIGEST_CHARS: usize = 16;
 
-/// Pages by owner and URL, each cut down to what Muster reads, and listings that were cut short.
+/// A cache of pages by owner and URL, each cut down to what Muster reads. It also holds the state of listings that
+/// were cut short.
 #[derive(Debug, Default, Deserialize)]
 #[serde(from = "BTreeMap<String, Entry>")]
 pub struct EtagCache {
@@ -56,7 +57,8 @@ impl Entry {
         Some(Self { etag: etag.into(), content: to_raw_value(content).ok()?, next, used_at: now })
     }
 
-    /// A time that lies ahead was written before the clock was set back, and its age is unknown.
+    /// Whether the entry was used in the last `time`. A time of use in the future was written before the clock was
+    /// set back, so it does not count.
     fn was_used_within(&self, time: Duration, now: Time) -> bool {
         (now - time..now + CLOCKS_DIFFER_BY).contains(&self.used_at)
     }
@@ -81,7 +83,7 @@ struct EmptyList {
     shared: bool,
 }
 
-/// What was read before, and stands if the forge answers 304 to this ETag.
+/// Content that was read before, and that is still valid if the forge answers 304 to this ETag.
 struct Cached<T> {
     etag: String,
     content: T,
@@ -93,7 +95,7 @@ impl EtagCache {
         self.retain(|_, entry| entry.was_used_within(ETAG_LIFETIME, now));
     }
 
-    /// For when another repository has taken the name.
+    /// Drops the pages cached under a repository's name. This is needed when another repository has taken the name.
     pub fn forget_repo(&mut self, repo: &Repo) {
         let path = format!("/repos/{repo}");
         let below = format!("{path}/");
@@ -122,7 +124,8 @@ impl EtagCache {
         self.entries.insert(key.into(), entry);
     }
 
-    /// The largest go first: each entry saves one call, whatever its size.
+    /// Evicts entries until the cache fits in `bytes`. The largest go first, because each entry saves one call,
+    /// whatever its size.
     fn shrink_to(&mut self, bytes: usize) {
         let mut sizes: Vec<_> =
             self.entries.iter().map(|(key, entry)| (entry.bytes(key), key.clone())).collect();
@@ -151,9 +154,9 @@ impl EtagCache {
         serde_json::from_str(entry.content.get()).ok().filter(|_| entry.was_used_within(RESUME_WITHIN, now))
     }
 
-    /// GitHub's ETag is a digest of the token and the body, so one serves for all the empty lists of a kind, and
-    /// a new token costs one paid read of them and not one for each repository. As GitHub does not promise this,
-    /// it is relied on only after two addresses have answered with the same ETag.
+    /// Returns the ETag that all empty lists of this kind share. GitHub's ETag is a digest of the token and the body,
+    /// so a new token costs one counted read of such lists and not one for each repository. As GitHub does not
+    /// promise this, it is relied on only after two addresses have answered with the same ETag.
     fn etag_of_empty(&mut self, kind: &str, now: Time) -> Option<String> {
         self.get::<EmptyList>(kind, now).filter(|last| last.content.shared).map(|last| last.etag)
     }
@@ -173,7 +176,8 @@ pub(in crate::forge) struct Fetched<T> {
 }
 
 impl As<'_> {
-    /// Each installation has its own answer at some addresses.
+    /// Returns the cache key for an address. The key includes the owner, because at some addresses each installation
+    /// gets its own answer.
     pub(in crate::forge) fn cache_key(self, address: &str) -> String {
         match self {
             As::Owner(scope) => format!("{} {address}", scope.owner()),
@@ -193,7 +197,7 @@ fn next_link(header: &str) -> Option<&str> {
 }
 
 impl Client {
-    /// A conditional read with retries.
+    /// Makes a conditional read, with retries.
     pub(in crate::forge) async fn fetch<T: Serialize + DeserializeOwned>(
         &self,
         url: &str,
@@ -211,7 +215,7 @@ impl Client {
         Ok(fetched)
     }
 
-    /// The same for a page of up to `size` rows. Only a scan keeps pages.
+    /// Makes a conditional read of a page of up to `size` rows. Pages are cached only during a scan.
     pub(in crate::forge) async fn fetch_page<T: Listed>(
         &self,
         url: &str,
@@ -245,7 +249,8 @@ impl Client {
         Ok(fetched)
     }
 
-    /// With the new ETag, if the forge sent the content and has one.
+    /// Reads `url`, and returns `cached` if the forge answers 304. Also returns the new ETag, if the forge sent new
+    /// content with one.
     async fn fetch_if_changed<T>(
         &self,
         url: &str,

@@ -25,18 +25,21 @@ pub(in crate::forge) struct Payer<'a> {
 }
 
 impl<'a> Payer<'a> {
-    /// The fingerprint of `identity` is stored, and is too short to give away a token.
+    /// Identifies the credential by a fingerprint of `identity`. The fingerprint is stored, and is too short to give
+    /// away a token.
     pub fn new(account: &'a str, identity: &str) -> Self {
         let digest = Sha256::digest(identity);
         Self { account, credential: u32::from_be_bytes([digest[0], digest[1], digest[2], digest[3]]).max(1) }
     }
 }
 
-/// What this instance has seen. The App's own calls have no payer.
+/// The rate limits and the forge's clock, as this function instance has seen them. Calls that the App makes as itself
+/// have no payer, and are charged to no account.
 #[derive(Default)]
 pub(in crate::forge) struct RateLimits {
     allowance: Mutex<Allowance>,
-    /// How far the forge's clock is ahead of ours. Whole minutes, so that all instances arrive at the same.
+    /// How far the forge's clock is ahead of ours. It is rounded to whole minutes, so that all instances arrive at
+    /// the same value.
     clock_offset_millis: AtomicI64,
 }
 
@@ -54,21 +57,22 @@ impl RateLimits {
         Allowance { accounts: known.accounts.clone(), scan_points: shared.scan_points }
     }
 
-    /// A personal token pays for every owner, so no limit of another credential applies any more.
+    /// Switches every account to a personal token. Such a token pays for every owner, so no limit of another
+    /// credential applies any more.
     pub fn use_token(&self, payer: Payer<'_>) {
         let mut known = lock(&self.allowance);
         known.accounts.entry(ANY_ACCOUNT.into()).or_default();
         known.accounts.values_mut().for_each(|account| account.adopt(payer.credential));
     }
 
-    /// With an App, what a personal token has earned no longer applies.
+    /// Switches to an App, after which the limits and pauses of an earlier personal token no longer apply.
     pub fn use_app(&self, app: u64) {
         if let Some(account) = lock(&self.allowance).accounts.get_mut(ANY_ACCOUNT) {
             account.adopt(Payer::new(ANY_ACCOUNT, &format!("app {app}")).credential);
         }
     }
 
-    /// The payer's account, begun afresh if another credential had it.
+    /// Returns the payer's account, which is reset first if it belonged to another credential.
     pub fn account(&self, payer: Option<Payer<'_>>) -> Account {
         let Some(payer) = payer else { return Account::default() };
         let mut known = lock(&self.allowance);
@@ -77,7 +81,8 @@ impl RateLimits {
         *account
     }
 
-    /// A reply that comes after its credential was replaced says nothing of the new one.
+    /// Edits the payer's account, unless its credential has been replaced. A reply to a call with the old credential
+    /// says nothing of the new one.
     fn edit(&self, payer: Option<Payer<'_>>, edit: impl FnOnce(&mut Account)) {
         if let Some(payer) = payer
             && let Some(account) = lock(&self.allowance).accounts.get_mut(payer.account)
@@ -138,7 +143,7 @@ impl RateLimits {
         });
     }
 
-    /// How long the forge wants to be left alone, if this reply says that it does.
+    /// Returns how long the forge asks Muster to wait, if the reply is a refusal because of a rate limit.
     pub fn wait_asked_by(&self, reply: &Reply, body: &str, now: Time) -> Option<Duration> {
         let exhausted = number(reply, "x-ratelimit-remaining") == Some(0_u32);
         let limited = match reply.response.status() {

@@ -18,16 +18,16 @@ use super::{As, Client, Reply, ScanBudget};
 use crate::error::{CallError, Failure, Rejection, Result};
 use crate::forge::wire::nullable;
 
-/// These two stop a server whose pages never end. A scan holds up to two dozen listings at once in a function of
-/// 256 MB, and 10,000 jobs fit.
+/// This limit and `MAX_LISTING_BYTES` stop a listing whose pages never end. A scan holds up to two dozen listings at
+/// once in a function of 256 MB, and a listing of 10,000 jobs fits the limits.
 const MAX_PAGES: u32 = 2000;
 const MAX_LISTING_BYTES: usize = 6 << 20;
 const MAX_TRIES: u32 = 3;
 
-/// For a list of which the forge cannot send a large page, however often it is asked.
+/// The page size to fall back to when the forge fails to send a large page of a list, however often it is asked.
 const SMALL_PAGE: usize = 25;
 
-/// GitHub returns no more than this of a filtered list of runs.
+/// GitHub returns at most this many results from a filtered list of runs.
 const RESULT_CAP: usize = 1000;
 
 /// How a forge splits a list into pages, with the number of rows to ask for.
@@ -47,15 +47,15 @@ pub trait Listed: DeserializeOwned + Serialize + Send {
 
 #[derive(Debug)]
 pub struct Listing<T> {
-    /// Each once, in order of id. Worth using even if the listing is incomplete.
+    /// The rows, each once and in order of id. They are worth using even if the listing is incomplete.
     pub items: Vec<T>,
-    /// What the forge says there are, where it says.
+    /// The total number of rows, if the forge states one.
     pub total: Option<usize>,
     pub pages: u32,
     pub request_ids: Vec<String>,
     /// No row is older than this. A listing that was resumed began in an earlier scan.
     pub asked_at: Time,
-    /// `None` if the listing is complete.
+    /// Why the listing is incomplete, or `None` if it is complete.
     pub gap: Option<Gap>,
 }
 
@@ -68,7 +68,8 @@ pub enum Gap {
     /// The count changed between pages or a row came twice, so a row may have slipped between them.
     Shifted,
     Capped,
-    /// GitHub left out the organisations whose single sign-on the token has not passed, and said this.
+    /// GitHub left out the organisations whose single sign-on the token has not passed. The text is the header in
+    /// which it said so.
     Withheld(String),
     Endless,
 }
@@ -83,7 +84,7 @@ impl Gap {
         self.is_any(&[rejection])
     }
 
-    /// For a caller that has no use for a part of the list of `what`.
+    /// Converts the gap into an error, for a caller that cannot use an incomplete list of `what`.
     pub fn into_error(self, what: &str) -> CallError {
         match self {
             Self::Failed { error, .. } => error,
@@ -91,7 +92,7 @@ impl Gap {
         }
     }
 
-    /// Nothing is wrong; the rest has to wait for allowance.
+    /// Whether nothing is wrong, and the rest of the list only has to wait for the rate limit or a later scan.
     pub fn is_postponement(&self) -> bool {
         let Self::Failed { error, .. } = self else { return false };
         matches!(error.failure, Failure::Yielded | Failure::RateLimited(_))
@@ -135,7 +136,7 @@ impl<T> Listing<T> {
     }
 }
 
-/// The list's key is required, so that some other JSON is never read as an empty page.
+/// One page of a list. The key that holds the rows is required, so that other JSON is never read as an empty page.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Listed")]
 pub(in crate::forge) struct Page<T> {
@@ -178,7 +179,8 @@ impl<T: Listed> Page<T> {
     }
 }
 
-/// How far one try at a list has come. It is kept when a scan runs out of calls or time, for the next to go on.
+/// How far one try at reading a list has come. When a scan runs out of calls or time, the cursor is kept so that the
+/// next scan can continue from it.
 #[derive(Default, Serialize, Deserialize)]
 struct Cursor {
     asked_at: Time,
@@ -186,7 +188,7 @@ struct Cursor {
     pages_read: u32,
     /// GitHub's link to the next page. Without one, pages are asked for by number.
     link: Option<String>,
-    /// Distinct rows so far.
+    /// The number of distinct rows read so far.
     rows: usize,
     total: Option<usize>,
     shifted: bool,
@@ -201,7 +203,7 @@ enum Progress {
 impl Cursor {
     /// Takes in a page of `rows`, of which `new` had not been seen, and says whether the list goes on.
     fn advance(&mut self, paging: Paging, rows: usize, new: usize, total: Option<usize>) -> Progress {
-        // Without a count, a page that only repeats itself is how a list that is not paged ends.
+        // If the forge gives no total, a page that has only repeated rows marks the end of a list that is not paged.
         let repeats = new < rows && (new > 0 || total.is_some());
         self.shifted |= self.pages_read > 0 && (total != self.total || repeats);
         self.pages_read += 1;
@@ -215,10 +217,10 @@ impl Cursor {
             {
                 return Progress::Ended(Some(Gap::Capped));
             }
-            // After a full page, a proxy may have dropped the link. After a short one the count is off, as that
-            // of a filtered list can be.
+            // If the link is missing after a full page, a proxy may have dropped it. If it is missing after a short
+            // page, the total is wrong, as that of a filtered list can be.
             Paging::Linked { .. } => short_of_total && new > 0 && rows >= self.page_size,
-            // A short page proves nothing here.
+            // With numbered pages, a short page does not prove that the list has ended.
             Paging::Numbered { .. } => (short_of_total || total.is_none()) && new > 0,
         };
         if more {
@@ -239,7 +241,7 @@ struct Rows<T: Listed> {
 }
 
 impl<T: Listed> Rows<T> {
-    /// Returns how many of them this try had not shown yet.
+    /// Adds the rows, and returns how many of them the current try had not seen yet.
     fn extend(&mut self, rows: Vec<T>) -> Result<usize, Gap> {
         let mut new = 0;
         for row in rows {
@@ -266,7 +268,7 @@ fn bytes_of(row: &impl Serialize) -> usize {
     json.len() + size_of::<String>() * (1 + json.iter().filter(|byte| **byte == b',').count())
 }
 
-/// Whether the failure may be one of the page's size.
+/// Whether the failure may have been caused by the size of the page.
 fn wants_smaller_pages(error: &CallError) -> bool {
     matches!(error.status, Some(502 | 504)) || error.failure == Failure::TooLarge
 }
