@@ -197,14 +197,19 @@ fn rotation(
     repos.truncate(share(repos.len(), period, pass).max(overdue).max(MAX_REPOS_ALWAYS_VISITED));
 
     // Full visits are spread evenly, so that they keep their share when the pass is cut short.
-    let visits_per_full_one = if has_few { 1 } else { FULL_ROTATION.div_duration_f64(period) as usize };
+    let group_size = if has_few { 1 } else { visits_per_full_one(period) };
     let mut visits = Vec::new();
-    for group in repos.chunks(visits_per_full_one) {
+    for group in repos.chunks(group_size) {
         let in_full = group.iter().min_by_key(|(_, repo)| repo.fully_rotated_at).map(|(key, _)| key);
         let depth = |key| if Some(key) == in_full { Depth::Full } else { Depth::Common };
         visits.extend(group.iter().map(|(key, _)| (Work::Jobs(*key), depth(key))));
     }
     visits
+}
+
+/// `muster local` allows a period that is longer than the full rotation, and then every visit is a full one.
+fn visits_per_full_one(period: Duration) -> usize {
+    (FULL_ROTATION.div_duration_f64(period) as usize).max(1)
 }
 
 /// Returns the lists of runners whose turn it is, and the failing ones that are due again.
@@ -242,4 +247,14 @@ fn interleave(mut lines: [VecDeque<(Work, Depth)>; 4], pass: Round) -> VecDeque<
         itinerary.extend(lines[*line as usize].pop_front().filter(|(work, _)| planned.insert(work.clone())));
     }
     itinerary
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn with_scans_further_apart_than_the_full_rotation_every_visit_is_a_full_one() {
+        assert_eq!([FULL_ROTATION / 3, FULL_ROTATION, FULL_ROTATION * 2].map(visits_per_full_one), [3, 1, 1]);
+    }
 }
