@@ -6,7 +6,9 @@ use muster_core::time::{hours, minutes, seconds};
 use muster_sandbox::forge::{JobSpec, RunSpec};
 use muster_sim::{Fault, Outage};
 
-use crate::scenario::{GITEA, GITHUB, LABELS, ONE_BOOT, OTHER_REPO, REPO, assert_says, on, on_both};
+use crate::scenario::{
+    GITEA, GITHUB, LABELS, ONE_BOOT, ONE_STOP, OTHER_REPO, REPO, assert_says, on, on_both,
+};
 
 #[test]
 fn an_approved_job_runs_whatever_the_order_of_its_webhooks_and_holds_no_runner_meanwhile() {
@@ -138,7 +140,10 @@ fn a_gitea_job_cancelled_without_an_event_has_its_task_stopped_once_the_api_conf
         assert_eq!(scenario.calls("ecs:StopTask"), []);
 
         scenario.heal();
-        scenario.first_task_stops_within(minutes(2)).await;
+        scenario
+            .until("StopTask is called", seconds(90), |world| world.tasks()[0].stop_reason.is_some())
+            .await;
+        scenario.first_task_stops_within(ONE_STOP).await;
         assert_says(scenario.task_of(job).stop_reason.as_ref().unwrap(), "job is over");
         scenario.finish(&[]).await;
         assert_eq!(scenario.tasks().len(), 1);
