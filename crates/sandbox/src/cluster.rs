@@ -1,5 +1,6 @@
 //! The rules of an ECS cluster, with no I/O and no clock. The loopback server and the simulation both drive this
-//! model, and each keeps its own details `T` with a task.
+//! model, and each keeps its own details `T` with a task. The driver moves each task from one status to the next,
+//! and keeps a receipt for each request that has a token.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Deref, DerefMut};
@@ -210,7 +211,10 @@ pub fn is_expired(ended_at: Option<Timestamp>, now: Timestamp) -> bool {
     ended_at.is_some_and(|at| at + RETENTION < now)
 }
 
-/// Parse `NAME=value` lines. Values keep their quotes. Comments, other lines and empty values are dropped.
+/// Read an environment file as the agent does before it starts a container. AWS documents no limits on its size, and
+/// these are the ones that its users have reported.
+///
+/// The lines are `NAME=value`. Values keep their quotes. Comments, other lines and empty values are dropped.
 pub fn parse_environment_file(file: &[u8]) -> Result<BTreeMap<String, String>, &'static str> {
     let text = str::from_utf8(file).map_err(|_| "the file is not UTF-8")?;
     if text.len() > 124 * 1024 || text.lines().any(|line| line.len() > 64 * 1024) {

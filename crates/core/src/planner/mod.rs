@@ -130,6 +130,8 @@ pub fn plan(input: Input<'_>) -> Plan {
     update_ledger(input, &fleet, &mut plan.ledger);
     breakers::close_recovered(&fleet, &queue, &mut plan.ledger, input.now);
     endings::count(input, &fleet, &mut plan.ledger);
+    // Pairing gives withheld jobs only the runners that are left over, so they are marked before it. Those runners
+    // count toward their limits, so the limits are applied after it.
     let limits = withheld::update_holdbacks(input, &fleet, &mut queue, &mut plan.ledger);
     queue.pair(input, &mut fleet, &mut plan);
     withheld::hold_back(limits, &mut queue, &mut plan);

@@ -4,6 +4,9 @@
 //! runner is counted once. Jobs that are queued later are not held back. For example, if a runner is idle at 12:00:30
 //! beside jobs that were queued by 12:00:00, those jobs share a few trial runners from then on, and a job that is
 //! queued at 12:05 gets a runner of its own at once.
+//!
+//! Such an idle runner is called a miss. Each demand, which is a group of jobs that need the same kind of runner, has
+//! its own holdback, and is known here by its position in the queue's list of demands.
 
 use std::collections::BTreeMap;
 
@@ -91,7 +94,7 @@ pub(super) fn update_holdbacks(
 /// How many of the withheld `jobs`, oldest first, may well be given a runner.
 ///
 /// A concurrency group releases one run at a time. So until two runs are seen to run at once, that is the jobs of the
-/// running run, or else of the oldest, and one more to find out.
+/// running run and one more, to find out whether another run can start. If none is running, it is the oldest run's jobs.
 fn worth_trying(jobs: &[&Job], running: &[&Job]) -> usize {
     let run = running.first().unwrap_or(&jobs[0]).run_id;
     if running.iter().any(|job| job.run_id != run) {
@@ -110,16 +113,19 @@ fn find_misses(
     ledger: &mut Ledger,
 ) -> HashMap<usize, u32> {
     let mut misses: HashMap<usize, u32> = HashMap::default();
+    // `input.ledger` has the runners that earlier plans counted, and `ledger` gets those that this one still knows.
     ledger.counted_misses.clear();
     for member in fleet.members.iter().filter(|member| !member.runner.progress.cleaned) {
         let was_counted = input.ledger.counted_misses.contains(&member.id);
         let mut missed = was_counted;
-        let is_at_fault = member.runner.cause() == Some(Cause::RanJob);
+        // `passed_over_through` leaves out the runners that took a job, so this one only exited as if it had.
+        let claimed_a_job_falsely = member.runner.cause() == Some(Cause::RanJob);
         // A runner that was counted already extends the holdback only while it is idle, or if it exited with 0
         // although it had no job.
-        let has_news = member.role == Role::Idle || is_at_fault || !was_counted;
-        let through = member.passed_over_through().filter(|_| has_news);
-        let demands = queue.demands.iter().enumerate().take(if through.is_some() { usize::MAX } else { 0 });
+        let has_news = member.role == Role::Idle || claimed_a_job_falsely || !was_counted;
+        let may_be_a_miss = has_news && member.passed_over_through().is_some();
+        let demands = if may_be_a_miss { queue.demands.as_slice() } else { &[] };
+        let demands = demands.iter().enumerate();
         for (position, demand) in demands.filter(|(_, demand)| demand.is_met_by(member, input.forge.kind)) {
             let Some(newest) =
                 demand.jobs.iter().filter(|job| member.passed_over(job)).map(|job| job.since).max()
@@ -133,7 +139,7 @@ fn find_misses(
                 continue;
             }
             let holdback = holdbacks.entry(demand.key()).or_default();
-            holdback.extend(newest, is_at_fault);
+            holdback.extend(newest, claimed_a_job_falsely);
             if was_counted {
                 continue;
             }

@@ -99,31 +99,34 @@ impl ControlLoop {
         };
         let mut steps: FuturesUnordered<BoxFuture<'_, Step>> =
             [self.pass(until, None).boxed(), listen(wakeups)].into_iter().collect();
+        // A pass counts as planning until its lease has been released.
         let mut planning = true;
-        let mut wanted = false;
-        let mut alarm = None;
+        let mut needs_pass = false;
+        // This is when the last plan said that time alone would change it.
+        let mut wake_at = None;
         let mut failures = 0;
         loop {
-            if wanted && !planning && self.context.now() < until && failures < MAX_FAILED_PASSES {
-                steps.push(self.pass(until, alarm).boxed());
+            if needs_pass && !planning && self.context.now() < until && failures < MAX_FAILED_PASSES {
+                steps.push(self.pass(until, wake_at).boxed());
                 planning = true;
-                wanted = false;
+                needs_pass = false;
             }
-            if let Some(at) = alarm.take_if(|_| steps.is_empty()) {
+            // With no step under way there is only the timer to wait for. Otherwise it races the steps, below.
+            if let Some(at) = wake_at.take_if(|_| steps.is_empty()) {
                 // The end-to-end tests tell from these two lines that an invocation is at rest.
                 tracing::debug!(%at, "sleeping");
                 self.context.clock.sleep_until(at).await;
                 tracing::debug!("awake");
-                wanted = true;
+                needs_pass = true;
                 continue;
             }
-            let alarm_rings = self.context.clock.sleep_until(alarm.unwrap_or(until));
+            let timer = self.context.clock.sleep_until(wake_at.unwrap_or(until));
             let step = tokio::select! {
                 biased;
                 Some(step) = steps.next() => step,
-                () = alarm_rings, if alarm.is_some() => {
-                    wanted = true;
-                    alarm = None;
+                () = timer, if wake_at.is_some() => {
+                    needs_pass = true;
+                    wake_at = None;
                     continue;
                 }
                 else => return,
@@ -135,14 +138,15 @@ impl ControlLoop {
                     steps.push(self.release(lease, release_at).boxed());
                     match outcome {
                         Ok(Some(pass)) => {
-                            alarm = pass.plan.next_at;
+                            wake_at = pass.plan.next_at;
                             failures = 0;
                             steps.extend(pass.ends_failure.then(|| self.note_health(None).boxed()));
                             let actions = self.executor.carry_out(pass.plan);
                             steps.extend(actions.map(|action| self.finish_action(action).boxed()));
                         }
-                        // Another planner's ledger came first, or another planner has the lease.
-                        Ok(None) => wanted |= lease.is_some(),
+                        // With the lease, another planner's ledger came first, so this one plans again. Without it, the
+                        // holder has been asked to.
+                        Ok(None) => needs_pass |= lease.is_some(),
                         Err(error) => {
                             tracing::error!(%error, "could not plan");
                             failures += 1;
@@ -151,30 +155,30 @@ impl ControlLoop {
                                     PlanFailure { since: self.context.now(), error: error.to_string() };
                                 steps.push(self.note_health(Some(failure)).boxed());
                             }
-                            alarm = Some(self.context.now() + RETRY_AFTER).filter(|at| *at < until);
+                            wake_at = Some(self.context.now() + RETRY_AFTER).filter(|at| *at < until);
                         }
                     }
                 }
                 Step::Released(next) => {
                     planning = false;
-                    wanted |= next == Next::PlanAgain;
+                    needs_pass |= next == Next::PlanAgain;
                 }
-                Step::Acted(next) => wanted |= next == Next::PlanAgain,
+                Step::Acted(next) => needs_pass |= next == Next::PlanAgain,
                 Step::Woken(wakeups) => {
-                    wanted |= wakeups.is_some();
+                    needs_pass |= wakeups.is_some();
                     steps.extend(wakeups.map(listen));
                 }
             }
         }
     }
 
-    async fn pass(&self, until: Time, alarm: Option<Time>) -> Step {
+    async fn pass(&self, until: Time, wake_at: Option<Time>) -> Step {
         let now = self.context.now();
         let acquire =
             self.records.table.store.acquire(self.context.name(), fastrand::u64(..1 << 63), now, now + LEASE);
         match join(acquire, self.records.table.get_or_default(key::LEDGER)).await {
             (Ok(Some(lease)), Ok(ledger)) => {
-                Step::Planned(Some(lease), self.plan_and_store(ledger, until, alarm).await)
+                Step::Planned(Some(lease), self.plan_and_store(ledger, until, wake_at).await)
             }
             (Ok(None), _) => Step::Planned(None, Ok(None)),
             (Ok(lease), Err(error)) => Step::Planned(lease, Err(error)),
@@ -188,7 +192,7 @@ impl ControlLoop {
         &self,
         ledger: Stored<Ledger>,
         until: Time,
-        alarm: Option<Time>,
+        wake_at: Option<Time>,
     ) -> Result<Option<Box<Pass>>> {
         let snapshot = self.records.snapshot_after(ledger).await?;
         let mut plan = plan(snapshot.input());
@@ -200,11 +204,14 @@ impl ControlLoop {
         // it has no time to plan for.
         let release_at = (now + rest).min(plan.next_at.unwrap_or(until)).min(until - RELEASE_BEFORE_END);
 
-        let others_alarm = plan.ledger.wake_at.filter(|at| *at > now && Some(*at) != alarm);
-        plan.next_at = plan
-            .next_at
-            .filter(|at| *at + MIN_TIME_FOR_A_PASS < until && others_alarm.is_none_or(|others| others > *at));
-        if plan.next_at.is_some() || plan.ledger.wake_at == alarm {
+        // The ledger says when some invocation will next wake, so that only one stays asleep. For example, if another
+        // will wake at 12:00:10, this one exits rather than sleep until 12:00:15. A time that this invocation wrote
+        // itself is replaced or removed, since nobody else is waiting for it.
+        let others_wake_at = plan.ledger.wake_at.filter(|at| *at > now && Some(*at) != wake_at);
+        plan.next_at = plan.next_at.filter(|at| {
+            *at + MIN_TIME_FOR_A_PASS < until && others_wake_at.is_none_or(|others| others > *at)
+        });
+        if plan.next_at.is_some() || plan.ledger.wake_at == wake_at {
             plan.ledger.wake_at = plan.next_at;
         }
         let unchanged = plan.ledger == snapshot.ledger.value;
@@ -249,7 +256,7 @@ impl ControlLoop {
     async fn finish_action(&self, action: BoxFuture<'_, Next>) -> Step {
         let next = action.await;
         if next == Next::PlanAgain {
-            self.records.share_any_pause().await;
+            self.records.share_rate_limit().await;
         }
         Step::Acted(next)
     }

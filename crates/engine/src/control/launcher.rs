@@ -120,6 +120,7 @@ impl Launcher {
         })
     }
 
+    /// Sends RunTask again for a runner that has a record but no task, because the function that launched it died.
     pub async fn resume(&self, name: &str) -> Result<()> {
         // A sweep frees the place of a runner that has long had no task, so none may be started around that time.
         let too_late = |runner: &Runner| runner.should_be_visible(self.context.now() + RECONCILER_TIMEOUT);
@@ -128,7 +129,7 @@ impl Launcher {
                 match self.access.confirm_access(&mut record.value.clone()).await? {
                     None => self.start(record, true).await.map(drop),
                     // An earlier try may have started a task, so the place is kept until a sweep has shown none.
-                    Some(_) => self
+                    Some(_refusal) => self
                         .records
                         .edit_runner(Some(record), |runner| runner.apply(RunnerEvent::Revoked))
                         .await
@@ -139,6 +140,7 @@ impl Launcher {
         }
     }
 
+    /// Ends a reservation that never got a record. Expecting version 0 makes the write fail if it has one by now.
     pub async fn abandon(&self, mut runner: Runner) -> Result<()> {
         let detail = "the function that reserved it did not get as far as RunTask";
         runner.apply(RunnerEvent::LaunchFailed(End::new(self.context.now(), Cause::Abandoned, detail)));
@@ -150,19 +152,19 @@ impl Launcher {
     async fn start(&self, record: Stored<Runner>, mut may_have_started: bool) -> Result<LaunchOutcome> {
         let mut unanswered = BACKOFF_IF_UNANSWERED.build();
         let mut throttled = BACKOFF_IF_THROTTLED.build();
-        let mut tries = 0;
+        let mut answered_tries = 0;
         let (cause, detail) = loop {
             let outcome = self.compute.run(self.context.name(), &record).await;
             may_have_started |= matches!(outcome, Launch::Unknown(_));
             let pause = if matches!(outcome, Launch::Unknown(_)) {
                 unanswered.next()
             } else {
-                tries += 1;
+                answered_tries += 1;
                 throttled.next()
             };
             match (outcome, pause) {
                 (Launch::Started(id), _) => {
-                    self.record_start(record, id, tries).await?;
+                    self.record_start(record, id, answered_tries).await?;
                     return Ok(LaunchOutcome::Started);
                 }
                 (Launch::Unknown(error) | Launch::Refused(Cause::Throttled, error), Some(pause)) => {
@@ -170,6 +172,7 @@ impl Launcher {
                     tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
                 }
                 (Launch::Declined(cause, detail), _) => break (cause, detail),
+                // By `TASK_RECORDED_WITHIN` an earlier try's task is usually on record, so a refusal is then final.
                 (Launch::Refused(cause, error), _)
                     if !may_have_started
                         || (cause != Cause::Throttled
@@ -187,14 +190,14 @@ impl Launcher {
         Ok(LaunchOutcome::NotStarted)
     }
 
-    async fn record_start(&self, record: Stored<Runner>, id: String, tries: usize) -> Result<()> {
+    async fn record_start(&self, record: Stored<Runner>, id: String, answered_tries: usize) -> Result<()> {
         let Runner { name, pool, scope, purpose, .. } = &record.value;
         tracing::info!(runner = name, pool, %scope, ?purpose, task = id, "launched");
         let task = TaskObservation { id, started_at: None, exited_at: None, end: None };
         let at = self.context.now();
         let launched = |runner: &mut Runner| {
             runner.apply(RunnerEvent::TaskObserved { task: task.clone(), at });
-            if tries > TRIES_THAT_SHOW_A_LOWER_RATE {
+            if answered_tries > TRIES_THAT_SHOW_A_LOWER_RATE {
                 runner.apply(RunnerEvent::LaunchThrottled);
             }
         };

@@ -1,7 +1,7 @@
 //! A function instance's copy of one forge's records.
 //!
-//! After one full read, an instance reads only what has been written since, so a pass costs the same under a long
-//! backlog as under none. "Since" rests on clocks, and a pool's cap must not. Runners therefore have serial numbers,
+//! After one full read, an instance reads only what has been written since, so most passes read no more under a
+//! long backlog than under none. "Since" rests on clocks, and a pool's cap must not. Runners therefore have serial numbers,
 //! and the cache is used only if it has every runner up to the ledger's serial. For example, if the ledger says 41
 //! and the cache has 39 and 41, runner 40 was written with a wrong time, and everything is read again.
 
@@ -20,7 +20,8 @@ use crate::context::ForgeContext;
 use crate::error::Result;
 use crate::ports::store::Table;
 
-/// The whole table is read this often, which limits the harm of a write that landed later than `WRITE_LAG` allows.
+/// All of the forge's live and recently closed records are read this often, which limits the harm of a write that
+/// landed later than `WRITE_LAG` allows.
 const FULL_READ_EVERY: Duration = minutes(10);
 /// For each time this many jobs are cached, full reads are another `FULL_READ_EVERY` apart. Otherwise a backlog would
 /// multiply the reading.
@@ -100,6 +101,7 @@ impl RecordStore {
     pub async fn snapshot_after(&self, ledger: Stored<Ledger>) -> Result<Snapshot<'_>> {
         let (mut cache, spent_elsewhere) =
             try_join(self.refreshed_cache(&ledger), self.spent_elsewhere()).await?;
+        // This instance may have seen a rate limit that is not in the table yet.
         cache.records.allowance.value = self.api.client.allowance_with(&cache.records.allowance);
         Ok(Snapshot { context: &self.context, cache, ledger, spent_elsewhere })
     }

@@ -112,7 +112,7 @@ impl RecordStore {
     }
 
     /// Tells the other function instances if the forge has asked this instance to wait.
-    pub async fn share_any_pause(&self) {
+    pub async fn share_rate_limit(&self) {
         let now = self.context.now();
         let known = self.api.client.allowance_with(&Allowance::default());
         if known.accounts.values().all(|account| account.blocked_until <= now) {

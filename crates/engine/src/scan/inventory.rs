@@ -309,3 +309,66 @@ fn problem_with(source: &Source, found: &Found, forge: &Forge) -> Option<String>
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use muster_core::config::Config;
+
+    use super::*;
+    use crate::forge::Run;
+
+    const NOW: Time = Time(1_800_000_000_000);
+
+    /// Returns the inventory after one complete search has shown this many repositories and owners.
+    fn after_finding(repos: usize, owners: usize) -> Inventory {
+        let text = "forges.github = { kind = 'github', repos = ['*/*'] }\npools.linux.labels = ['fargate']";
+        let config = Config::parse("muster.toml", text).unwrap();
+        let repo = |id| RepoInfo {
+            id: Some(id),
+            name: Repo::new(&format!("acme/repo-{id}")).unwrap(),
+            public: false,
+        };
+        let found = Found {
+            repos: (0..repos as u64).map(repo).collect(),
+            owners: (0..owners).map(|number| format!("owner-{number}")).collect(),
+            shows_any: true,
+            is_indirect: false,
+            asked_at: NOW,
+            gap: None,
+        };
+        let mut inventory = Inventory::default();
+        inventory.note_search(&Source::Everything, &found, &config.forges["github"], NOW);
+        inventory
+    }
+
+    #[test]
+    fn repositories_and_owners_beyond_the_limits_are_dropped_and_reported() {
+        assert!(after_finding(MAX_REPOS - 1, MAX_OWNERS - 1).trim(|_| false, NOW).is_empty());
+        for (repos, owners, kept) in
+            [(MAX_REPOS + 5, 1, (MAX_REPOS, 1)), (1, MAX_OWNERS + 5, (1, MAX_OWNERS))]
+        {
+            let mut inventory = after_finding(repos, owners);
+            assert!(inventory.trim(|_| false, NOW).concat().contains("has reached that limit"));
+            assert_eq!((inventory.repos.len(), inventory.installed_on.len()), kept);
+        }
+    }
+
+    #[test]
+    fn with_too_many_runs_in_all_only_the_largest_repositories_lose_any() {
+        let mut inventory = after_finding(8, 1);
+        for (position, repo) in inventory.repos.values_mut().enumerate() {
+            for id in 1..=if position == 0 { 10 } else { MAX_RUNS as u64 } {
+                let created_at = NOW.to_string();
+                let updated_at = created_at.clone();
+                repo.runs.note_run(
+                    &Run { id, status: "queued".into(), run_attempt: 1, created_at, updated_at },
+                    NOW,
+                );
+            }
+        }
+
+        assert_eq!(inventory.trim(|_| false, NOW).len(), 7);
+        let counts = Vec::from_iter(inventory.repos.values().map(|repo| repo.runs.len()));
+        assert!(counts[0] == 10 && counts.iter().sum::<usize>() <= MAX_RUNS_IN_ALL, "{counts:?}");
+    }
+}

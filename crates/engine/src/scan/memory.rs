@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Scanner;
 use super::inventory::Inventory;
 use super::rotation::Work;
-use super::turn::{Backoff, Outcome, Round, WorkState};
+use super::turn::{Backoff, Outcome, ScanPass, WorkState};
 use super::unannounced::Unheard;
 use crate::error::{Failure, Result};
 use crate::forge::EtagCache;
@@ -119,7 +119,7 @@ impl Memory {
 
     /// Records how the work went. When a lasting failure ends, the repositories' back-offs are waived, because their
     /// failures may have had the same cause.
-    pub(super) fn note_outcome(&mut self, work: &Work, outcome: &Outcome, pass: Round, started_at: Time) {
+    pub(super) fn note_outcome(&mut self, work: &Work, outcome: &Outcome, pass: ScanPass, started_at: Time) {
         let Some(turn) = self.state_mut(work) else { return };
         let recovers =
             *outcome == Outcome::Complete && turn.backoff.as_ref().is_some_and(Backoff::is_lasting);

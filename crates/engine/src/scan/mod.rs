@@ -5,6 +5,9 @@
 //! For example, if one repository's lists hang, its visit gives up its place after two seconds and is then tried ever
 //! more rarely, while the other repositories are visited on time.
 //!
+//! One function scans at a time, by a claim on the stored report. It starts from the `Memory` that the last scan left
+//! in the bucket, which the report's generation identifies, and makes one or more `ScanPass`es over the work that is due.
+//!
 //! `rotation` and `runs` decide what is due, without any I/O. `scheduler` runs that work, and `attempt` makes the
 //! calls.
 
@@ -39,7 +42,7 @@ use self::inventory::key_of;
 use self::live_jobs::LiveJobs;
 use self::memory::Memory;
 use self::points::Share;
-use self::turn::Round;
+use self::turn::ScanPass;
 use crate::context::ForgeContext;
 use crate::control::{Janitor, Waker};
 use crate::error::Result;
@@ -59,7 +62,7 @@ struct Scan<'a> {
 
 /// What all the work of one pass starts from.
 struct Start {
-    pass: Round,
+    pass: ScanPass,
     jobs: LiveJobs,
 }
 
@@ -159,7 +162,7 @@ impl Scan<'_> {
             memory.note_time(began_at);
             memory.passes += 1;
             snapshot.records().jobs.values().for_each(|job| memory.inventory.note_job(job, began_at));
-            let pass = Round { number: memory.passes, began_at, interval: self.forge().scan_interval };
+            let pass = ScanPass { number: memory.passes, began_at, interval: self.forge().scan_interval };
             (Start { pass, jobs: LiveJobs::new(snapshot.records()) }, Share::of(snapshot.input()))
         };
         self.set_aside(share).await?;

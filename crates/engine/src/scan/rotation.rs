@@ -11,7 +11,7 @@ use muster_core::timing::{FULL_ROTATION, ROTATION};
 
 use super::inventory::{RepoMemory, SourceMemory};
 use super::memory::Memory;
-use super::turn::{Round, WorkState};
+use super::turn::{ScanPass, WorkState};
 use crate::forge::{LIVE_RUN_STATUSES, Source};
 
 const DISCOVER_EVERY: Duration = minutes(4);
@@ -75,7 +75,7 @@ const LINES: [Line; 20] = {
 };
 
 /// Returns the searches and look-ups that are due, which find out which repositories there are.
-pub(super) fn discovery(memory: &Memory, pass: Round) -> Vec<Work> {
+pub(super) fn discovery(memory: &Memory, pass: ScanPass) -> Vec<Work> {
     // Discovery comes before all other work, so it skips every other pass when calls are short. It could otherwise
     // take the calls of every pass.
     if memory.ran_short && pass.number.is_multiple_of(2) {
@@ -122,7 +122,7 @@ fn is_readable(memory: &Memory, scope: &Scope) -> bool {
     memory.wide_scopes.get(&scope.path()).is_none_or(|known| !known.is_denied && !known.jobs.is_failing())
 }
 
-pub(super) fn wide_listings(memory: &Memory, forge: &Forge, pass: Round) -> Vec<Work> {
+pub(super) fn wide_listings(memory: &Memory, forge: &Forge, pass: ScanPass) -> Vec<Work> {
     let is_due = |scope: &Scope| {
         memory.wide_scopes.get(&scope.path()).is_none_or(|known| {
             let period = if known.is_denied { FULL_ROTATION } else { seconds(0) };
@@ -138,7 +138,7 @@ pub(super) fn itinerary(
     memory: &Memory,
     forge: &Forge,
     runner_lists: Vec<Work>,
-    pass: Round,
+    pass: ScanPass,
 ) -> VecDeque<(Work, Depth)> {
     let mut covered = wide_lists(memory, forge);
     covered.retain(|scope| is_readable(memory, scope));
@@ -186,7 +186,7 @@ fn rotation(
     mut repos: Vec<(ScopeId, &RepoMemory)>,
     forge: &Forge,
     has_few: bool,
-    pass: Round,
+    pass: ScanPass,
 ) -> Vec<(Work, Depth)> {
     // A list by scope takes one call, and without webhooks the scan is the only way to learn of a job.
     let is_cheap = forge.capabilities().job_listing == JobListing::ByScope;
@@ -213,7 +213,7 @@ fn visits_per_full_one(period: Duration) -> usize {
 }
 
 /// Returns the lists of runners whose turn it is, and the failing ones that are due again.
-fn runner_lists_due(memory: &Memory, lists: Vec<Work>, pass: Round) -> (Vec<Work>, Vec<Work>) {
+fn runner_lists_due(memory: &Memory, lists: Vec<Work>, pass: ScanPass) -> (Vec<Work>, Vec<Work>) {
     // A token that may not list runners is refused in every repository, and each refusal is paid for.
     let longest_backoff = if lists.len() <= MAX_REPOS_ALWAYS_VISITED { MAX_BACKOFF } else { FULL_ROTATION };
     let (mut failing, mut healthy): (Vec<_>, Vec<_>) =
@@ -231,13 +231,13 @@ fn runner_lists_due(memory: &Memory, lists: Vec<Work>, pass: Round) -> (Vec<Work
 }
 
 /// How many of `count` one pass takes, to get through all of them in `period`.
-fn share(count: usize, period: Duration, pass: Round) -> usize {
+fn share(count: usize, period: Duration, pass: ScanPass) -> usize {
     (count as f64 * pass.interval.div_duration_f64(period)).ceil() as usize
 }
 
 /// Merges the queues of work in the order of [`LINES`]. Each pass begins at another place in that order, since it may
 /// have calls for only the first piece of work.
-fn interleave(mut lines: [VecDeque<(Work, Depth)>; 4], pass: Round) -> VecDeque<(Work, Depth)> {
+fn interleave(mut lines: [VecDeque<(Work, Depth)>; 4], pass: ScanPass) -> VecDeque<(Work, Depth)> {
     let mut planned = BTreeSet::new();
     let mut itinerary = VecDeque::new();
     for line in LINES.iter().cycle().skip(pass.number as usize % LINES.len()) {

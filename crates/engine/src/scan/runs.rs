@@ -13,7 +13,7 @@ use muster_core::timing::{CLOCKS_DIFFER_BY, MAX_MOVING_RUN_INTERVAL};
 use serde::{Deserialize, Serialize};
 
 use super::rotation::{Depth, MAX_BACKOFF};
-use super::turn::{Backoff, Round};
+use super::turn::{Backoff, ScanPass};
 use crate::forge::wire::parse_time;
 use crate::forge::{LIVE_RUN_STATUSES, NewestRuns, Run};
 
@@ -181,7 +181,7 @@ impl RunMemory {
 impl Runs {
     /// Takes in the unfiltered page, and begins a sweep if `depth` or that page asks for one.
     /// Returns the depth that the repository is now being read to.
-    pub fn note_newest(&mut self, newest: &NewestRuns, mut depth: Depth, pass: Round, now: Time) -> Depth {
+    pub fn note_newest(&mut self, newest: &NewestRuns, mut depth: Depth, pass: ScanPass, now: Time) -> Depth {
         if newest.ids().all(|id| id > self.newest) {
             // More may have happened than one page shows.
             depth = depth.max(Depth::Common);
@@ -262,7 +262,7 @@ impl Runs {
         }
     }
 
-    pub fn note_list_failure(&mut self, problem: &str, pass: Round) {
+    pub fn note_list_failure(&mut self, problem: &str, pass: ScanPass) {
         self.sweep = None;
         self.sweep_backoff = Some(Backoff::after(self.sweep_backoff.as_ref(), problem, pass));
     }
@@ -283,7 +283,7 @@ impl Runs {
     /// Compares the runs with the repository's live `jobs` as the table had them when the pass began. `watched` are
     /// the jobs whose end the table is sure to learn of. A run that is over is forgotten once the table has no live
     /// job in it.
-    pub fn note_table(&mut self, jobs: &[&Job], watched: &BTreeSet<u64>, pass: Round) {
+    pub fn note_table(&mut self, jobs: &[&Job], watched: &BTreeSet<u64>, pass: ScanPass) {
         let is_older = |run: &RunMemory| run.listed_at.is_some_and(|at| at < pass.began_at);
         for job in jobs {
             let run = self.by_id.entry(job.run_id).or_default();
@@ -317,7 +317,7 @@ impl Runs {
         self.by_id.values_mut().filter(unwatched).for_each(|run| run.changed = true);
     }
 
-    pub fn due(&self, pass: Round, now: Time) -> DueRuns {
+    pub fn due(&self, pass: ScanPass, now: Time) -> DueRuns {
         let waiting_runs = self.by_id.values().filter(|run| run.activity == Activity::Waiting).count();
         let mut urgent = Vec::new();
         let mut routine = Vec::new();
@@ -361,7 +361,7 @@ impl Runs {
         run.backoff = None;
     }
 
-    pub fn note_listing_failure(&mut self, id: u64, problem: &str, pass: Round) {
+    pub fn note_listing_failure(&mut self, id: u64, problem: &str, pass: ScanPass) {
         if let Some(run) = self.by_id.get_mut(&id) {
             run.backoff = Some(Backoff::after(run.backoff.as_ref(), problem, pass));
         }

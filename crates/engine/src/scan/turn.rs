@@ -10,7 +10,7 @@ const MAX_PROBLEM_CHARS: usize = 400;
 
 /// One round through the work that is due.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Round {
+pub(super) struct ScanPass {
     pub number: u64,
     pub began_at: Time,
     /// The time from one pass to the next.
@@ -40,7 +40,7 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
-    pub fn after(earlier: Option<&Self>, problem: &str, pass: Round) -> Self {
+    pub fn after(earlier: Option<&Self>, problem: &str, pass: ScanPass) -> Self {
         Self {
             problem: truncated(problem, MAX_PROBLEM_CHARS),
             failures: earlier.map_or(1, |earlier| earlier.failures.saturating_add(1)),
@@ -49,7 +49,7 @@ impl Backoff {
     }
 
     /// Whether the wait is over. The wait is one pass after the first failure, and doubles up to `longest`.
-    pub fn is_over(&self, pass: Round, longest: Duration) -> bool {
+    pub fn is_over(&self, pass: ScanPass, longest: Duration) -> bool {
         let wait = doubled(pass.interval, self.failures.saturating_sub(1), longest);
         let passes = wait.div_duration_f64(pass.interval).ceil() as u64;
         self.failed_in_pass.is_none_or(|failed_in| pass.number.abs_diff(failed_in) >= passes)
@@ -82,7 +82,7 @@ pub(super) struct WorkState {
 }
 
 impl WorkState {
-    pub fn note(&mut self, outcome: &Outcome, pass: Round, started_at: Time) {
+    pub fn note(&mut self, outcome: &Outcome, pass: ScanPass, started_at: Time) {
         match outcome {
             Outcome::Postponed => return,
             // Work that is cut short has not shown that it no longer fails.
@@ -114,7 +114,7 @@ impl WorkState {
     }
 
     /// Whether it is time for work that is done once in each `period`, and backs off for `longest` at most.
-    pub fn is_due(&self, pass: Round, period: Duration, longest: Duration) -> bool {
+    pub fn is_due(&self, pass: ScanPass, period: Duration, longest: Duration) -> bool {
         match &self.backoff {
             Some(backoff) => backoff.is_over(pass, longest),
             None => self.unfinished || self.tried_at + period <= pass.began_at + pass.interval / 2,
