@@ -240,7 +240,7 @@ impl Allowance {
         now: Time,
     ) -> u32 {
         let free = plannable(per_minute).saturating_sub(launch_points + self.scan_points.recent(now));
-        // Even a long burst of launches leaves enough points to scan the active repositories.
+        // Launches that are only waiting never take this much from the scan. Those that have been made can.
         let least = per_minute / 15 / passes;
         let most = per_minute / 5 * 2 / passes;
         free.saturating_sub(waiting_launches.saturating_mul(WRITE_POINTS)).clamp(least, most).min(free)
