@@ -1,4 +1,4 @@
-//! One budget for a forge's API, shared by scans and launches. Launches come first.
+//! One budget for a forge's API, shared by scans and launches. Launches come first, but leave the scan a minimum.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -67,8 +67,23 @@ fn counts(spent_at: Time, now: Time) -> bool {
 }
 
 /// Returns the part of a secondary limit that plans may use. The rest covers calls that are not counted in advance.
-pub fn plannable(points_per_minute: u32) -> u32 {
+fn plannable(points_per_minute: u32) -> u32 {
     points_per_minute - points_per_minute / 20
+}
+
+/// Returns the points that scans are sure of each minute. On github.com they pay for one call about each of 240
+/// repositories in every rotation.
+fn min_scan_points(points_per_minute: u32) -> u32 {
+    points_per_minute / 15
+}
+
+/// What one pass of a scan may spend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScanShare {
+    pub points: u32,
+    /// How many of the points go first to the repositories that are overdue. This is zero unless launches have left
+    /// too few for the usual visits.
+    pub for_overdue: u32,
 }
 
 /// The hourly limit of one installation or token, as its response headers last gave it.
@@ -229,20 +244,28 @@ impl Allowance {
             .min_by_key(|account| account.remaining)
     }
 
-    /// Returns how many calls a scan may make if there are `passes` scans a minute, after the points that launches
-    /// have used and still need.
-    pub fn points_for_scan(
+    /// Returns how many points launches and clean-ups may have spent in the last minute. Two scans' minimum is kept
+    /// from them, because the last scan's points still count when the next scan begins.
+    pub fn points_for_launches(&self, per_minute: u32, now: Time) -> u32 {
+        plannable(per_minute)
+            .saturating_sub(self.scan_points.recent(now).max(2 * min_scan_points(per_minute)))
+    }
+
+    /// Returns the share of one pass if there are `passes` a minute, after the points that launches have used and
+    /// still need.
+    pub fn scan_share(
         &self,
         per_minute: u32,
         passes: u32,
         launch_points: u32,
         waiting_launches: u32,
         now: Time,
-    ) -> u32 {
+    ) -> ScanShare {
         let free = plannable(per_minute).saturating_sub(launch_points + self.scan_points.recent(now));
-        // Launches that are only waiting never take this much from the scan. Those that have been made can.
-        let least = per_minute / 15 / passes;
+        let least = min_scan_points(per_minute) / passes;
         let most = per_minute / 5 * 2 / passes;
-        free.saturating_sub(waiting_launches.saturating_mul(WRITE_POINTS)).clamp(least, most).min(free)
+        let spare = free.saturating_sub(waiting_launches.saturating_mul(WRITE_POINTS));
+        let points = spare.clamp(least, most).min(free);
+        ScanShare { points, for_overdue: if points < most * 3 / 4 { least } else { 0 } }
     }
 }

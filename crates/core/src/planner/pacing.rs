@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use super::fleet::Fleet;
 use super::queue::Spec;
 use super::{Input, Plan, Wait};
-use crate::model::allowance::{WRITE_POINTS, plannable};
+use crate::model::allowance::WRITE_POINTS;
 use crate::model::ledger::Ledger;
 use crate::model::repo::ScopeId;
 use crate::model::runner::RunnerState;
@@ -97,9 +97,9 @@ pub(super) fn api_closed_until(input: Input<'_>, owner: &str, points: u32, ledge
     let allowance = &input.records.allowance;
     let now = input.now;
     allowance.blocked_until(owner, now).or_else(|| {
+        let limit = allowance.points_for_launches(input.forge.points_per_minute?, now);
+        let over = ledger.points.recent(now) + points > limit;
         let spent = [&ledger.points, &allowance.scan_points];
-        let over = spent.iter().map(|points| points.recent(now)).sum::<u32>() + points
-            > plannable(input.forge.points_per_minute?);
         spent.iter().filter_map(|points| points.next_relief(now)).min().filter(|_| over)
     })
 }

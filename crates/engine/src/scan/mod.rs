@@ -162,8 +162,14 @@ impl Scan<'_> {
             memory.note_time(began_at);
             memory.passes += 1;
             snapshot.records().jobs.values().for_each(|job| memory.inventory.note_job(job, began_at));
-            let pass = ScanPass { number: memory.passes, began_at, interval: self.forge().scan_interval };
-            (Start { pass, jobs: LiveJobs::new(snapshot.records()) }, Share::of(snapshot.input()))
+            let share = Share::of(snapshot.input());
+            let pass = ScanPass {
+                number: memory.passes,
+                began_at,
+                interval: self.forge().scan_interval,
+                calls_for_overdue: share.calls_for_overdue(),
+            };
+            (Start { pass, jobs: LiveJobs::new(snapshot.records()) }, share)
         };
         self.set_aside(share).await?;
         Ok(Arc::new(start))

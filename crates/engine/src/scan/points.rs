@@ -1,6 +1,6 @@
 //! A pass's share of the forge's points, which it sets aside in the table so that launches plan around them.
 
-use muster_core::model::allowance::Allowance;
+use muster_core::model::allowance::{Allowance, ScanShare};
 use muster_core::model::records::key;
 use muster_core::planner::{Input, Wait, plan};
 use muster_core::time::minutes;
@@ -9,8 +9,8 @@ use super::Scan;
 use crate::error::Result;
 
 pub(super) struct Share {
-    /// The points that the pass may spend, or `None` if the forge has no limit on points.
-    points: Option<u32>,
+    /// This is `None` if the forge has no limit on points.
+    of_points: Option<ScanShare>,
     waiting_jobs: u32,
 }
 
@@ -23,16 +23,14 @@ impl Share {
             .count() as u32;
         let passes = minutes(1).div_duration_f64(input.forge.scan_interval).max(1.0) as u32;
         let of_launches = input.ledger.points.recent(input.now);
-        let points = input.forge.points_per_minute.map(|per_minute| {
-            input.records.allowance.points_for_scan(
-                per_minute,
-                passes,
-                of_launches,
-                about_to_launch,
-                input.now,
-            )
+        let of_points = input.forge.points_per_minute.map(|per_minute| {
+            input.records.allowance.scan_share(per_minute, passes, of_launches, about_to_launch, input.now)
         });
-        Self { points, waiting_jobs: waits.len() as u32 }
+        Self { of_points, waiting_jobs: waits.len() as u32 }
+    }
+
+    pub fn calls_for_overdue(&self) -> usize {
+        self.of_points.map_or(0, |share| share.for_overdue as usize)
     }
 }
 
@@ -40,7 +38,7 @@ impl Scan<'_> {
     /// Sets the pass's share aside in the table and refills the budget. What earlier passes overdrew is deducted
     /// first.
     pub(super) async fn set_aside(&self, share: Share) -> Result<()> {
-        let points = share.points.map(|points| {
+        let points = share.of_points.map(|ScanShare { points, .. }| {
             let mut memory = self.memory();
             let repaid = memory.overdrawn.min(points);
             memory.overdrawn -= repaid;

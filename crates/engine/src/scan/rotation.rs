@@ -150,6 +150,7 @@ pub(super) fn itinerary(
         others.into_iter().partition(|(_, repo)| repo.jobs.is_failing());
     let has_few = memory.inventory.repos.len() <= MAX_REPOS_ALWAYS_VISITED && !memory.ran_short;
 
+    let overdue = overdue_visits(&healthy, pass);
     let rotation = rotation(healthy.clone(), forge, has_few, pass);
     let depths: BTreeMap<_, _> = rotation.iter().cloned().collect();
     let is_active = |repo: &RepoMemory| repo.active_until > pass.began_at || repo.jobs.unfinished;
@@ -178,7 +179,23 @@ pub(super) fn itinerary(
         behind.into_iter().rev().for_each(|(key, _)| rotation.push_front((Work::Jobs(key), depth)));
         lines.swap(Line::Active as usize, Line::Rotation as usize);
     }
-    interleave(lines, pass)
+    interleave(overdue, lines, pass)
+}
+
+/// Returns the visits that come first while launches leave the scan few calls. One call for each repository that has
+/// gone a whole rotation unread finds nearly every job, at a third of the cost of the rotation's visits.
+fn overdue_visits(repos: &[(ScopeId, &RepoMemory)], pass: ScanPass) -> VecDeque<(Work, Depth)> {
+    let mut overdue: Vec<_> = repos.iter().filter(|(_, repo)| is_overdue(repo.jobs.tried_at, pass)).collect();
+    overdue.sort_by_key(|(_, repo)| repo.jobs.tried_at);
+    overdue
+        .into_iter()
+        .take(pass.calls_for_overdue)
+        .map(|(key, _)| (Work::Jobs(*key), Depth::Newest))
+        .collect()
+}
+
+fn is_overdue(visited_at: Time, pass: ScanPass) -> bool {
+    visited_at + ROTATION <= pass.began_at + pass.interval / 2
 }
 
 /// Returns the rotation's visits for this pass: its share of the repositories, or all that are overdue.
@@ -191,8 +208,7 @@ fn rotation(
     // A list by scope takes one call, and without webhooks the scan is the only way to learn of a job.
     let is_cheap = forge.capabilities().job_listing == JobListing::ByScope;
     let period = if is_cheap || !forge.webhooks { pass.interval } else { ROTATION };
-    let is_overdue = |repo: &RepoMemory| repo.rotated_at + ROTATION <= pass.began_at + pass.interval / 2;
-    let overdue = repos.iter().filter(|(_, repo)| is_overdue(repo)).count();
+    let overdue = repos.iter().filter(|(_, repo)| is_overdue(repo.rotated_at, pass)).count();
     repos.sort_by_key(|(_, repo)| repo.rotated_at);
     repos.truncate(share(repos.len(), period, pass).max(overdue).max(MAX_REPOS_ALWAYS_VISITED));
 
@@ -235,11 +251,14 @@ fn share(count: usize, period: Duration, pass: ScanPass) -> usize {
     (count as f64 * pass.interval.div_duration_f64(period)).ceil() as usize
 }
 
-/// Merges the queues of work in the order of [`LINES`]. Each pass begins at another place in that order, since it may
-/// have calls for only the first piece of work.
-fn interleave(mut lines: [VecDeque<(Work, Depth)>; 4], pass: ScanPass) -> VecDeque<(Work, Depth)> {
-    let mut planned = BTreeSet::new();
-    let mut itinerary = VecDeque::new();
+/// Adds the queues of work to `itinerary` in the order of [`LINES`]. Each pass begins at another place in that order,
+/// since it may have calls for only the first piece of work.
+fn interleave(
+    mut itinerary: VecDeque<(Work, Depth)>,
+    mut lines: [VecDeque<(Work, Depth)>; 4],
+    pass: ScanPass,
+) -> VecDeque<(Work, Depth)> {
+    let mut planned: BTreeSet<_> = itinerary.iter().map(|(work, _)| work.clone()).collect();
     for line in LINES.iter().cycle().skip(pass.number as usize % LINES.len()) {
         if lines.iter().all(VecDeque::is_empty) {
             break;

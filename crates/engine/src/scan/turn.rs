@@ -15,6 +15,8 @@ pub(super) struct ScanPass {
     pub began_at: Time,
     /// The time from one pass to the next.
     pub interval: Duration,
+    /// How many overdue repositories have their newest runs read before any other visit.
+    pub calls_for_overdue: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! Many repositories and runs, inside GitHub's limits.
+//! Muster serves many repositories and runs within GitHub's limits.
 
 use http::StatusCode;
 use jiff::SignedDuration;
@@ -14,7 +14,7 @@ use crate::scenario::{
 const API: &str = "https://api.github.com/";
 const A_MONTH: SignedDuration = SignedDuration::from_hours(30 * 24);
 
-/// Muster is an App with GitHub's limits on. Each repository last ran something a month ago, and has been scanned.
+/// Makes Muster an App under GitHub's limits, with scanned repositories whose last runs are a month old.
 pub async fn organisation_of(scenario: &Scenario, repos: usize) {
     scenario.use_app(GITHUB, "acme");
     scenario.on_forge(|forge| forge.settings.limits = Some(Limits::per_hour(12_500)));
@@ -88,6 +88,25 @@ fn a_job_in_a_silent_repository_starts_within_the_stated_bound_and_its_late_webh
         scenario.finish(&jobs).await;
         assert_eq!((scenario.tasks().len(), unannounced, refused_calls(scenario)), (4, 0, 0));
         assert!(scenario.tasks().iter().all(|task| task.launched_at <= queued_at + bound));
+    });
+}
+
+#[test]
+fn lost_webhooks_in_quiet_repositories_are_found_while_launches_want_every_point() {
+    on(GITHUB, "max_runners = 1000", async |scenario| {
+        organisation_of(scenario, 200).await;
+        scenario.jobs_take(minutes(10));
+        let burst: Vec<_> = (0..4).flat_map(|_| scenario.queue_many(220)).collect();
+        scenario.pass(seconds(10)).await;
+        scenario.lose_webhooks(true);
+        let quiet = (1..200).step_by(10).map(|number| format!("acme/repo-{number}"));
+        let lost: Vec<_> = quiet.map(|repo| scenario.queue_in(&repo, LABELS)).collect();
+        scenario.lose_webhooks(false);
+
+        scenario.found_within(minutes(5) + seconds(30), &lost).await;
+        assert!(scenario.tasks().len() < burst.len(), "the burst still wants every point");
+        scenario.finish(&lost).await;
+        assert_eq!(refused_calls(scenario), 0);
     });
 }
 
