@@ -1,4 +1,4 @@
-//! Muster between stand-ins for AWS and a forge, driven by what its users and the outside world do.
+//! Runs Muster between stand-ins for AWS and a forge, and lets a test act as its users and the outside world.
 //!
 //! The stack is created from the rendered template. Nothing scans unless a test says so.
 //!
@@ -54,7 +54,7 @@ pub const REPO: &str = "acme/widgets";
 
 const DEADLINE: Duration = Duration::from_secs(120);
 
-/// Dropping it ends everything. If a test fails, the end of Muster's log is printed.
+/// Dropping a world ends all that runs in it. If a test fails, the end of Muster's log is printed.
 pub struct World {
     pub aws: Arc<Aws>,
     pub forge: Arc<ForgeServer>,
@@ -68,7 +68,7 @@ pub struct World {
     directory: tempfile::TempDir,
 }
 
-/// What the stand-ins hold, whatever Muster believes.
+/// Counts of what the stand-ins hold, which may differ from Muster's records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     /// Jobs that succeeded on a runner which Muster launched.
@@ -78,13 +78,13 @@ pub struct Tally {
     /// Every task that ECS ever started.
     pub tasks: usize,
     pub live_tasks: usize,
-    /// Other people's included.
+    /// The forge's registrations, including other people's.
     pub registrations: usize,
     pub credentials: usize,
 }
 
 impl Tally {
-    /// Each of `jobs` jobs ran, there was one task for each, and nothing is left.
+    /// Returns the tally when `jobs` jobs have run, each on one task, and nothing is left.
     pub fn clean(jobs: usize) -> Self {
         Self { jobs_run: jobs, tasks: jobs, ..Self::default() }
     }
@@ -121,12 +121,12 @@ impl World {
         self.forge.with(|forge, now| forge.cancel(run, now));
     }
 
-    /// What becomes of the webhooks of everything that happens from now on.
+    /// Sets how the forge's webhooks are handled from now on.
     pub fn set_webhooks(&self, handling: Webhooks) {
         self.sender.set(handling);
     }
 
-    /// The deliveries that [`Webhooks::Hold`] has kept since the last call.
+    /// Returns the deliveries that [`Webhooks::Hold`] has kept since the last call.
     pub fn held_webhooks(&self) -> Vec<Delivery> {
         self.sender.take_held()
     }
@@ -135,17 +135,17 @@ impl World {
         self.functions.deliver(delivery).await.expect("the webhook function answers")
     }
 
-    /// What the tasks that start from now on do.
+    /// Sets how the tasks that start from now on behave.
     pub fn set_runners(&self, runners: Runners) {
         self.task_runner.set(runners);
     }
 
-    /// Lets every idle task connect and every held job finish. Later tasks just work.
+    /// Lets every idle task connect and every held job finish. Later tasks run their jobs normally.
     pub fn release(&self) {
         self.task_runner.release();
     }
 
-    /// Whether ECS's task events reach Muster, as they do at first.
+    /// Sets whether ECS's task events reach Muster, as they do at first.
     pub fn set_task_events(&self, delivered: bool) {
         self.functions.set_task_events(delivered);
     }
@@ -155,7 +155,7 @@ impl World {
         self.functions.scan().await;
     }
 
-    /// Scans again and again from now on, with `pause` between two.
+    /// Scans again and again from now on, with `pause` between two scans.
     pub fn keep_scanning(&self, pause: Duration) {
         let functions = self.functions.clone();
         lock(&self.background).spawn(async move {
@@ -166,7 +166,7 @@ impl World {
         });
     }
 
-    /// Ends every invocation wherever it is. Later ones start cold.
+    /// Ends every invocation wherever it is. Later invocations start cold.
     pub fn crash(&self) {
         self.functions.restart();
     }
@@ -189,7 +189,7 @@ impl World {
         self.aws.secrets().create(&self.resources.deployment.stack, json.as_str());
     }
 
-    /// The engines in this process, for `invoke` and `router`. A crash or a redeploy replaces them.
+    /// Returns the engines that run in this process. A crash or a redeploy replaces them.
     pub fn embedded(&self) -> Embedded {
         self.functions.embedded()
     }
@@ -206,7 +206,7 @@ impl World {
         self.until("Muster is at rest", Self::is_at_rest).await;
     }
 
-    /// Looks at causes before their effects, so that nothing slips between two looks.
+    /// Checks the sources of invocations before the invocations, so that none can start unnoticed in between.
     fn is_at_rest(&self) -> bool {
         let calls = self.aws.calls().len();
         if self.has_a_task_about_to_start() || !self.sender.is_empty() {
@@ -217,7 +217,7 @@ impl World {
         self.functions.are_at_rest() && self.aws.calls().len() == calls
     }
 
-    /// A test that makes booting take time does not wait for it.
+    /// Whether a task is about to start. If a test has made booting take time, this does not count its tasks.
     fn has_a_task_about_to_start(&self) -> bool {
         let mut boots_at_once = false;
         self.aws.ecs().configure(|ecs| boots_at_once = ecs.boot_time.is_zero());
@@ -254,22 +254,22 @@ impl World {
         self.forge.with(|forge, _| forge.jobs().filter(|job| job.state == state).count())
     }
 
-    /// Oldest first, stopped ones included.
+    /// Returns every task, oldest first, including those that have stopped.
     pub fn tasks(&self) -> Vec<Task> {
         self.aws.ecs().tasks()
     }
 
-    /// The names of the forge's registrations, in every scope.
+    /// Returns the names of the forge's registrations, in every scope.
     pub fn registrations(&self) -> Vec<String> {
         self.forge.with(|forge, _| forge.runners().map(|runner| runner.name.clone()).collect())
     }
 
-    /// The table's items, as DynamoDB JSON.
+    /// Returns the table's items as DynamoDB JSON.
     pub fn items(&self) -> Vec<Value> {
         self.aws.dynamodb().items(&self.resources.table).unwrap()
     }
 
-    /// How many calls AWS has had for an action such as `ecs:RunTask`.
+    /// Returns how many calls AWS has had for an action such as `ecs:RunTask`.
     pub fn calls_of(&self, action: &str) -> usize {
         self.aws.calls().iter().filter(|call| call.access.action == action).count()
     }
@@ -291,12 +291,12 @@ impl World {
         }
     }
 
-    /// Everything that the functions have logged.
+    /// Returns everything that the functions have logged.
     pub fn log(&self) -> String {
         self.functions.log()
     }
 
-    /// The log lines with this message.
+    /// Returns the log lines that have this message.
     pub fn logged(&self, message: &str) -> Vec<Value> {
         logs::with_message(&self.log(), message)
     }
@@ -308,23 +308,23 @@ impl Drop for World {
     }
 }
 
-/// The secrets that a new stand-in forge accepts.
+/// Returns the secrets that a new stand-in forge accepts.
 pub fn token_secrets() -> ForgeSecrets {
     ForgeSecrets { webhook_secrets: vec![WEBHOOK_SECRET.into()], token: Some(TOKEN.into()), app: None }
 }
 
-/// The secrets of an App with this text for its key, and no token.
+/// Returns the secrets of an App with this text for its key, and no token.
 pub fn app_secrets(private_key: &str) -> ForgeSecrets {
     let app = App { id: AppKey::APP_ID, private_key: private_key.into() };
     ForgeSecrets { app: Some(app), token: None, ..token_secrets() }
 }
 
-/// Looks until something is found, or gives up after two minutes.
+/// Calls `look` until it finds something, or gives up after two minutes.
 pub async fn eventually<T>(mut look: impl AsyncFnMut() -> Option<T>) -> Option<T> {
     let started = Instant::now();
     let mut found = look().await;
     while found.is_none() && started.elapsed() < DEADLINE {
-        // The longer it takes, the less a look should cost those who do the work.
+        // The pauses grow, so that a long wait takes little processor time from the work that it waits for.
         let pause = (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(400));
         tokio::time::sleep(pause).await;
         found = look().await;

@@ -5,8 +5,10 @@ mod config;
 mod jobs;
 mod links;
 mod planner;
+mod planner_tester;
 mod report;
 mod routing;
+mod spend;
 mod stopping;
 
 use muster_core::config::Config;

@@ -1,12 +1,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use muster_core::config::Config;
 use muster_core::model::job::{Job, JobState, NeedsRefresh};
 use muster_core::model::ledger::Ledger;
 use muster_core::model::records::{Record, Records, Stored};
 use muster_core::model::runner::{Cause, End, Presence, RunnerEvent, RunnerNames, TaskObservation};
-use muster_core::model::spend::hourly_cost;
 use muster_core::planner::leftovers::{is_leftover, is_lost};
 use muster_core::planner::stop::StopReason;
 use muster_core::planner::{Action, Input, Plan, Wait, plan};
@@ -14,118 +12,8 @@ use muster_core::time::{Time, hours, minutes, seconds};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::github_with;
 use crate::jobs::job;
-
-/// The planner, with a table that does as it is told.
-struct PlannerTester {
-    config: Config,
-    records: Records,
-    ledger: Ledger,
-    now: Time,
-    writes: u64,
-}
-
-fn pending_task(id: &str) -> TaskObservation {
-    TaskObservation { id: id.into(), started_at: None, exited_at: None, end: None }
-}
-
-impl PlannerTester {
-    fn new(pool: &str) -> Self {
-        let config = github_with(&format!("[pools.linux]\nlabels = [\"ecs\"]\n{pool}"));
-        Self {
-            config,
-            records: Records::default(),
-            ledger: Ledger::default(),
-            now: Time(1_800_000_000_000),
-            writes: 0,
-        }
-    }
-
-    fn write(&mut self, record: impl Into<Record>) {
-        self.writes += 1;
-        self.records.absorb(Stored { version: self.writes, written_at: self.now, value: record.into() });
-    }
-
-    fn wait(&mut self, time: Duration) {
-        self.now = self.now + time;
-    }
-
-    fn queue(&mut self, id: u64, repo: &str) {
-        self.write(job(id, repo, &["ecs"], JobState::Queued, self.now));
-    }
-
-    fn plan(&mut self) -> Plan {
-        let forge = &self.config.forges["github"];
-        let runner_names = &RunnerNames::new("test", "github");
-        let plan = plan(Input {
-            config: &self.config,
-            forge,
-            runner_names,
-            records: &self.records,
-            ledger: &self.ledger,
-            spent_elsewhere: 0.0,
-            now: self.now,
-        });
-        self.ledger = plan.ledger.clone();
-        plan
-    }
-
-    /// Plans, and has ECS accept every launch.
-    fn launch(&mut self) -> Vec<String> {
-        let launches = self.plan().launches;
-        for mut runner in launches.clone() {
-            runner.apply(RunnerEvent::Registered(runner.serial));
-            runner.apply(RunnerEvent::TaskObserved { task: pending_task(&runner.name), at: self.now });
-            self.write(runner);
-        }
-        launches.into_iter().map(|runner| runner.name).collect()
-    }
-
-    fn apply(&mut self, name: &str, event: RunnerEvent) {
-        let mut runner = self.records.runners[name].value.clone();
-        runner.apply(event);
-        self.write(runner);
-    }
-
-    fn boot(&mut self, name: &str) {
-        let task = TaskObservation { started_at: Some(self.now), ..pending_task(name) };
-        self.apply(name, RunnerEvent::TaskObserved { task, at: self.now });
-    }
-
-    /// An audit finds the runner online, and with no job.
-    fn find_idle(&mut self, name: &str) {
-        self.apply(name, RunnerEvent::Audited { at: self.now, presence: Presence::Online, busy: false });
-    }
-
-    /// Plans each minute, as the schedule does, and returns why tasks were to be stopped.
-    fn stops_within(&mut self, time: Duration) -> Vec<StopReason> {
-        let mut reasons = Vec::new();
-        for _ in 0..time.as_secs() / 60 {
-            self.wait(minutes(1));
-            let actions = self.plan().actions.into_iter();
-            reasons.extend(
-                actions.filter_map(
-                    |action| if let Action::Stop(_, reason) = action { Some(reason) } else { None },
-                ),
-            );
-        }
-        reasons
-    }
-
-    fn end(&mut self, name: &str, cause: Cause) {
-        let task = TaskObservation { end: Some(End::new(self.now, cause, "")), ..pending_task(name) };
-        self.apply(name, RunnerEvent::TaskObserved { task, at: self.now });
-    }
-
-    fn start(&mut self, id: u64, runner: &str) {
-        self.write(Job {
-            state: JobState::Running,
-            runner: Some(runner.into()),
-            ..self.records.jobs[&id].value.clone()
-        });
-    }
-}
+use crate::planner_tester::{PlannerTester, pending_task};
 
 #[test]
 fn an_idle_runner_is_looked_into_before_it_is_replaced() {
@@ -489,17 +377,4 @@ fn an_offline_registration_is_a_leftover_only_when_nothing_accounts_for_it() {
     ] {
         assert_eq!(is_leftover(record, is_reserved, listed_at), expected, "{case}");
     }
-}
-
-#[test]
-fn a_public_address_is_priced_only_where_the_task_gets_one() {
-    let cost_in = |pool: &str| {
-        let prices = "[spend]\nprices = { vcpu = 0, memory_gb = 0, public_ip = 0.5 }";
-        let mut tester = PlannerTester::new(&format!("{pool}\n{prices}"));
-        tester.queue(1, "acme/widgets");
-        let runner = tester.plan().launches.remove(0);
-        hourly_cost(&tester.config, &runner)
-    };
-    assert_eq!(cost_in(""), 0.5);
-    assert_eq!(cost_in("capacity_provider = 'instances'"), 0.0);
 }

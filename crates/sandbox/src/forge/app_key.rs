@@ -23,7 +23,7 @@ impl AppKey {
         App::from_der(Self::APP_ID, self.0.public_key().as_ref())
     }
 
-    /// As GitHub hands it out.
+    /// Returns the key in the form that GitHub hands out.
     pub fn pkcs1(&self) -> String {
         // PKCS#8 is PKCS#1 behind a header, whose length is fixed for keys of this size.
         Self::pem("RSA PRIVATE KEY", &self.0.as_der().unwrap().as_ref()[26..])

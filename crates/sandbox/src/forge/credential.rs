@@ -92,12 +92,12 @@ impl Credential {
         read().context("the JIT config is not one that the GitHub stand-in made")
     }
 
-    /// Return the labels as a runner declares them, without their `:host` or `:docker` part.
+    /// Returns the labels as a runner declares them, without their `:host` or `:docker` part.
     pub fn label_names(&self) -> Vec<&str> {
         self.labels.iter().filter_map(|label| label.split(':').next()).collect()
     }
 
-    /// Read the form that a task is given.
+    /// Reads a credential in the form that a task is given.
     pub fn decode(kind: Kind, encoded: &str) -> anyhow::Result<Self> {
         match kind {
             Kind::GitHub => Self::from_jit_config(encoded),
@@ -105,7 +105,7 @@ impl Credential {
         }
     }
 
-    /// Encode the credential in the form that a task is given.
+    /// Encodes the credential in the form that a task is given.
     pub fn encoded(&self) -> String {
         match self.kind {
             Kind::GitHub => self.to_jit_config(),
@@ -133,7 +133,7 @@ impl Credential {
     }
 }
 
-/// Return the URL that GitHub's real runner puts before the name of each of its calls.
+/// Returns the URL that GitHub's real runner puts before the name of each of its calls.
 pub(super) fn broker_url(base_url: &str, runner: RunnerId) -> String {
     format!("{base_url}/_runner/{runner}/")
 }

@@ -1,4 +1,4 @@
-//! The two functions: engines in this process, or the built binaries under the sandbox's Lambda.
+//! Runs the two functions, either as engines in this process or as the built binaries under the sandbox's Lambda.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -71,7 +71,7 @@ impl Reply {
         Self { status, ..serde_json::from_str(body).unwrap_or_else(|_| panic!("{status} with {body:?}")) }
     }
 
-    /// Such as `(202, "queued")`.
+    /// Returns the status and the decision, such as `(202, "queued")`.
     pub fn verdict(&self) -> (u16, &str) {
         (self.status, &self.decision)
     }
@@ -106,7 +106,7 @@ impl Functions {
         Self { hosting, task_events: AtomicBool::new(true), killed_asleep: AtomicUsize::new(0) }
     }
 
-    /// `None` if the function died before it answered.
+    /// Returns the answer, or `None` if the function died before it answered.
     pub async fn deliver(&self, delivery: &Delivery) -> Option<Reply> {
         self.post(&format!("/webhook/{FORGE}"), &delivery.headers, &delivery.body).await
     }
@@ -128,7 +128,7 @@ impl Functions {
         Some(Reply::new(status, response["body"].as_str().unwrap()))
     }
 
-    /// The built webhook and reconciler functions.
+    /// Returns the built webhook and reconciler functions.
     pub fn lambdas(&self) -> (&Function, &Function) {
         let Hosting::Built { webhook, reconciler, .. } = &self.hosting else {
             panic!("this world runs its engines in process: start it with built_functions()")
@@ -185,7 +185,7 @@ impl Functions {
     pub(super) fn are_at_rest(&self) -> bool {
         let sleeps = self.sleeps();
         let asleep = sleeps.unfinished().saturating_sub(self.killed_asleep.load(Ordering::Relaxed));
-        // One that woke or fell asleep during the count would make it meaningless.
+        // The count holds only if no invocation woke or fell asleep while it was taken.
         self.live_invocations() <= asleep && self.sleeps() == sleeps
     }
 
@@ -201,7 +201,7 @@ impl Functions {
             Hosting::Built { webhook, reconciler, invocations } => {
                 let mut invocations = lock(invocations);
                 while invocations.try_join_next().is_some() {}
-                // Ours include those that have not reached Lambda yet, and Lambda's those that a test made.
+                // `invocations` also has those that have not reached Lambda, and Lambda has those that a test made.
                 webhook.live_invocations() + invocations.len().max(reconciler.live_invocations())
             }
         }
@@ -227,7 +227,7 @@ impl Functions {
 }
 
 impl InProcess {
-    /// Starts cold if nothing is running.
+    /// Returns the running engines, and starts them cold if there are none.
     fn embedded(&self) -> Embedded {
         let start = || {
             let config = Arc::new(muster::config_file::read(&self.config).unwrap());

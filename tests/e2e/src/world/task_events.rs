@@ -1,4 +1,4 @@
-//! The way from ECS to the reconciler.
+//! Carries ECS's task events to the reconciler, as EventBridge does.
 
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex};

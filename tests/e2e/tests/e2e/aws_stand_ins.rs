@@ -1,4 +1,4 @@
-//! The AWS stand-ins, through the real SDK clients: what they do, and what they refuse.
+//! Checks what the AWS stand-ins do and refuse, through the real SDK clients.
 
 mod dynamodb;
 mod ecs;
@@ -6,11 +6,10 @@ mod lambda;
 mod storage;
 mod tasks;
 
-use std::time::Duration;
-
 use aws_config::SdkConfig;
 use aws_config::retry::RetryConfig;
 use aws_sdk_ecs::error::ProvideErrorMetadata;
+use muster_e2e::world::eventually;
 use muster_sandbox::aws::Aws;
 use serde_json::Value;
 
@@ -33,7 +32,7 @@ pub async fn call_raw(aws: &Aws, service: &str, target: &str, request: &Value) -
     call.send().await.unwrap().error_for_status().unwrap().json().await.unwrap()
 }
 
-/// The code and message of a call that must have been refused.
+/// Returns the code and message of a call that must have been refused.
 #[track_caller]
 fn refusal<T: std::fmt::Debug>(result: Result<T, impl ProvideErrorMetadata>) -> String {
     let error = result.unwrap_err();
@@ -46,21 +45,9 @@ fn assert_refused<T: std::fmt::Debug>(result: Result<T, impl ProvideErrorMetadat
     assert!(refusal.contains(expected), "expected {expected:?} in {refusal:?}");
 }
 
-async fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let found = async {
-        loop {
-            match look() {
-                Some(found) => return found,
-                None => tokio::time::sleep(Duration::from_millis(5)).await,
-            }
-        }
-    };
-    tokio::time::timeout(Duration::from_secs(60), found).await.unwrap_or_else(|_| panic!("never saw {what}"))
-}
-
-/// Wait until a process is gone, or is a zombie.
+/// Waits until a process is gone, or is a zombie.
 async fn until_dead(pid: &str) {
     let alive =
         || std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
-    eventually("the process end", || (!alive()).then_some(())).await;
+    eventually(async || (!alive()).then_some(())).await.expect("the process ends");
 }

@@ -1,4 +1,4 @@
-//! The GitHub stand-in against GitHub's published schemas, and the stand-in runners against both forges.
+//! Checks the GitHub stand-in against GitHub's published schemas, and the stand-in runners on both forges.
 
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -60,7 +60,7 @@ impl Tour {
         self.parameters.insert(0, (name, value.to_string()));
     }
 
-    /// Times are in seconds from now.
+    /// Signs a JWT. `issued` and `expires` are in seconds from now.
     fn jwt(&self, key: &KeyPair, issuer: u64, issued: i64, expires: i64) -> String {
         let now = self.now.as_second();
         let claims = json!({ "iss": issuer.to_string(), "iat": now + issued, "exp": now + expires });
@@ -252,7 +252,7 @@ fn client() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().user_agent("test").build().unwrap()
 }
 
-/// The `.runner` file for Gitea's reply to `Register`.
+/// Returns the `.runner` file for Gitea's reply to `Register`.
 fn runner_file(reply: &Value, address: &str) -> String {
     let mut file = reply["runner"].clone();
     file["id"] = json!(1);
@@ -304,7 +304,7 @@ impl RunnerProcess {
         Self { server, child, _directory: directory }
     }
 
-    /// Send SIGTERM on seeing `marker`, and return how the job ended.
+    /// Sends SIGTERM on seeing `marker`, and returns how the job ended.
     async fn terminate_at(mut self, marker: &str) -> JobState {
         let mut lines = BufReader::new(self.child.stdout.take().unwrap()).lines();
         while !lines.next_line().await.unwrap().expect("the runner never printed the marker").contains(marker)

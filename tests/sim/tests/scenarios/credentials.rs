@@ -1,4 +1,4 @@
-//! An App's token follows what was fixed on the forge, and a failure to make one keeps its class.
+//! Muster replaces an App's token once its permissions are fixed, and tells why making a token failed.
 
 use muster_core::time::{hours, minutes, seconds};
 use muster_sim::{Misbehaviour, Outage};
