@@ -1,6 +1,6 @@
-//! The rules of an ECS cluster, with no I/O and no clock. The loopback server and the simulation both drive this
-//! model, and each keeps its own details `T` with a task. The driver moves each task from one status to the next,
-//! and keeps a receipt for each request that has a token.
+//! The rules of an ECS cluster, with no I/O and no clock. The loopback server and the simulation both drive
+//! this model, and each keeps its own details `T` with a task. The driver moves each task from one status to
+//! the next, and keeps a receipt for each request that has a token.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Deref, DerefMut};
@@ -56,7 +56,7 @@ pub struct Task<T> {
     /// Tasks are numbered from 1 in order of launch.
     pub number: u64,
     pub capacity_provider: String,
-    /// One vCPU is 1,024 of these units.
+    /// The task's CPU units, of which 1,024 make one vCPU.
     pub cpu: u32,
     pub status: Status,
     pub exit_code: Option<i32>,
@@ -83,13 +83,13 @@ impl<T> Task<T> {
         self.started_at = Some(now);
     }
 
-    /// The first cause stands.
+    /// Marks the task as stopping. If it is already stopping, it keeps its first cause and time.
     pub fn begin_stopping(&mut self, cause: StopCause, now: Timestamp) {
         self.stop_cause.get_or_insert(cause);
         self.stopping_at.get_or_insert(now);
     }
 
-    /// There is no exit code if the container never started.
+    /// Records that the container has ended. There is no exit code if the container never started.
     pub fn end_container(&mut self, exit_code: Option<i32>, cause: StopCause, now: Timestamp) {
         self.status = Status::Deprovisioning;
         self.exit_code = exit_code;
@@ -111,21 +111,21 @@ impl<T> DerefMut for Task<T> {
     }
 }
 
-/// What one task needs, and what the account offers at that moment.
+/// The needs of one task, and the account's limits at the moment of its launch.
 pub struct Placement<'a> {
     pub capacity_provider: &'a str,
     pub cpu: u32,
-    /// The quota limits concurrent vCPUs, counted apart for on-demand and Spot.
+    /// The limit on concurrent vCPUs. On-demand and Spot tasks are counted separately.
     pub vcpu_quota: Option<u32>,
     pub spot_shortage: bool,
     /// The new task is unknown to DescribeTasks, ListTasks and StopTask for this long.
     pub visibility_delay: Duration,
 }
 
-/// What came of a request. Its repeats get the same answer, even if that was a failure.
+/// The result of a request. A repeat of the request gets the same answer, even if that was a failure.
 pub struct Receipt {
     pub request: Value,
-    /// Each is a task's number, or the reason why there is no task.
+    /// For each task that was requested, its number or the reason why it was not launched.
     pub outcomes: Vec<Result<u64, &'static str>>,
     pub at: Timestamp,
 }
@@ -206,13 +206,13 @@ impl<T> Cluster<T> {
     }
 }
 
-/// Returns whether ECS may have forgotten what ended at this time.
+/// Returns whether a task or receipt that ended at `ended_at` is old enough for ECS to forget.
 pub fn is_expired(ended_at: Option<Timestamp>, now: Timestamp) -> bool {
     ended_at.is_some_and(|at| at + RETENTION < now)
 }
 
-/// Read an environment file as the agent does before it starts a container. AWS documents no limits on its size, and
-/// these are the ones that its users have reported.
+/// Reads an environment file as the ECS agent does before it starts a container. AWS documents no limits on
+/// the file's size, so the limits here are the ones that users have reported.
 ///
 /// The lines are `NAME=value`. Values keep their quotes. Comments, other lines and empty values are dropped.
 pub fn parse_environment_file(file: &[u8]) -> Result<BTreeMap<String, String>, &'static str> {

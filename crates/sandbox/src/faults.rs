@@ -1,4 +1,4 @@
-//! A stand-in can be told to play a fault in place of, or after, its normal behaviour.
+//! Faults that a test can inject into a stand-in, to replace or delay its normal behaviour.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use crate::lock;
 
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// The stand-in answers with this, and does nothing.
+    /// The stand-in sends this reply without doing the work.
     Reply(Response<Bytes>),
     /// The stand-in does the work, then closes the connection without answering.
     LoseReply,
@@ -41,7 +41,7 @@ struct Rule<F> {
     fault: F,
 }
 
-/// This list holds the faults that are still to be played. Its clones share them.
+/// The faults that are waiting for a matching call. Clones share the same list.
 #[derive(Clone)]
 pub struct Faults<F = Fault>(Arc<Mutex<Vec<Rule<F>>>>);
 
@@ -52,7 +52,7 @@ impl<F> Default for Faults<F> {
 }
 
 impl<F: Clone> Faults<F> {
-    /// Play `fault` on the next `times` calls whose description contains `needle`.
+    /// Applies `fault` to the next `times` calls whose description contains `needle`.
     pub fn inject(&self, needle: impl Into<String>, times: usize, fault: F) {
         lock(&self.0).push(Rule { needle: needle.into(), remaining: times, fault });
     }
@@ -65,7 +65,7 @@ impl<F: Clone> Faults<F> {
         lock(&self.0).is_empty()
     }
 
-    /// Return the fault to play on a call, which is described as `ecs:RunTask` or `GET /path?query`.
+    /// Takes the fault to apply to a call, given a description such as `ecs:RunTask` or `GET /path?query`.
     pub fn take(&self, call: &str) -> Option<F> {
         let mut rules = lock(&self.0);
         let rule = rules.iter_mut().find(|rule| rule.remaining > 0 && call.contains(&rule.needle))?;

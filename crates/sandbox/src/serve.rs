@@ -1,4 +1,4 @@
-//! This module serves a stand-in on loopback, and plays a [`Fault`] on a real connection.
+//! This module serves a stand-in on loopback, and applies a [`Fault`] to a real connection.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -25,12 +25,12 @@ pub struct Server {
 
 impl Server {
     /// # Panics
-    /// This panics outside a Tokio runtime, or if no loopback port is free.
+    /// Panics outside a Tokio runtime, or if no loopback port is free.
     pub fn start(router: Router) -> Self {
         Self::start_with(|_| router)
     }
 
-    /// Do as [`start`](Self::start) does, for a router that must know its own address.
+    /// Starts a server as [`start`](Self::start) does, for a router that must know its own address.
     pub fn start_with(router: impl FnOnce(SocketAddr) -> Router) -> Self {
         let (listener, addr) = listen().expect("could not listen on a loopback port");
         let (alive, dropped) = oneshot::channel::<()>();
@@ -47,7 +47,7 @@ impl Server {
             }
         }));
         let listener = listener.tap_io(|stream| {
-            // This fails only if the peer has already gone.
+            // Setting the option fails only if the peer has already gone.
             let _ = stream.set_nodelay(true);
         });
         tokio::spawn(axum::serve(listener, router).with_graceful_shutdown(shutdown).into_future());
@@ -58,7 +58,7 @@ impl Server {
         self.addr
     }
 
-    /// Return `http://127.0.0.1:PORT`, with no trailing slash.
+    /// Returns `http://127.0.0.1:PORT`, with no trailing slash.
     pub fn url(&self) -> String {
         format!("http://{}", self.addr)
     }
@@ -71,7 +71,7 @@ fn listen() -> io::Result<(TcpListener, SocketAddr)> {
     Ok((socket.listen(1024)?, addr))
 }
 
-/// Do `work` halfway through `latency`, so that the stand-in's own time is part of that.
+/// Runs `work` halfway through `latency`, so that the time that the work takes counts toward the latency.
 pub async fn taking<T>(latency: Duration, work: impl Future<Output = T>) -> T {
     if latency.is_zero() {
         return work.await;
@@ -79,13 +79,13 @@ pub async fn taking<T>(latency: Duration, work: impl Future<Output = T>) -> T {
     let due = Instant::now() + latency;
     tokio::time::sleep(latency / 2).await;
     let outcome = work.await;
-    // Tokio's timers run a millisecond or two late, which would add up over a chain of calls.
+    // The rest is slept on a thread, because Tokio's timers run a little late, which adds up over calls.
     let rest = move || std::thread::sleep(due.saturating_duration_since(Instant::now()));
     tokio::task::spawn_blocking(rest).await.ok();
     outcome
 }
 
-/// Answer with the result of `work`, unless `fault` says otherwise.
+/// Answers with the result of `work`, unless `fault` says otherwise.
 pub async fn play(fault: Option<Fault>, work: impl Future<Output = http::Response<Bytes>>) -> Response {
     match fault {
         None => work.await.map(Body::from),
@@ -102,7 +102,7 @@ pub async fn play(fault: Option<Fault>, work: impl Future<Output = http::Respons
     }
 }
 
-/// A body that fails at once makes hyper close the connection before it has sent the status line.
+/// Closes the connection. A body that fails at once makes hyper hang up before it sends the status line.
 fn hang_up() -> Response {
     let failure = Err::<Bytes, _>(io::Error::from(io::ErrorKind::ConnectionAborted));
     Response::new(Body::from_stream(futures::stream::iter([failure])))
@@ -116,7 +116,7 @@ mod tests {
 
     use super::*;
 
-    /// Send a request to a server that plays `fault`, and wait until its handler is reached.
+    /// Sends a request to a server that plays `fault`, and waits until its handler is reached.
     async fn request(fault: Fault) -> (Server, TcpStream) {
         let (reached, mut handler) = mpsc::unbounded_channel();
         let server = Server::start(Router::new().fallback(move || {

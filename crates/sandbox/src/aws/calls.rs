@@ -8,17 +8,17 @@ use jiff::Timestamp;
 #[derive(Clone, Debug)]
 pub struct Call {
     pub at: Timestamp,
-    /// This access key id signed the call.
+    /// The access key id that signed the call.
     pub caller: String,
     pub request_id: String,
     pub access: Access,
-    /// AWS also checks these accesses, such as `iam:PassRole` for `ecs:RunTask`.
+    /// The other accesses that AWS checks, such as `iam:PassRole` for `ecs:RunTask`.
     pub implied: Vec<Access>,
     pub body: Bytes,
 }
 
 impl Call {
-    /// Return everything that the caller's policy must allow.
+    /// Returns everything that the caller's policy must allow.
     pub fn accesses(&self) -> impl Iterator<Item = &Access> {
         std::iter::once(&self.access).chain(&self.implied)
     }
@@ -29,7 +29,7 @@ pub struct Access {
     pub action: String,
     /// The resource is an ARN, or `*` for an action that names no resource.
     pub resource: String,
-    /// AWS would set these condition keys.
+    /// The condition keys that AWS would set.
     pub conditions: BTreeMap<&'static str, String>,
 }
 

@@ -1,4 +1,4 @@
-//! DynamoDB here is dynoxide's engine with a meter. Reads are never stale, and TTL never deletes.
+//! A stand-in for DynamoDB that runs dynoxide and counts usage. Reads are never stale, and TTL never deletes.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -17,12 +17,12 @@ use super::{Access, arn, lock};
 
 pub struct DynamoDb {
     database: Database,
-    /// Each table's name maps to its key attributes.
+    /// The key attributes of each table, by table name.
     keys: Mutex<HashMap<String, Vec<String>>>,
     usage: Mutex<Usage>,
 }
 
-/// This counts what DynamoDB would bill, index writes and failed conditions included.
+/// The usage that DynamoDB would bill, including index writes and failed conditions.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub reads: u64,
@@ -38,7 +38,7 @@ impl DynamoDb {
         Self { database, keys: Mutex::default(), usage: Mutex::default() }
     }
 
-    /// Create a table from the body of a CreateTable request, and return its ARN.
+    /// Creates a table from the body of a CreateTable request, and returns its ARN.
     pub fn create_table(&self, request: &Value) -> anyhow::Result<String> {
         let name = request["TableName"].as_str().context("the CreateTable request has no TableName")?;
         self.run(request, Database::create_table)
@@ -49,7 +49,7 @@ impl DynamoDb {
         Ok(table_arn(name))
     }
 
-    /// Return every item of a table, as DynamoDB JSON (`{"id": {"S": "a"}}`). This is not metered.
+    /// Returns every item of a table as DynamoDB JSON (`{"id": {"S": "a"}}`), without counting it as usage.
     pub fn items(&self, table: &str) -> anyhow::Result<Vec<Value>> {
         let mut request = json!({ "TableName": table });
         let mut items = Vec::new();
@@ -76,7 +76,7 @@ impl DynamoDb {
         Ok(json!(action(&self.database, parse(input)?)?))
     }
 
-    /// Run an action, and return the units that it consumed beside the output that its caller asked for.
+    /// Runs an action, and returns its output and the capacity units that it consumed.
     fn metered<I: DeserializeOwned, O: Serialize>(
         &self,
         input: &mut Value,
@@ -103,7 +103,7 @@ impl DynamoDb {
     }
 
     fn write<I: DeserializeOwned, O: Serialize>(&self, mut input: Value, action: Action<I, O>) -> ApiResult {
-        // A failed condition is billed by the item's size, which only the blocking item can tell.
+        // A failed condition is billed by the stored item's size, so the write always asks for that item.
         let asked = std::mem::replace(&mut input["ReturnValuesOnConditionCheckFailure"], "ALL_OLD".into());
         let result = self.metered(&mut input, action);
         let mut usage = lock(&self.usage);
@@ -124,7 +124,7 @@ impl DynamoDb {
         result
     }
 
-    /// Where an update creates the item, dynoxide returns its key as the old item, and DynamoDB nothing.
+    /// Updates an item. If the item is new, dynoxide returns its key as the old item, but DynamoDB does not.
     fn update(&self, input: Value) -> ApiResult {
         let bare_key = (input["ReturnValues"] == "ALL_OLD").then(|| input["Key"].clone());
         let mut output = self.write(input, Database::update_item)?;

@@ -1,4 +1,4 @@
-//! The endpoint tells the services apart, and applies what they share: signing, latency, faults and the log.
+//! The endpoint routes each request to its service. It also checks signing, adds delays and faults, and logs.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -32,13 +32,13 @@ pub enum Service {
     SecretsManager,
 }
 
-/// A service with this trait speaks one of AWS's JSON protocols.
+/// A service that speaks one of AWS's JSON protocols.
 pub(super) trait JsonApi: Send + Sync {
     fn intent(&self, operation: &str, input: &Value) -> Intent;
     fn call(&self, operation: &str, input: Value) -> ApiResult;
 }
 
-/// An intent says what a call is about, and is known before it is carried out.
+/// A summary of a call, which is known before the call is carried out.
 pub(super) struct Intent {
     /// Faults are matched against this text.
     pub description: String,
@@ -60,7 +60,7 @@ pub(super) struct Endpoint {
     pub faults: Faults,
     pub latency: Mutex<HashMap<Service, Duration>>,
     pub calls: Mutex<Option<Vec<Call>>>,
-    /// If this is set, every other caller is refused.
+    /// The only access key id that is accepted. With `None`, every caller is accepted.
     pub private_key_id: Option<String>,
 }
 
@@ -86,7 +86,7 @@ impl Endpoint {
     async fn answer(&self, head: Parts, body: Bytes, request_id: &str) -> Response {
         let target = header(&head, "x-amz-target");
         let Some(caller) = caller(&head) else { return unsigned(target.is_some()).map(Into::into) };
-        // Digests are compared, so that the time taken tells nothing of the key.
+        // Digests are compared, so that the time taken reveals nothing about the key.
         if self.private_key_id.as_ref().is_some_and(|key| Sha256::digest(key) != Sha256::digest(caller)) {
             return unknown_caller(target.is_some()).map(Into::into);
         }
@@ -158,7 +158,7 @@ pub(super) fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
     head.headers.get(name)?.to_str().ok()
 }
 
-/// Return the access key id of a request that carries a Signature Version 4.
+/// Returns the access key id of a request that carries a Signature Version 4.
 fn caller(head: &Parts) -> Option<&str> {
     let credential = header(head, "authorization")?.strip_prefix("AWS4-HMAC-SHA256 Credential=")?;
     let (access_key_id, rest) = credential.split_once('/')?;

@@ -11,37 +11,37 @@ use tokio::sync::watch;
 
 use super::process::Process;
 
-/// This describes a task's essential container, which is about to start.
+/// A task's essential container, which is about to start.
 #[derive(Clone, Debug)]
 pub struct Container {
     pub task_id: String,
     pub image: String,
-    /// This is the entry point followed by the command.
+    /// The entry point, followed by the command.
     pub command: Vec<String>,
-    /// The definition's variables win over the environment files, and the override's win over both.
+    /// The variables. An override takes precedence over the definition, and both over the environment files.
     pub environment: BTreeMap<String, String>,
     pub stop: StopSignal,
 }
 
-/// This signal stands for a container's SIGTERM.
+/// A stand-in for the SIGTERM that a container gets.
 #[derive(Clone, Debug)]
 pub struct StopSignal(pub(super) watch::Receiver<bool>);
 
 impl StopSignal {
     pub async fn received(&self) {
-        // A closed channel means that the task is gone, which is as good as a stop.
+        // A closed channel means that the task is gone, which counts as a stop.
         let _ = self.0.clone().wait_for(|&stop| stop).await;
     }
 }
 
 #[async_trait]
 pub trait TaskHost: Send + Sync + 'static {
-    /// Run the container and return its exit code. The future is dropped, in place of SIGKILL, when the
+    /// Runs the container and returns its exit code. The future is dropped, in place of SIGKILL, when the
     /// container outlives its `stopTimeout` or the sandbox ends.
     async fn run(&self, container: Container) -> i32;
 }
 
-/// Return a host whose tasks do nothing until they are stopped.
+/// Returns a host whose tasks do nothing until they are stopped.
 pub fn idle() -> impl TaskHost {
     |container: Container| async move {
         container.stop.received().await;
@@ -49,7 +49,7 @@ pub fn idle() -> impl TaskHost {
     }
 }
 
-/// A function is a host that runs every task as one call.
+/// Any async function can serve as a host. It is called once for each task.
 #[async_trait]
 impl<R, F> TaskHost for R
 where
@@ -68,7 +68,7 @@ pub struct ProcessHost {
 }
 
 impl ProcessHost {
-    /// Tasks write their output to files in the directory `logs`.
+    /// Creates a host whose tasks write their output to files in the directory `logs`.
     pub fn new(logs: impl Into<PathBuf>) -> Self {
         Self { logs: logs.into() }
     }

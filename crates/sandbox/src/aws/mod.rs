@@ -33,20 +33,20 @@ use crate::serve::Server;
 pub const REGION: &str = "us-east-1";
 pub const ACCOUNT: &str = "123456789012";
 
-/// This stands for one account in one Region. Dropping it closes the endpoint and kills every task.
+/// A stand-in for one account in one Region. Dropping it closes the endpoint and kills every task.
 pub struct Aws {
     endpoint: Arc<Endpoint>,
     server: Server,
 }
 
 impl Aws {
-    /// Start on a free loopback port, with `host` running the ECS tasks. This needs a Tokio runtime.
+    /// Starts an account on a free loopback port, with `host` running its tasks. It needs a Tokio runtime.
     pub fn start(host: impl TaskHost) -> Self {
         Self::serve(Endpoint::new(Arc::new(host), None))
     }
 
-    /// Start an account that holds real credentials. Any process on the machine can reach a loopback port, so
-    /// this one answers only requests that are signed with `access_key_id`.
+    /// Starts an account that holds real credentials. Any process on the machine can reach a loopback port,
+    /// so this one answers only requests that are signed with `access_key_id`.
     pub fn start_private(host: impl TaskHost, access_key_id: &str) -> Self {
         Self::serve(Endpoint::new(Arc::new(host), Some(access_key_id.to_owned())))
     }
@@ -56,7 +56,7 @@ impl Aws {
         Self { server: Server::start(endpoint.clone().router()), endpoint }
     }
 
-    /// Return the one access key id that a private account answers to.
+    /// Returns the only access key id that a private account accepts.
     pub fn private_key_id(&self) -> Option<&str> {
         self.endpoint.private_key_id.as_deref()
     }
@@ -65,7 +65,7 @@ impl Aws {
         self.server.url()
     }
 
-    /// Return the variables that point an AWS SDK here. [`Call`] reports `caller`, the access key id.
+    /// Returns the variables that point an AWS SDK here. `caller` is the access key id that [`Call`] reports.
     pub fn environment(&self, caller: &str) -> BTreeMap<String, String> {
         variables([
             ("AWS_ENDPOINT_URL", &self.url()),
@@ -92,8 +92,8 @@ impl Aws {
         &self.endpoint.secrets
     }
 
-    /// Calls are described as `ecs:RunTask`, `dynamodb:PutItem PARTITION_KEY SORT_KEY`, `s3:PutObject KEY`
-    /// and `secretsmanager:GetSecretValue SECRET_ID`.
+    /// Returns the faults to inject. They match descriptions such as `ecs:RunTask`, `s3:PutObject KEY`,
+    /// `dynamodb:PutItem PARTITION_KEY SORT_KEY` and `secretsmanager:GetSecretValue SECRET_ID`.
     pub fn faults(&self) -> &Faults {
         &self.endpoint.faults
     }
@@ -102,21 +102,21 @@ impl Aws {
         lock(&self.endpoint.latency).insert(service, latency);
     }
 
-    /// From now on, keep every signed call, and keep stopped tasks beyond the hour that ECS does.
+    /// Starts recording every signed call, and keeps stopped tasks for longer than ECS's one hour.
     pub fn record_calls(&self) {
         lock(&self.endpoint.calls).get_or_insert_default();
         self.ecs().keep_stopped_tasks();
     }
 
-    /// Return the calls that have arrived, including those that were refused or met a fault.
+    /// Returns the calls that have arrived, including those that were refused or met a fault.
     ///
     /// # Panics
-    /// This panics unless [`record_calls`](Self::record_calls) came first, so no test trusts an empty log.
+    /// Panics unless [`record_calls`](Self::record_calls) came first, so that no test trusts an empty log.
     pub fn calls(&self) -> Vec<Call> {
         lock(&self.endpoint.calls).clone().expect("calls are not being recorded: call record_calls first")
     }
 
-    /// Kill every task, as dropping does, but return only once they are gone.
+    /// Kills every task, as dropping the account does, and waits until the tasks are gone.
     pub async fn shutdown(&self) {
         if let Some(mut lives) = self.ecs().close() {
             lives.shutdown().await;
@@ -138,13 +138,13 @@ fn arn(service: &str, resource: &str) -> String {
     format!("arn:aws:{service}:{REGION}:{ACCOUNT}:{resource}")
 }
 
-/// Return a random id in the shape of a UUID.
+/// Returns a random id in the shape of a UUID.
 fn unique_id() -> String {
     let hex = format!("{:032x}", fastrand::u128(..));
     [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }
 
-/// Write a time as the JSON APIs do.
+/// Writes a time as the JSON APIs do.
 fn epoch_seconds(time: jiff::Timestamp) -> serde_json::Value {
     (time.as_millisecond() as f64 / 1000.0).into()
 }

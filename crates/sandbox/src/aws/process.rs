@@ -12,14 +12,14 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 
-/// The process leads a process group of its own, which is killed on drop.
+/// A child process that leads its own process group. Dropping it kills the group.
 pub struct Process {
     child: Child,
     pid: Pid,
 }
 
 impl Process {
-    /// Run `program` in `home`, with only `PATH`, `HOME` and `environment` set, and both outputs in `log`.
+    /// Runs `program` in `home` with only `PATH`, `HOME` and `environment` set. Its output goes to `log`.
     pub fn spawn(
         program: impl AsRef<OsStr>,
         arguments: &[String],
@@ -43,7 +43,7 @@ impl Process {
         Ok(Self { child, pid })
     }
 
-    /// Return the exit code, or 128 plus the signal that ended it.
+    /// Waits for the process, and returns its exit code, or 128 plus the signal that ended it.
     pub async fn wait(&mut self) -> io::Result<i32> {
         let status = self.child.wait().await?;
         Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()))
@@ -53,14 +53,14 @@ impl Process {
         matches!(self.child.try_wait(), Ok(None))
     }
 
-    /// Signal the first process alone, as a container runtime does.
+    /// Signals the process but not its children, as a container runtime does.
     pub fn signal(&mut self, signal: Signal) {
         if self.is_running() {
             let _ = kill(self.pid, signal);
         }
     }
 
-    /// Return the most memory that the process has held, in bytes. This is known on Linux, while it runs.
+    /// Returns the process's peak memory in bytes. It is known only on Linux, and while the process runs.
     pub fn peak_rss(&self) -> Option<u64> {
         Some(status_number(self.pid, "VmHWM:")? * 1024)
     }
@@ -68,9 +68,9 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // A shell with job control puts its children in other groups.
+        // A shell with job control puts its children in other groups, so they are killed one by one.
         let strays = if self.is_running() { descendants(self.pid) } else { Vec::new() };
-        // An error here means that they have already gone.
+        // An error here means that the processes have already exited.
         let _ = killpg(self.pid, Signal::SIGKILL);
         for pid in strays {
             let _ = kill(pid, Signal::SIGKILL);

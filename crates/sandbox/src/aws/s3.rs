@@ -33,13 +33,13 @@ pub struct Object {
 }
 
 impl S3 {
-    /// Create a bucket, and return its ARN.
+    /// Creates a bucket, and returns its ARN.
     pub fn create_bucket(&self, name: &str) -> String {
         lock(&self.0).entry(name.to_owned()).or_default();
         format!("{ARN_PREFIX}{name}")
     }
 
-    /// Store an object as if it had been written `age` ago.
+    /// Stores an object as if it had been written `age` ago.
     pub fn put(&self, bucket: &str, key: &str, body: impl Into<Bytes>, age: Duration) -> anyhow::Result<()> {
         let object = Object { body: body.into(), modified: Timestamp::now() - age };
         self.in_bucket(bucket, |objects| drop(objects.insert(key.to_owned(), object)))
@@ -49,7 +49,7 @@ impl S3 {
         lock(&self.0).get(bucket)?.get(key).cloned()
     }
 
-    /// Return every object in a bucket, by key.
+    /// Returns every object in a bucket, by key.
     pub fn objects(&self, bucket: &str) -> anyhow::Result<BTreeMap<String, Object>> {
         self.in_bucket(bucket, |objects| objects.clone())
     }
@@ -151,7 +151,7 @@ fn put(bucket: &mut Bucket, request: &Request) -> Response<Bytes> {
     reply
 }
 
-/// Decode `aws-chunked`: `SIZE[;signature]\r\nDATA\r\n` up to an empty chunk, then trailers.
+/// Decodes an `aws-chunked` body, which repeats `SIZE[;signature]\r\nDATA\r\n` until an empty chunk.
 fn join_chunks(mut encoded: &[u8]) -> Option<Vec<u8>> {
     let mut body = Vec::new();
     loop {

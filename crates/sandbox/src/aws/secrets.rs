@@ -49,7 +49,7 @@ struct Put {
 }
 
 impl Secrets {
-    /// Create or replace a secret, and return its ARN. With `None` it has no value yet.
+    /// Creates or replaces a secret, and returns its ARN. `None` creates a secret that has no value yet.
     pub fn create<'a>(&self, name: &str, value: impl Into<Option<&'a str>>) -> String {
         // Real ARNs end in six random characters, which a policy has to allow for.
         let arn = arn("secretsmanager", &format!("secret:{name}-Ab12Cd"));
@@ -62,7 +62,7 @@ impl Secrets {
         arn
     }
 
-    /// Return the value of the secret with this name or ARN.
+    /// Returns the value of the secret with this name or ARN.
     pub fn value(&self, id: &str) -> Option<String> {
         find(&mut lock(&self.0), id).ok()?.value.clone()
     }

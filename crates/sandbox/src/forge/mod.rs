@@ -2,8 +2,8 @@
 //! runners, with an HTTP dialect for each forge. It has no clock and does no I/O, so a loopback server and a
 //! simulation in virtual time can both drive it.
 //!
-//! Each thing that a person or a runner does is a method. Naming a repository, run or job that was never made
-//! is a mistake in the caller, and panics.
+//! Each action of a person or a runner is a method. A method panics if it is given a repository, run or job
+//! that was never created, because that is a mistake in the caller.
 //!
 //! This file has the methods for access and repositories, `runs` has those for runs and jobs, and `runners`
 //! has those for runners. In `github` and `gitea`, functions that take the forge answer requests.
@@ -73,13 +73,13 @@ pub struct Forge {
     jobs: BTreeMap<JobId, Job>,
     runners: BTreeMap<RunnerId, Runner>,
     scopes: BTreeMap<Scope, ScopeIndex>,
-    /// These jobs' runners will never report. They are sorted by the time at which the forge fails them.
+    /// The jobs whose runners will never report, sorted by the time at which the forge fails them.
     orphaned_jobs: BTreeSet<(Timestamp, JobId, RunnerId)>,
 
-    /// Each personal token maps to its scopes.
+    /// The scopes of each personal token.
     tokens: BTreeMap<String, Vec<String>>,
     github: GitHubState,
-    /// Gitea has handed out these registration tokens.
+    /// The registration tokens that Gitea has handed out, each with its scope.
     registration_tokens: BTreeMap<String, Scope>,
 
     usage: Usage,
@@ -124,7 +124,7 @@ impl Forge {
         self.kind
     }
 
-    /// Answer one HTTP request. Only the path and query of its URI are read.
+    /// Answers one HTTP request. Only the path and query of its URI are read.
     pub fn handle(&mut self, request: &Request<Bytes>, now: Timestamp) -> Response<Bytes> {
         self.advance(now);
         let request = wire::Incoming::new(request, self.settings.base_path(), now);
@@ -134,7 +134,7 @@ impl Forge {
         }
     }
 
-    /// Return a request's kind of call, and the repository or owner that it names, without answering it.
+    /// Returns a request's kind of call, and the repository or owner that it names, without answering it.
     pub fn classify(&self, request: &Request<Bytes>) -> (Call, Option<Scope>) {
         let request = wire::Incoming::new(request, self.settings.base_path(), Timestamp::UNIX_EPOCH);
         match self.kind {
@@ -143,17 +143,17 @@ impl Forge {
         }
     }
 
-    /// Return the deliveries since the last call, for the caller to deliver, drop, double or reorder.
+    /// Returns the deliveries since the last call, for the caller to deliver, drop, double or reorder.
     pub fn take_deliveries(&mut self) -> Vec<Delivery> {
         std::mem::take(&mut self.outbox)
     }
 
-    /// Return what really happened to jobs since the last call, whatever the webhooks and the API said.
+    /// Returns the changes to jobs since the last call, including those that the webhooks and the API hid.
     pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.events)
     }
 
-    /// Return the count of every API call so far. A runner's own polling and reports are not API calls.
+    /// Returns the count of every API call so far. A runner's own polling and reports are not API calls.
     pub fn usage(&self) -> Usage {
         self.usage.clone()
     }
@@ -169,7 +169,7 @@ impl Forge {
 
 /// These methods decide who may call the API, and how often.
 impl Forge {
-    /// Accept another personal token. Gitea checks its scopes (`all`, `read:organization`, ...).
+    /// Accepts another personal token. Gitea checks its scopes (`all`, `read:organization`, ...).
     pub fn add_token(&mut self, token: &str, scopes: &[&str]) {
         self.tokens.insert(token.to_owned(), scopes.iter().map(|&scope| scope.to_owned()).collect());
     }
@@ -178,43 +178,43 @@ impl Forge {
         self.tokens.remove(token);
     }
 
-    /// Install the App on all of an owner's repositories, and return the installation's id. An owner that
+    /// Installs the App on all of an owner's repositories, and returns the installation's id. An owner that
     /// is new becomes an organisation.
     pub fn install_app(&mut self, owner: &str) -> u64 {
         let owner = self.ensure_owner(owner, false);
         self.github.installations.add(&mut self.owners[&owner])
     }
 
-    /// Remove the App from an owner. The installation's tokens stop working at once.
+    /// Removes the App from an owner. The installation's tokens stop working at once.
     pub fn uninstall_app(&mut self, owner: &str) {
         let owner = self.owner_of(self.scope(owner));
         self.github.installations.remove(&mut self.owners[&owner]);
     }
 
-    /// Revoke or grant the permissions for runners of the App's installation on `owner`. Tokens that exist
-    /// keep what they have.
+    /// Grants or revokes the permission of the App's installation on `owner` to manage runners. Existing
+    /// tokens keep their permissions.
     pub fn set_app_manages_runners(&mut self, owner: &str, granted: bool) {
         let owner = self.owner_of(self.scope(owner));
         self.owners[&owner].app_manages_runners = granted;
     }
 
-    /// Tell whether a new token of the App could manage the repository's runners.
+    /// Returns whether a new token of the App could manage the repository's runners.
     pub fn app_manages_runners(&self, repo: RepoId) -> bool {
         let owner = &self.owners[&self.repos[&repo].owner];
         owner.installation.is_some() && owner.app_manages_runners
     }
 
-    /// Leave the personal tokens and every installation this many calls for the rest of their hour, as if
-    /// another client had used the others. Limits must be switched on.
+    /// Leaves the personal tokens and every installation `remaining` calls for the rest of their hour, as if
+    /// another client had used the others. Panics if [`Settings::limits`] is `None`.
     pub fn set_remaining(&mut self, remaining: u32, now: Timestamp) {
         let limits = self.settings.limits.expect("set settings.limits before the remaining calls");
         self.github.set_used(limits.calls_per_hour.saturating_sub(remaining), now);
     }
 }
 
-/// These methods do what people do to repositories.
+/// These methods create, change and look up repositories.
 impl Forge {
-    /// Create a repository, and its owner if that is new. It takes over a name that used to redirect.
+    /// Creates a repository, and its owner if that is new. If the name was a redirect, the redirect ends.
     pub fn add_repo(&mut self, spec: impl Into<RepoSpec>) -> RepoId {
         let spec = spec.into();
         let (login, _) = spec.full_name.split_once('/').expect("a repository is named OWNER/NAME");
@@ -228,7 +228,7 @@ impl Forge {
         id
     }
 
-    /// Give a repository a new name under the same owner. The old name redirects.
+    /// Gives a repository a new name under the same owner. The old name redirects.
     pub fn rename_repo(&mut self, repo: &str, name: &str) {
         let id = self.repo_id(repo);
         let full_name = format!("{}/{name}", self.owners[&self.repos[&id].owner].login);
@@ -237,7 +237,7 @@ impl Forge {
         self.changed_repos.insert(id);
     }
 
-    /// Move a repository to another owner, which becomes an organisation if it is new. The repository keeps
+    /// Moves a repository to another owner, which becomes an organisation if it is new. The repository keeps
     /// its id, its own runners and its jobs, and the old name redirects.
     pub fn transfer_repo(&mut self, repo: &str, owner: &str) {
         let id = self.repo_id(repo);
@@ -270,7 +270,7 @@ impl Forge {
         self.repos[&id].archived = true;
     }
 
-    /// Delete a repository with its runners. Its live jobs end as cancelled, and no delivery says so.
+    /// Deletes a repository with its runners. Its live jobs end as cancelled, without any webhook delivery.
     pub fn remove_repo(&mut self, repo: &str, now: Timestamp) {
         let id = self.repo_id(repo);
         self.repos[&id].removed = true;
@@ -290,19 +290,19 @@ impl Forge {
         }
     }
 
-    /// Answer every call about a repository with `status`, or normally for `None`. Lists still show it.
+    /// Makes every call about a repository fail with `status`, or work again for `None`. It stays in lists.
     pub fn break_repo(&mut self, repo: &str, status: Option<StatusCode>) {
         let id = self.repo_id(repo);
         self.repos[&id].broken = status;
     }
 
-    /// Refuse, or allow again, new runners at the repository's own scope, as an organisation's policy can.
+    /// Sets whether the repository refuses new runners at its own scope, as an organisation's policy can.
     pub fn refuse_runners(&mut self, repo: &str, refuse: bool) {
         let id = self.repo_id(repo);
         self.repos[&id].refuses_runners = refuse;
     }
 
-    /// Return the repositories added, renamed, moved, removed or changed in visibility since the last call.
+    /// Returns the repositories added, renamed, moved, removed or changed in visibility since the last call.
     pub fn take_changed_repos(&mut self) -> BTreeSet<RepoId> {
         std::mem::take(&mut self.changed_repos)
     }
@@ -315,7 +315,7 @@ impl Forge {
         &self.repos[&id]
     }
 
-    /// Return the scope named `OWNER/NAME` or `OWNER`, or the whole instance for an empty name.
+    /// Returns the scope named `OWNER/NAME` or `OWNER`, or the whole instance for an empty name.
     pub fn scope(&self, name: &str) -> Scope {
         match name {
             "" => Scope::Instance,
@@ -326,7 +326,7 @@ impl Forge {
         }
     }
 
-    /// Return the id of the repository that has or had this name.
+    /// Returns the id of the repository that has or had this name.
     pub fn repo_id(&self, full_name: &str) -> RepoId {
         let id = self.repos.find(full_name).map(|repo| repo.id);
         id.unwrap_or_else(|| panic!("no repository is named {full_name}; call add_repo first"))
@@ -354,7 +354,7 @@ impl Forge {
         id
     }
 
-    /// Record that other runners than before may now take the repository's jobs.
+    /// Records that a different set of runners may now take the repository's jobs.
     fn offer_again(&mut self, repo: RepoId) {
         for (queued_at, job) in self.scopes[&Scope::Repo(repo)].queue.clone() {
             self.note_offer(job, queued_at);
@@ -362,7 +362,7 @@ impl Forge {
     }
 }
 
-/// Return forty hex digits that look random and are the same on every run.
+/// Returns forty hex digits that look random and are the same on every run.
 fn digest(purpose: &str, number: u64) -> String {
     hex::encode(&Sha256::new().chain_update(purpose).chain_update(number.to_be_bytes()).finalize()[..20])
 }

@@ -12,8 +12,8 @@ pub type RunId = u64;
 pub type JobId = u64;
 pub type RunnerId = u64;
 
-/// These are the last ids given out. The ranges differ, so that a client which mixes up two kinds is refused;
-/// job and run ids exceed 32 bits, as GitHub's do.
+/// The last id given out of each kind. The ranges differ, so that a client that mixes up two kinds is
+/// refused. Job and run ids exceed 32 bits, as GitHub's do.
 pub(super) struct Ids {
     pub owner: OwnerId,
     pub repo: RepoId,
@@ -43,7 +43,7 @@ pub(super) fn next(last: &mut u64) -> u64 {
     *last
 }
 
-/// A scope is where a runner is registered. It decides whose jobs it may take.
+/// The level at which a runner is registered, which decides whose jobs the runner may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {
     Repo(RepoId),
@@ -51,19 +51,19 @@ pub enum Scope {
     Instance,
 }
 
-/// This index lists what a scope holds, so that no call scans the whole forge.
+/// An index of the contents of one scope, so that no call has to scan the whole forge.
 #[derive(Default)]
 pub(super) struct ScopeIndex {
     pub repos: BTreeSet<RepoId>,
-    /// The queue has the jobs that runners may take, longest-waiting first.
+    /// The jobs that runners may take, longest-waiting first.
     pub queue: BTreeSet<(Timestamp, JobId)>,
-    /// The version counts the jobs that were ever queued.
+    /// The number of times that a job has been put in the queue.
     pub queue_version: u64,
     pub last_claim: Option<Timestamp>,
-    /// Only Gitea lists a scope's jobs, so this is empty on GitHub.
+    /// The scope's jobs by state. Only Gitea lists a scope's jobs, so the map is empty on GitHub.
     pub jobs: BTreeMap<JobState, BTreeSet<JobId>>,
     pub runners: BTreeSet<RunnerId>,
-    /// This is empty on Gitea, where names need not be unique.
+    /// The scope's runners by name. The map is empty on Gitea, where names need not be unique.
     pub runner_names: BTreeMap<String, RunnerId>,
 }
 
@@ -102,12 +102,12 @@ pub struct Run {
     pub conclusion: Option<Conclusion>,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
-    /// These are the jobs of the latest attempt, in the order of the spec.
+    /// The jobs of the latest attempt, in the order of the spec.
     pub jobs: Vec<JobId>,
     pub(super) earlier_jobs: Vec<JobId>,
     pub(super) number: u64,
     pub(super) listed_as: Option<RunStatus>,
-    /// The tally counts the `jobs` in each state. States with none are absent.
+    /// The number of `jobs` in each state. A state with no jobs has no entry.
     pub(super) tally: BTreeMap<JobState, usize>,
     pub(super) max_parallel: Option<usize>,
     pub(super) concurrency: Option<String>,
@@ -119,15 +119,15 @@ impl Run {
         self.max_parallel.is_some() || self.concurrency.is_some() || self.failed_at_startup
     }
 
-    /// Record in the tally that one job has changed state.
+    /// Records in the tally that one job has changed state.
     pub(super) fn recount(&mut self, from: JobState, to: JobState) {
         *self.tally.entry(to).or_default() += 1;
         self.tally.entry(from).and_modify(|count| *count -= 1);
         self.tally.retain(|_, count| *count > 0);
     }
 
-    /// GitHub documents no rule for a run's status. This one can hide queued jobs in runs that are waiting or
-    /// in progress, as GitHub does.
+    /// Derives the run's status from its jobs. GitHub documents no rule for it, but as on GitHub, a run that
+    /// is waiting or in progress can have queued jobs.
     pub(super) fn derive_status(&self) -> RunStatus {
         let states = || self.tally.keys();
         let all_ended = !self.jobs.is_empty() && states().all(|state| state.conclusion().is_some());
@@ -144,7 +144,7 @@ impl Run {
         }
     }
 
-    /// A run ends with the worst conclusion of its jobs, which is the greatest.
+    /// Returns the worst conclusion among the run's jobs. Conclusions are ordered from best to worst.
     pub(super) fn derive_conclusion(&self) -> Option<Conclusion> {
         if self.failed_at_startup {
             return Some(Conclusion::Failure);
@@ -186,7 +186,7 @@ pub enum JobState {
 }
 
 impl JobState {
-    /// Return the `status` that both forges report.
+    /// Returns the `status` that both forges report.
     pub fn status(self) -> &'static str {
         match self {
             Self::Blocked | Self::Waiting => "waiting",
@@ -211,7 +211,7 @@ pub struct Job {
     pub repo: RepoId,
     pub spec: JobSpec,
     pub state: JobState,
-    /// On GitHub this is the run's attempt. On Gitea it counts the times that a runner has taken the job.
+    /// The run's attempt on GitHub, or the number of times that a runner has taken the job on Gitea.
     pub attempt: u32,
     pub created_at: Timestamp,
     pub queued_at: Option<Timestamp>,
@@ -221,17 +221,17 @@ pub struct Job {
     pub runner: Option<(RunnerId, String)>,
     pub(super) position: usize,
     pub(super) shown_waiting_until: Option<Timestamp>,
-    /// The job is queued, but its run keeps it from runners.
+    /// Whether the job's run holds it back from runners although it is queued.
     pub(super) held: bool,
 }
 
 impl Job {
-    /// Tell whether a matching runner would be given the job now. The API shows it as queued either way.
+    /// Returns whether a matching runner would get the job now. A job can show as queued and not be on offer.
     pub fn is_on_offer(&self) -> bool {
         self.state == JobState::Queued && !self.held && !self.spec.withheld
     }
 
-    /// Return the job's key in a [`ScopeIndex::queue`], if it belongs there.
+    /// Returns the job's key in a [`ScopeIndex::queue`], if it belongs there.
     pub(super) fn queue_key(&self) -> Option<(Timestamp, JobId)> {
         self.queued_at.filter(|_| self.is_on_offer()).map(|queued_at| (queued_at, self.id))
     }
@@ -240,7 +240,7 @@ impl Job {
         self.runner.as_ref().map(|&(id, _)| id)
     }
 
-    /// Set the state and its timestamps, and return the change that the forge reports as an [`Event`].
+    /// Sets the state and its timestamps, and returns the change that the forge reports as an [`Event`].
     pub(super) fn enter(&mut self, state: JobState, now: Timestamp) -> Option<Change> {
         self.state = state;
         match state {
@@ -277,16 +277,16 @@ pub struct Runner {
     pub ephemeral: bool,
     pub job: Option<JobId>,
     pub(super) presence: Presence,
-    /// The runner was deleted in the middle of a job that it may still finish.
+    /// Whether the runner was deleted during a job that it may still finish.
     pub(super) deleted: bool,
-    /// The runner lost a wake-up at this queue version, and takes no job until the version changes.
+    /// The queue version at which the runner lost a race for a job. It takes none until the version changes.
     pub(super) stalled_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Presence {
     NeverSeen,
-    /// The runner is taken to be polling, so that a simulation need not send the polls.
+    /// The runner is assumed to be polling, so that a simulation need not send the polls.
     Connected,
     LastSeen(Timestamp),
 }
@@ -321,7 +321,7 @@ pub enum Change {
     /// The job waits for approval.
     Waiting,
     Queued,
-    /// A queued job was released, or has come within reach of other runners. No webhook tells of it.
+    /// A queued job was released, or other runners may now take it. No webhook reports this change.
     Offered,
     Started {
         runner: RunnerId,

@@ -14,7 +14,7 @@ pub(super) struct Owner {
     pub login: String,
     pub personal: bool,
     pub installation: Option<u64>,
-    /// This is true if the App's installation on this owner has the permissions for runners.
+    /// Whether the App's installation on this owner may manage runners.
     pub app_manages_runners: bool,
 }
 
@@ -31,14 +31,14 @@ pub struct Repo {
     pub private: bool,
     pub archived: bool,
     pub removed: bool,
-    /// A policy forbids new runners at this repository's own scope.
+    /// Whether a policy forbids new runners at this repository's own scope.
     pub refuses_runners: bool,
     pub(super) owner: OwnerId,
     pub(super) broken: Option<StatusCode>,
     pub(super) last_run_number: u64,
     pub(super) runs: BTreeSet<(Timestamp, RunId)>,
     pub(super) runs_by_status: BTreeMap<RunStatus, BTreeSet<(Timestamp, RunId)>>,
-    /// Each `concurrency` group lists its live runs. The first of them holds the group.
+    /// The live runs of each `concurrency` group. Only the first run's jobs are offered to runners.
     pub(super) concurrency_groups: BTreeMap<String, Vec<RunId>>,
 }
 
@@ -60,7 +60,7 @@ impl Repo {
         }
     }
 
-    /// Tell whether every call about the repository fails.
+    /// Returns whether every call about the repository fails.
     pub fn is_broken(&self) -> bool {
         self.broken.is_some()
     }
@@ -69,13 +69,13 @@ impl Repo {
         self.full_name.split_once('/').map_or("", |(_, name)| name)
     }
 
-    /// Return the scopes whose runners may take this repository's jobs.
+    /// Returns the scopes whose runners may take this repository's jobs.
     pub fn scopes(&self) -> [Scope; 3] {
         [Scope::Repo(self.id), Scope::Owner(self.owner), Scope::Instance]
     }
 }
 
-/// A directory finds owners or repositories by id, or by a present or former name in any case.
+/// A directory of owners or repositories, by id and by present or former name. Names ignore case.
 pub(super) struct Directory<T> {
     by_id: BTreeMap<u64, T>,
     by_name: BTreeMap<String, u64>,

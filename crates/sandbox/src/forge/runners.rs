@@ -1,4 +1,4 @@
-//! These methods of the forge register runners, and do what runners do.
+//! These methods of the forge register runners, and let runners connect, take jobs and report results.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -13,14 +13,14 @@ const RUNNER_TIMEOUT: SignedDuration = SignedDuration::from_mins(10);
 pub struct Gone;
 
 impl Forge {
-    /// Register an ephemeral runner without the API: somebody else's, or one left over from earlier. It is
-    /// offline until [`Forge::bring_online`]. `scope` is as for [`Forge::scope`].
+    /// Registers an ephemeral runner without the API, to stand for a foreign or leftover runner. It is
+    /// offline until [`Forge::bring_online`] is called. `scope` is a name that [`Forge::scope`] accepts.
     pub fn add_runner(&mut self, scope: &str, name: &str, labels: &[&str]) -> RunnerId {
         let labels = labels.iter().map(|&label| label.to_owned()).collect();
         self.register(self.scope(scope), name.to_owned(), labels, true)
     }
 
-    /// Return what a runner needs to connect as this registration.
+    /// Returns what a runner needs to connect as this registration.
     pub fn credential_of(&self, id: RunnerId) -> Credential {
         let runner = &self.runners[&id];
         Credential {
@@ -35,7 +35,7 @@ impl Forge {
         }
     }
 
-    /// Connect a runner with the credential that the API gave out. It stays online until it vanishes.
+    /// Connects a runner with the credential that the API gave out. It stays online until [`Forge::vanish`].
     pub fn connect(&mut self, credential: &Credential) -> Result<RunnerId, Gone> {
         let id = self.identify(&credential.uuid, &credential.token)?;
         self.bring_online(id).map(|()| id)
@@ -48,7 +48,7 @@ impl Forge {
         Ok(())
     }
 
-    /// Take the longest-waiting job in the runner's scope whose labels it covers.
+    /// Gives the runner the longest-waiting job in its scope for which it has all the labels.
     pub fn fetch(&mut self, id: RunnerId, now: Timestamp) -> Result<Option<JobId>, Gone> {
         let runner = self.runners.get(&id).ok_or(Gone)?;
         let index = &self.scopes[&runner.scope];
@@ -72,8 +72,8 @@ impl Forge {
         Ok(Some(job))
     }
 
-    /// Report the runner's job as over, which removes an ephemeral runner. It is [`Gone`] already if the job
-    /// was cancelled, or if Gitea was told to delete it.
+    /// Reports the runner's job as over, which removes an ephemeral runner. Returns [`Gone`] if the job was
+    /// cancelled, or if Gitea was told to delete the runner.
     pub fn finish(&mut self, id: RunnerId, conclusion: Conclusion, now: Timestamp) -> Result<(), Gone> {
         if let Some(job) = self.runner_mut(id)?.job {
             self.finish_job(job, conclusion, now);
@@ -81,8 +81,8 @@ impl Forge {
         Ok(())
     }
 
-    /// End the runner's process without telling the forge. It shows as offline a minute later, and its job,
-    /// if any, fails after ten.
+    /// Ends the runner's process without telling the forge. The runner shows as offline a minute later, and
+    /// its job, if any, fails after ten minutes.
     pub fn vanish(&mut self, id: RunnerId, now: Timestamp) {
         let Ok(runner) = self.runner_mut(id) else { return };
         if let Presence::Connected = runner.presence {
@@ -93,7 +93,7 @@ impl Forge {
         }
     }
 
-    /// Remove a registration, busy or not. On GitHub the job goes on; on Gitea it can no longer be reported.
+    /// Removes a registration, even a busy one. Its job continues on GitHub, but cannot be reported on Gitea.
     pub fn delete_runner(&mut self, id: RunnerId, now: Timestamp) {
         let Some(mut runner) = self.runners.remove(&id) else { return };
         if !runner.deleted {
@@ -111,7 +111,7 @@ impl Forge {
         }
     }
 
-    /// Fail the jobs whose runners have been silent for too long. Every request does this first.
+    /// Fails the jobs whose runners have been silent for too long. Every request does this first.
     pub fn advance(&mut self, now: Timestamp) {
         while let Some(&(due, job, runner)) = self.orphaned_jobs.first().filter(|&&(due, ..)| due <= now) {
             self.orphaned_jobs.pop_first();
@@ -126,7 +126,7 @@ impl Forge {
         self.runners.get(&id).filter(|runner| !runner.deleted)
     }
 
-    /// Return every registration, in every scope.
+    /// Returns every registration, in every scope.
     pub fn runners(&self) -> impl Iterator<Item = &Runner> {
         self.runners.values().filter(|runner| !runner.deleted)
     }
@@ -158,7 +158,7 @@ impl Forge {
         id
     }
 
-    /// Authenticate a runner that calls over HTTP, and note that it was heard from.
+    /// Authenticates a runner that calls over HTTP, and notes that it was heard from.
     pub(super) fn hear_from(&mut self, request: &super::wire::Incoming) -> Result<RunnerId, Gone> {
         let header = |name| request.header(name).ok_or(Gone);
         let id = self.identify(header("x-runner-uuid")?, header("x-runner-token")?)?;

@@ -25,7 +25,7 @@ impl Forge {
         self.runs.get(&id)
     }
 
-    /// Start a run. Its jobs' ids are in [`Run::jobs`].
+    /// Starts a run. Its jobs' ids are in [`Run::jobs`].
     pub fn push(&mut self, repo: &str, spec: RunSpec, now: Timestamp) -> RunId {
         let at = now - spec.age;
         let id = next(&mut self.ids.run);
@@ -61,7 +61,7 @@ impl Forge {
         id
     }
 
-    /// Approve every job of the run that is waiting at a gate.
+    /// Approves every job of the run that is waiting at a gate.
     pub fn approve(&mut self, run: RunId, now: Timestamp) {
         for job in self.jobs_in_state(run, |state| state == JobState::Waiting) {
             self.job_mut(job).shown_waiting_until = Some(now + self.settings.approval_lag);
@@ -70,7 +70,7 @@ impl Forge {
         }
     }
 
-    /// A run that has completed cannot be cancelled, whatever state its jobs are in.
+    /// Cancels a run's live jobs. A completed run cannot be cancelled, whatever state its jobs are in.
     pub fn cancel(&mut self, run: RunId, now: Timestamp) {
         if self.run(run).is_some_and(|run| run.status == RunStatus::Completed) {
             return;
@@ -84,7 +84,7 @@ impl Forge {
         }
     }
 
-    /// Run every job again: under new ids on GitHub, under the same on Gitea. Returns false, and does
+    /// Runs every job again, under new ids on GitHub and the same ids on Gitea. Returns false, and does
     /// nothing, if the run is still live or is gone.
     pub fn rerun(&mut self, id: RunId, now: Timestamp) -> bool {
         let Some(run) = self.runs.get_mut(&id) else { return false };
@@ -108,8 +108,8 @@ impl Forge {
         true
     }
 
-    /// Fail the run before it starts. It shows as completed, while its queued jobs stay queued for good and
-    /// are given to nobody.
+    /// Fails the run before it starts. The run shows as completed, while its queued jobs stay queued for ever
+    /// and no runner gets them.
     pub fn fail_run_at_startup(&mut self, run: RunId, now: Timestamp) {
         self.run_mut(run).failed_at_startup = true;
         for job in self.jobs_in_state(run, |state| state == JobState::Queued) {
@@ -120,7 +120,7 @@ impl Forge {
         self.refresh_run(run, now);
     }
 
-    /// Start a queued job on one of the forge's own runners. Returns false if it is not queued.
+    /// Starts a queued job on one of the forge's own runners. Returns false if it is not queued.
     pub fn start_hosted(&mut self, job: JobId, now: Timestamp) -> bool {
         let queued = self.job(job).is_some_and(|job| job.state == JobState::Queued);
         if queued {
@@ -130,7 +130,7 @@ impl Forge {
         queued
     }
 
-    /// End a running job, whoever runs it. Returns false if it is not running.
+    /// Ends a running job, whoever runs it. Returns false if it is not running.
     pub fn finish_job(&mut self, id: JobId, conclusion: Conclusion, now: Timestamp) -> bool {
         let Some(job) = self.job(id).filter(|job| job.state == JobState::Running) else { return false };
         let run = job.run;
@@ -140,7 +140,7 @@ impl Forge {
         true
     }
 
-    /// Drop the runs that completed before `cutoff`, with their jobs, to bound a long simulation's memory.
+    /// Drops the runs that completed before `cutoff`, with their jobs, to bound a long simulation's memory.
     pub fn forget_finished(&mut self, cutoff: Timestamp) {
         let kept = self.finished_runs.split_off(&(cutoff, 0));
         for (_, id) in std::mem::replace(&mut self.finished_runs, kept) {
@@ -193,7 +193,7 @@ impl Forge {
         }
     }
 
-    /// Release or skip the blocked jobs whose `needs` have ended. A skip can end another job's `needs`.
+    /// Releases or skips the blocked jobs whose `needs` have ended. Skipping a job can unblock another.
     fn release_ready_jobs(&mut self, run: RunId, now: Timestamp) {
         let mut look_again = self.runs[&run].tally.contains_key(&JobState::Blocked);
         while std::mem::take(&mut look_again) {
@@ -211,7 +211,7 @@ impl Forge {
         }
     }
 
-    /// Tell whether all of the job's `needs` succeeded, or return `None` while one has not ended.
+    /// Returns whether all of the job's `needs` succeeded, or returns `None` while one has not ended.
     fn needs_succeeded(&self, job: &Job) -> Option<bool> {
         let siblings = &self.runs[&job.run].jobs;
         job.spec.needs.iter().try_fold(true, |so_far, &position| {
@@ -233,7 +233,7 @@ impl Forge {
 
 /// These methods change a job's state, and keep everything that depends on it in step.
 impl Forge {
-    /// This is the one place where a job changes state. The indexes, the runner and the run follow from here.
+    /// Changes a job's state, and updates the indexes, the runner and the run. All state changes go here.
     fn move_job(&mut self, id: JobId, state: JobState, now: Timestamp) {
         self.unindex_job(id);
         let kind = self.kind;
@@ -274,7 +274,7 @@ impl Forge {
         let previous = run.status;
         let status = run.derive_status();
         if status == previous {
-            // Nothing promises that GitHub moves `updated_at` with a job, so only the run's status moves it here.
+            // GitHub may not change `updated_at` when a job changes, so here only a new run status does.
             return;
         }
         let previous_update = std::mem::replace(&mut run.updated_at, now);
@@ -335,9 +335,9 @@ impl Forge {
 }
 
 /// GitHub announces and lists some jobs as queued, but holds them back: those beyond a matrix's
-/// `max-parallel`, and those of a run that waits for its `concurrency` group. No webhook tells of a release.
+/// `max-parallel`, and those of a run that waits for its `concurrency` group. A release sends no webhook.
 impl Forge {
-    /// Offer as many of the run's held jobs as its limits allow.
+    /// Offers as many of the run's held jobs as its limits allow.
     fn offer_held_jobs(&mut self, id: RunId, now: Timestamp) {
         let run = &self.runs[&id];
         let members =

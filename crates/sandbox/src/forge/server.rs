@@ -15,7 +15,7 @@ use crate::serve::{Server, play, taking};
 
 const MAX_POLL_TIME: Duration = Duration::from_secs(50);
 
-/// Dropping the server closes its port.
+/// A forge that is served over HTTP. Dropping the server closes its port.
 pub struct ForgeServer {
     url: String,
     shared: Shared,
@@ -54,8 +54,8 @@ impl ForgeServer {
         Self::start_with(forge, Router::new())
     }
 
-    /// Serve `routes` too. The forge's base URL moves to the new port and keeps its path; GitHub, not being
-    /// at `api.github.com`, answers below `/api/v3` as Enterprise Server does.
+    /// Serves the forge together with `routes`. The forge's base URL moves to the new port and keeps its
+    /// path. GitHub answers below `/api/v3`, as Enterprise Server does.
     pub fn start_with(forge: Forge, routes: Router) -> Self {
         let root_path = forge.settings.base_path().trim_end_matches("/api/v3").to_owned();
         let api_path = if forge.kind() == Kind::GitHub { "/api/v3" } else { "" };
@@ -69,22 +69,22 @@ impl ForgeServer {
         Self { url: server.url() + &root_path, shared, _server: server }
     }
 
-    /// Return the forge's URL as its users know it, without `/api/v3` or `/api/v1`.
+    /// Returns the forge's URL as its users know it, without `/api/v3` or `/api/v1`.
     pub fn url(&self) -> &str {
         &self.url
     }
 
-    /// Calls are described as `GET /path?query`.
+    /// Returns the faults to inject. They match descriptions of the form `GET /path?query`.
     pub fn faults(&self) -> &Faults {
         &self.shared.faults
     }
 
-    /// Act on the forge, or read it, at the present time.
+    /// Runs `action` on the forge, passing it the current time.
     pub fn with<T>(&self, action: impl FnOnce(&mut Forge, Timestamp) -> T) -> T {
         action(&mut self.shared.lock().forge, Timestamp::now())
     }
 
-    /// Run `action` once, just before the next call whose description contains `needle`.
+    /// Runs `action` once, just before the next call whose description contains `needle`.
     pub fn before(
         &self,
         needle: impl Into<String>,
@@ -93,18 +93,18 @@ impl ForgeServer {
         self.shared.lock().hooks.push((needle.into(), Box::new(action)));
     }
 
-    /// Make `generate-jitconfig` and `Register` take this long.
+    /// Makes `generate-jitconfig` and `Register` take this long.
     pub fn set_registration_latency(&self, latency: Duration) {
         self.shared.lock().registration_latency = latency;
     }
 
-    /// Keep a log of requests from now on.
+    /// Keeps a log of requests from now on.
     pub fn log_requests(&self) {
         self.shared.lock().log.get_or_insert_default();
     }
 
     /// # Panics
-    /// This panics unless [`log_requests`](Self::log_requests) came first, so no test trusts an empty log.
+    /// Panics unless [`log_requests`](Self::log_requests) came first, so that no test trusts an empty log.
     pub fn requests(&self) -> Vec<LoggedRequest> {
         self.shared.lock().log.clone().expect("call log_requests before reading the log")
     }
@@ -140,7 +140,7 @@ impl Shared {
         response
     }
 
-    /// Hold a poll that has no message yet, as GitHub's broker does. The runner would ask again at once.
+    /// Answers a request. An empty poll is held open, as on GitHub, or the runner would ask again at once.
     async fn answer_in_time(&self, description: &str, request: &Request<Bytes>) -> Response<Bytes> {
         let is_poll = request.uri().path().ends_with("/message");
         let deadline = Instant::now() + MAX_POLL_TIME;

@@ -1,4 +1,4 @@
-//! Settings hold what differs between installations of a forge, and switch on disputed or rare behaviour.
+//! The settings that differ between installations of a forge, and switches for disputed or rare behaviour.
 
 use jiff::SignedDuration;
 
@@ -10,35 +10,35 @@ pub enum Kind {
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// This is Gitea's root URL, or the base of GitHub's API (`https://api.github.com`,
+    /// Gitea's root URL, or the base of GitHub's API (`https://api.github.com`,
     /// `https://HOST/api/v3`). It has no trailing slash.
     pub base_url: String,
-    /// Lean replies leave out the bulky fields that a dispatcher never reads.
+    /// Whether replies leave out the bulky fields that a dispatcher never reads.
     pub lean: bool,
-    /// `None` sends no deliveries.
+    /// The forge's webhook. With `None`, the forge sends no deliveries.
     pub webhook: Option<Webhook>,
     /// GitHub accepts the JWTs of this App.
     pub app: Option<super::App>,
-    /// GitHub applies these rate limits. With `None` it has none, as on a new Enterprise Server.
+    /// GitHub's rate limits. With `None` there are no limits, as on a new Enterprise Server.
     pub limits: Option<Limits>,
-    /// This sets how GitHub's run lists behave when they have a `status` or `created` filter.
+    /// The behaviour of GitHub's run lists when they have a `status` or `created` filter.
     pub filtered_lists: FilteredLists,
     /// GitHub's API still shows an approved job as waiting for this long.
     pub approval_lag: SignedDuration,
-    /// GitHub reports busy runners as not busy, and lets them be deleted. Their jobs go on.
+    /// Whether GitHub reports busy runners as not busy, and lets them be deleted while their jobs go on.
     pub hide_busy: bool,
-    /// A GitHub organisation's runner group gives its runners the jobs of public repositories.
+    /// Whether a GitHub organisation's runner group gives its runners the jobs of public repositories.
     pub group_admits_public: bool,
-    /// On Gitea before 1.27, a runner that fetches within a second of another's claim loses the race, and
-    /// then idles until another job is queued in its scope.
+    /// Whether a runner that fetches within a second of another's claim gets no job, and then idles until
+    /// another job is queued in its scope. Gitea behaves this way before 1.27.
     pub lost_wake_up: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Webhook {
-    /// `None` sends deliveries unsigned.
+    /// The secret that signs deliveries. With `None`, deliveries are unsigned.
     pub secret: Option<String>,
-    /// The webhook sends `payload=...` in place of JSON.
+    /// Whether the webhook sends a form (`payload=...`) in place of JSON.
     pub form: bool,
 }
 
@@ -53,7 +53,7 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FilteredLists {
     Fresh,
-    /// A run is missing for this long after each of its changes.
+    /// A run is missing from filtered lists for this long after each of its changes.
     Stale(SignedDuration),
     Empty,
 }

@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 
 use super::RunStatus;
 
-/// By default a repository is private and belongs to an organisation. A full name converts into a spec.
+/// A repository to create, by default private and owned by an organisation. A full name converts into one.
 #[derive(Clone, Debug)]
 pub struct RepoSpec {
     pub(super) full_name: String,
@@ -24,7 +24,7 @@ impl RepoSpec {
         Self { private: false, ..self }
     }
 
-    /// Make the owner a user, if the owner is new.
+    /// Makes the owner a user instead of an organisation, if the owner is new.
     pub fn personal(self) -> Self {
         Self { personal: true, ..self }
     }
@@ -62,33 +62,33 @@ impl JobSpec {
         }
     }
 
-    /// Set the job's shell scripts, which only GitHub's real runner runs.
+    /// Sets the job's shell scripts, which only GitHub's real runner runs.
     pub fn steps(self, scripts: &[&str]) -> Self {
         Self { steps: scripts.iter().map(|&script| script.to_owned()).collect(), ..self }
     }
 
-    /// Add an entry to the `vars` context.
+    /// Adds an entry to the `vars` context.
     pub fn var(mut self, name: &str, value: &str) -> Self {
         self.vars.insert(name.to_owned(), value.to_owned());
         self
     }
 
-    /// Wait for the jobs at these positions in the run.
+    /// Makes the job wait for the jobs at these positions in the run.
     pub fn needs(self, positions: impl IntoIterator<Item = usize>) -> Self {
         Self { needs: positions.into_iter().collect(), ..self }
     }
 
-    /// Wait for [`Forge::approve`](super::Forge::approve).
+    /// Makes the job wait for [`Forge::approve`](super::Forge::approve).
     pub fn gated(self) -> Self {
         Self { gated: true, ..self }
     }
 
-    /// The job has already succeeded when the run appears, with no delivery and no event.
+    /// Marks the job as having succeeded before the run appears, so it causes no delivery and no event.
     pub fn finished(self) -> Self {
         Self { finished: true, ..self }
     }
 
-    /// The job is listed as queued, but never handed to a runner.
+    /// Keeps the job from every runner, although it is listed as queued.
     pub fn withheld(self) -> Self {
         Self { withheld: true, ..self }
     }
@@ -113,7 +113,7 @@ impl RunSpec {
         Self::new((1..=size).map(|number| JobSpec { name: format!("shard ({number})"), ..shard.clone() }))
     }
 
-    /// Describe a run with no jobs, which stays queued for ever and cannot be cancelled.
+    /// Describes a run with no jobs, which stays queued for ever and cannot be cancelled.
     pub fn ghost() -> Self {
         Self::default()
     }
@@ -123,29 +123,29 @@ impl RunSpec {
         self
     }
 
-    /// The first `count` jobs have already succeeded.
+    /// Marks the first `count` jobs as having already succeeded.
     pub fn first_finished(mut self, count: usize) -> Self {
         self.jobs.iter_mut().take(count).for_each(|job| job.finished = true);
         self
     }
 
-    /// The run was pushed this long ago.
+    /// Makes the run look as if it was pushed `age` ago.
     pub fn backdated(self, age: SignedDuration) -> Self {
         Self { age, ..self }
     }
 
-    /// GitHub hands out at most `n` of the jobs at a time, though all show as queued. Gitea ignores it.
+    /// Makes GitHub hand out at most `n` jobs at a time, though all show as queued. Gitea ignores the limit.
     pub fn max_parallel(self, n: usize) -> Self {
         Self { max_parallel: Some(n), ..self }
     }
 
-    /// GitHub hands out none of the jobs, though they show as queued, until the repository's earlier runs of
-    /// this group have ended. Gitea 1.25 ignores it.
+    /// Makes GitHub hold back the run's jobs, though they show as queued, until the repository's earlier runs
+    /// in `group` have ended. Gitea 1.25 ignores the group.
     pub fn concurrency(self, group: &str) -> Self {
         Self { concurrency: Some(group.to_owned()), ..self }
     }
 
-    /// Show this status until the run completes, whatever its jobs are doing.
+    /// Makes the run show `status` until it completes, whatever its jobs are doing.
     pub fn listed_as(self, status: RunStatus) -> Self {
         Self { listed_as: Some(status), ..self }
     }

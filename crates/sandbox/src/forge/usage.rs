@@ -25,7 +25,7 @@ pub enum Call {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Count {
-    /// These calls count against GitHub's primary limit, even if it is off. All calls to Gitea count here.
+    /// The calls that count toward GitHub's primary limit, even if it is off, and all calls to Gitea.
     pub paid: u64,
     /// A call is free if it gets a 304, asks for `/rate_limit`, or is made as the App.
     pub free: u64,

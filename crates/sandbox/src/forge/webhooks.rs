@@ -22,7 +22,7 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Sign any body as a delivery of `event`, as GitHub does. Its `job` and `action` mean nothing.
+    /// Signs any body as a delivery of `event`, as GitHub does. `job` and `action` are only placeholders.
     pub fn signed(event: &str, body: impl Into<Bytes>) -> Self {
         let body = body.into();
         let mut headers = HeaderMap::new();
@@ -36,7 +36,7 @@ impl Delivery {
         Self { job: 0, action: "", headers, body }
     }
 
-    /// Return the same event under another delivery id, as a second hook or Gitea's replay sends it.
+    /// Returns the same event under another delivery id, as a second hook or Gitea's replay sends it.
     pub fn with_id(&self, id: &str) -> Self {
         let mut copy = self.clone();
         for name in ["x-github-delivery", "x-gitea-delivery", "x-gogs-delivery"] {
@@ -48,12 +48,12 @@ impl Delivery {
     }
 }
 
-/// Put a delivery in the outbox that shows the job's present state.
+/// Puts a delivery in the outbox that shows the job's present state.
 pub(super) fn announce(forge: &mut Forge, job: JobId) {
     announce_as(forge, job, forge.jobs[&job].state);
 }
 
-/// Put a delivery in the outbox that shows the job in `state`, if the forge has a webhook.
+/// Puts a delivery in the outbox that shows the job in `state`, if the forge has a webhook.
 pub(super) fn announce_as(forge: &mut Forge, id: JobId, state: JobState) {
     let job = &forge.jobs[&id];
     let Some(webhook) = forge.settings.webhook.as_ref().filter(|_| !forge.repos[&job.repo].removed) else {

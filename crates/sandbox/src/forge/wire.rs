@@ -10,7 +10,7 @@ use serde::Serialize;
 
 pub struct Incoming<'a> {
     pub http: &'a Request<Bytes>,
-    /// The segments are the path below the base URL. There are none if the request is for somewhere else.
+    /// The segments of the path below the base URL. There are none if the path is outside the base URL.
     pub segments: Vec<&'a str>,
     pub query: Vec<(Cow<'a, str>, Cow<'a, str>)>,
     pub now: Timestamp,
@@ -35,7 +35,7 @@ impl<'a> Incoming<'a> {
         self.http.headers().get(name)?.to_str().ok()
     }
 
-    /// Return the credential behind `Bearer` or `token`.
+    /// Returns the credential that follows `Bearer` or `token` in the `Authorization` header.
     pub fn token(&self) -> Option<&'a str> {
         let (scheme, token) = self.header("authorization")?.split_once(' ')?;
         (scheme.eq_ignore_ascii_case("bearer") || scheme.eq_ignore_ascii_case("token")).then_some(token)
@@ -49,12 +49,12 @@ impl<'a> Incoming<'a> {
         self.params(name).last()
     }
 
-    /// Both forges ignore a page number or size that is not a positive number.
+    /// Returns a parameter if it is a positive number. Both forges ignore any other page number or size.
     pub fn positive(&self, name: &'static str) -> Option<usize> {
         self.param(name)?.parse().ok().filter(|&number| number > 0)
     }
 
-    /// Return `?query`, or an empty string if there is no query.
+    /// Returns `?query`, or an empty string if there is no query.
     pub fn query_suffix(&self) -> String {
         self.http.uri().query().map(|query| format!("?{query}")).unwrap_or_default()
     }
@@ -72,7 +72,7 @@ impl Page {
         rows.skip((self.number - 1).saturating_mul(self.size)).take(self.size)
     }
 
-    /// Return a `Link` header that repeats the request's query on `url`, unless there is only one page.
+    /// Returns a `Link` header that repeats the request's query on `url`, unless there is only one page.
     pub fn link(self, total: usize, request: &Incoming, url: impl FnOnce() -> String) -> Option<String> {
         let last = total.div_ceil(self.size);
         let has_earlier = self.number > 1;
@@ -98,7 +98,7 @@ impl Page {
     }
 }
 
-/// A refusal is any answer other than success. Each forge gives it its own body.
+/// An answer other than success. Each forge formats the body in its own way.
 pub struct Refusal {
     pub status: StatusCode,
     pub message: String,
@@ -113,7 +113,7 @@ impl Refusal {
         Self { status, message: message.into(), header: None }
     }
 
-    /// Refuse with the status's own phrase as the message.
+    /// Returns a refusal whose message is the status's standard phrase.
     pub fn plain(status: StatusCode) -> Self {
         Self::new(status, status.canonical_reason().unwrap_or_default())
     }
@@ -164,7 +164,7 @@ pub fn set_header(headers: &mut HeaderMap, name: &'static str, value: &str) {
     headers.insert(name, value.parse().expect("header values hold no control characters"));
 }
 
-/// This serialises as `{"total_count": total, key: rows}`, the envelope of most lists.
+/// The envelope of most lists, which serialises as `{"total_count": total, key: rows}`.
 pub struct Counted<T> {
     pub key: &'static str,
     pub total: usize,
@@ -181,7 +181,7 @@ impl<T: Serialize> Serialize for Counted<T> {
     }
 }
 
-/// Neither forge reports fractions of a second.
+/// Rounds a time down to whole seconds, because neither forge reports fractions of a second.
 pub fn whole_seconds(time: Timestamp) -> Timestamp {
     time - jiff::SignedDuration::from_nanos(time.subsec_nanosecond().into())
 }

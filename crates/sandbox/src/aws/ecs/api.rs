@@ -77,7 +77,7 @@ fn cluster_of(input: &Value) -> String {
 }
 
 impl State {
-    /// Return the task definition's ARN, and the other permissions that running it takes.
+    /// Returns the task definition's ARN, and the other permissions that are needed to run it.
     fn run_task_needs(&self, input: &Value, cluster: &str) -> (String, Vec<Access>) {
         let request: RunTask = parse(input).unwrap_or_default();
         let Some(definition) = self.definition(&request.task_definition) else {

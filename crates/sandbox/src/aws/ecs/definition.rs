@@ -1,4 +1,4 @@
-//! This module checks task definitions, and knows the sizes that Fargate offers.
+//! This module checks task definitions, and lists the sizes that Fargate offers.
 
 use anyhow::ensure;
 use serde::Deserialize;
@@ -21,7 +21,7 @@ pub struct Definition {
     pub task: TaskSettings,
 }
 
-/// Both a definition and an override can set these for the task.
+/// The settings of a task that both a definition and an override can give.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TaskSettings {
@@ -53,7 +53,7 @@ pub struct ContainerDefinition {
     pub settings: ContainerSettings,
 }
 
-/// Both a definition and an override can set these for a container.
+/// The settings of a container that both a definition and an override can give.
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct ContainerSettings {
@@ -102,7 +102,7 @@ impl Definition {
         Ok(definition)
     }
 
-    /// Return the container that the sandbox runs.
+    /// Returns the container that the sandbox runs.
     pub fn essential(&self) -> &ContainerDefinition {
         self.container_definitions.iter().find(|container| container.is_essential()).expect("checked in new")
     }
@@ -177,7 +177,7 @@ impl TaskSettings {
     }
 }
 
-/// Read `2048`, or a number of the unit that is 1,024 times as large, such as `2 vCPU` or `2GB`.
+/// Parses a plain number such as `2048`, or a number of `large_unit` (1,024 each) such as `2 vCPU` or `2GB`.
 fn amount(text: Option<&str>, large_unit: &str) -> Option<u32> {
     let text = text?.to_lowercase();
     match text.strip_suffix(large_unit) {
@@ -186,7 +186,7 @@ fn amount(text: Option<&str>, large_unit: &str) -> Option<u32> {
     }
 }
 
-/// Tell whether `text` is one to `longest` ASCII letters, digits and `punctuation`.
+/// Returns whether `text` has 1 to `longest` characters, all ASCII letters, digits or `punctuation`.
 pub fn is_name(text: &str, longest: usize, punctuation: &str) -> bool {
     (1..=longest).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))

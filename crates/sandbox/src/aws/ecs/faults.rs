@@ -1,7 +1,7 @@
-//! These faults are the ways in which RunTask fails, ready to inject.
+//! The ways in which RunTask fails, as faults that a test can inject.
 //!
-//! An injected reply is not remembered against its `clientToken`. For failures that are, use the quota and
-//! the shortages in [`Settings`](super::Settings).
+//! An injected reply is not stored under its `clientToken`. To get a failure that a retry sees again, use the
+//! quota or the Spot shortage in [`Settings`](super::Settings).
 
 use http::StatusCode;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ pub fn throttle() -> Fault {
     Fault::Reply(throttled().into_response())
 }
 
-/// Fail with EC2's throttle, which ECS passes on as if the request were wrong.
+/// Returns EC2's throttling error, which ECS passes on as if the request were invalid.
 pub fn disguised_throttle() -> Fault {
     let message = "Error retrieving security group information: Request limit exceeded. \
         (Service: AmazonEC2; Status Code: 503; Error Code: RequestLimitExceeded)";
@@ -28,12 +28,12 @@ pub fn server_error() -> Fault {
     Fault::Reply(error.into_response())
 }
 
-/// Answer 200, with a failure and no task.
+/// Returns a 200 reply that has no task and reports a lack of capacity.
 pub fn capacity_failure() -> Fault {
     no_task(NO_CAPACITY)
 }
 
-/// Answer 200, with a failure and no task.
+/// Returns a 200 reply that has no task and reports that the vCPU quota is used up.
 pub fn quota_failure() -> Fault {
     no_task(OVER_QUOTA)
 }

@@ -12,7 +12,7 @@ use super::{Details, Ecs, Settings, State, Task, faults};
 use crate::aws::wire::{ApiError, ApiResult, parse};
 use crate::cluster::{OVER_QUOTA, Placement, Receipt};
 
-/// This token bucket counts what has been spent, so that its size can change at any time.
+/// A token bucket. It counts the tokens spent, not those left, so that its size can change at any time.
 #[derive(Default)]
 pub struct RateLimit {
     spent: f64,

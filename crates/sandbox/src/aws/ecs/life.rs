@@ -49,7 +49,7 @@ impl Ecs {
         state.publish(task.number);
     }
 
-    /// Return the container's environment, or why the task cannot start.
+    /// Returns the container's environment, or the reason why the task cannot start.
     fn boot(&self, launch: &Launch) -> Result<Environment, String> {
         if let Some((remaining @ 1.., reason)) = &mut lock(&self.state).failing_boots {
             *remaining -= 1;

@@ -37,13 +37,13 @@ pub struct Settings {
     pub subnets: Vec<String>,
     pub security_groups: Vec<String>,
     pub capacity_providers: Vec<String>,
-    /// A boot lasts from RunTask until the environment files are fetched and the container starts.
+    /// The time from RunTask until the environment files are fetched and the container starts.
     pub boot_time: Duration,
     /// A new task is unknown to DescribeTasks, ListTasks and StopTask for this long.
     pub visibility_delay: Duration,
-    /// The quota limits concurrent vCPUs, counted apart for on-demand and Spot.
+    /// The limit on concurrent vCPUs. On-demand and Spot tasks are counted separately.
     pub vcpu_quota: Option<u32>,
-    /// AWS has been seen to report the quota both in `failures` and as an exception.
+    /// Whether RunTask reports the quota as an exception or in `failures`. AWS has been seen to do both.
     pub quota_is_exception: bool,
     pub spot_shortage: bool,
     pub run_task_burst: u32,
@@ -86,7 +86,7 @@ struct State {
     rate_limit: RateLimit,
     failing_boots: Option<(usize, String)>,
     subscribers: Vec<mpsc::UnboundedSender<Value>>,
-    /// Each task has a future here that drives it. This is `None` once the sandbox has ended.
+    /// The futures that drive the tasks, one for each. The field is `None` once the sandbox has ended.
     lives: Option<JoinSet<()>>,
 }
 
@@ -96,7 +96,7 @@ impl Ecs {
         Self { state: Arc::new(Mutex::new(state)), host, s3, boots_finished: Arc::default() }
     }
 
-    /// Change the settings. Tasks already launched keep their boot time and visibility delay.
+    /// Changes the settings. Tasks already launched keep their boot time and visibility delay.
     pub fn configure(&self, change: impl FnOnce(&mut Settings)) {
         change(&mut lock(&self.state).settings);
     }
@@ -105,7 +105,7 @@ impl Ecs {
         cluster_arn(&lock(&self.state).settings.cluster)
     }
 
-    /// Register the body of a RegisterTaskDefinition request, and return the new revision's ARN.
+    /// Registers the body of a RegisterTaskDefinition request, and returns the new revision's ARN.
     pub fn register_task_definition(&self, request: &Value) -> anyhow::Result<String> {
         let mut state = lock(&self.state);
         let revision = state.definitions.iter().filter(|known| request["family"] == known.family).count() + 1;
@@ -116,17 +116,17 @@ impl Ecs {
         Ok(arn)
     }
 
-    /// The next `times` boots (`usize::MAX` for all, 0 for none) end as `TaskFailedToStart` with `reason`.
+    /// Makes the next `times` boots (`usize::MAX` for all) end as `TaskFailedToStart` with `reason`.
     pub fn fail_boots(&self, times: usize, reason: &str) {
         lock(&self.state).failing_boots = Some((times, reason.to_owned()));
     }
 
-    /// Cut short the boot time of every task that is `PENDING`.
+    /// Cuts short the boot time of every task that is `PENDING`.
     pub fn finish_boots(&self) {
         self.boots_finished.notify_waiters();
     }
 
-    /// Reclaim a Spot task, given its id or ARN: SIGTERM now, SIGKILL after its `stopTimeout`.
+    /// Reclaims a Spot task by id or ARN. The task gets SIGTERM now, and SIGKILL after its `stopTimeout`.
     pub fn interrupt(&self, task: &str) -> anyhow::Result<()> {
         let mut state = lock(&self.state);
         let task = state.task(task).with_context(|| format!("there is no task {task}"))?;
@@ -136,24 +136,24 @@ impl Ecs {
         Ok(())
     }
 
-    /// Receive every later change to a task, as EventBridge delivers an "ECS Task State Change".
+    /// Returns a channel that gets every later change to a task, as EventBridge's "ECS Task State Change".
     pub fn subscribe(&self) -> mpsc::UnboundedReceiver<Value> {
         let (sender, receiver) = mpsc::unbounded_channel();
         lock(&self.state).subscribers.push(sender);
         receiver
     }
 
-    /// Return the tasks, oldest first. Stopped ones are forgotten after an hour, unless calls are recorded.
+    /// Returns the tasks, oldest first. Unless calls are recorded, a stopped task is dropped after an hour.
     pub fn tasks(&self) -> Vec<Task> {
         lock(&self.state).cluster.tasks.values().cloned().collect()
     }
 
-    /// Return the most tasks that have been short of `STOPPED` at one time.
+    /// Returns the largest number of tasks that were alive (not yet `STOPPED`) at the same time.
     pub fn peak_tasks(&self) -> usize {
         lock(&self.state).peak_tasks
     }
 
-    /// Return the task ARN and the reason of each StopTask call that found its task.
+    /// Returns the task ARN and the reason of each StopTask call that found its task.
     pub fn stop_task_calls(&self) -> Vec<(String, String)> {
         let state = lock(&self.state);
         let mut calls = Vec::new();
@@ -167,7 +167,7 @@ impl Ecs {
         lock(&self.state).keep_stopped_tasks = true;
     }
 
-    /// Start no more tasks. Dropping the result kills those that are alive.
+    /// Prevents new tasks from starting. Dropping the result kills the tasks that are still alive.
     pub(super) fn close(&self) -> Option<JoinSet<()>> {
         let mut state = lock(&self.state);
         state.subscribers.clear();
@@ -180,13 +180,13 @@ impl State {
         self.cluster.tasks.values().rev().find(|task| task.id == id_or_arn || task.arn == id_or_arn)
     }
 
-    /// Find a definition by ARN, `family:revision`, or family (the newest revision).
+    /// Finds a definition by ARN, `family:revision`, or family (the newest revision).
     fn definition(&self, name: &str) -> Option<&Arc<Definition>> {
         let arn = definition::arn_of(name);
         self.definitions.iter().rfind(|known| known.arn == arn || definition::arn_of(&known.family) == arn)
     }
 
-    /// Change a task, and publish the change.
+    /// Changes a task, and publishes the change.
     fn update(&mut self, number: u64, change: impl FnOnce(&mut Task)) {
         change(self.cluster.task(number));
         self.publish(number);

@@ -76,10 +76,10 @@ struct Vpc {
     assign_public_ip: Option<String>,
 }
 
-/// A launch is an accepted request, with its overrides applied.
+/// An accepted RunTask request, with its overrides applied.
 #[derive(Debug)]
 pub struct Launch {
-    /// This is the body of the RunTask request.
+    /// The body of the RunTask request.
     pub request: Value,
     pub definition: Arc<Definition>,
     pub count: usize,
@@ -89,7 +89,7 @@ pub struct Launch {
     pub started_by: Option<String>,
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
-    /// Each file is a bucket and a key.
+    /// The bucket and key of each environment file.
     pub environment_files: Vec<(String, String)>,
     pub stop_timeout: Duration,
 }
@@ -156,7 +156,7 @@ impl RunTask {
             "startedBy must be at most 128 letters, numbers, hyphens, underscores and forward slashes.",
         )?;
         require(self.group.as_ref().is_none_or(|group| group.len() <= 255), "group is longer than 255.")?;
-        // ECS checks the text before a colon. This is the only prefix that it is known to refuse.
+        // ECS checks a group's text before the colon. `service:` is the only prefix it is known to refuse.
         require(
             !self.group.as_ref().is_some_and(|group| group.starts_with("service:")),
             "Invalid namespace for group.",
@@ -176,7 +176,7 @@ impl RunTask {
         self.tags.iter().try_for_each(Tag::check)
     }
 
-    /// Choose the task's provider. Of several, that is the one with the base, or else the heaviest.
+    /// Chooses the task's capacity provider: the one with the largest base, and then the largest weight.
     fn capacity_provider(&self, settings: &Settings) -> ApiResult<&str> {
         let strategy = &self.capacity_provider_strategy;
         let chosen = strategy.iter().rev().max_by_key(|item| (item.base, item.weight));
@@ -254,7 +254,7 @@ impl Vpc {
     }
 }
 
-/// Return the bucket and key of an environment file.
+/// Returns the bucket and key of an environment file.
 fn locate(kind: &str, arn: &str) -> ApiResult<(String, String)> {
     require(kind == "s3", "The type of an environment file must be s3.")?;
     require(arn.ends_with(".env"), "An environment file must have a .env file extension.")?;

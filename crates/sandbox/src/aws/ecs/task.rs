@@ -15,15 +15,15 @@ use crate::cluster::{self, ON_DEMAND, SPOT, Status, StopCause};
 
 pub type Task = cluster::Task<Details>;
 
-/// What the server knows of a task beyond the cluster's rules.
+/// The details of a task that the server needs and the cluster model does not.
 #[derive(Clone, Debug)]
 pub struct Details {
     pub id: String,
     pub arn: String,
     pub launch: Arc<Launch>,
-    /// The container was given these variables. There are none until it starts.
+    /// The variables that the container was given. The map is empty until the container starts.
     pub environment: BTreeMap<String, String>,
-    /// Each StopTask call adds its reason.
+    /// The reason that each StopTask call gave.
     pub stop_task_reasons: Vec<String>,
     pub(super) version: u64,
     pub(super) sigterm: watch::Sender<bool>,
@@ -60,7 +60,7 @@ impl Task {
         if self.stop_cause.is_some() { "STOPPED" } else { "RUNNING" }
     }
 
-    /// Describe the task as the API does. Stopping a task deletes its tags.
+    /// Describes the task as the API does. Stopping a task deletes its tags.
     pub(super) fn describe(&self, with_tags: bool) -> Value {
         let mut task = self.fields(epoch_seconds);
         let tags = self.launch.request.get("tags").filter(|_| with_tags && self.stop_cause.is_none());
@@ -123,7 +123,7 @@ impl Task {
         }))
     }
 
-    /// Containers that are not essential are shown as having succeeded before the task started.
+    /// Describes a container. One that is not essential is shown as having succeeded before the task started.
     fn container(&self, container: &ContainerDefinition) -> Value {
         let (status, exit_code) = match self.status {
             Status::Provisioning | Status::Pending => (Status::Pending, None),

@@ -33,7 +33,7 @@ type Headers<'a> = BTreeMap<String, Vec<&'a str>>;
 impl Gateway {
     pub const ALL: [Self; 3] = [Self::HttpApi, Self::RestApi, Self::FunctionUrl];
 
-    /// Return the event for a POST to `path`.
+    /// Returns the event for a POST to `path`.
     pub fn post(
         self,
         path: &str,

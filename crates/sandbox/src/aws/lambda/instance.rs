@@ -24,10 +24,10 @@ use crate::serve::Server;
 
 const INIT_LIMIT: Duration = Duration::from_secs(10);
 
-/// An answer carries its time, because the function goes on working and may delay whoever waits for it.
+/// A channel for a result and the time it was given, since the receiver may be scheduled much later.
 pub type Answer = oneshot::Sender<(Result<Value, Failure>, Instant)>;
 
-/// The process sends these messages to the Runtime API.
+/// A message that the process sends to the Runtime API.
 enum Message {
     Next(oneshot::Sender<Response>),
     Result { request_id: String, result: Result<Value, Failure>, at: Instant },
@@ -37,7 +37,7 @@ enum Message {
 pub struct Instance {
     process: Process,
     messages: mpsc::UnboundedReceiver<Message>,
-    /// This answers the process's open request for the next event.
+    /// The channel that answers the process's open request for the next event.
     waiting: Option<oneshot::Sender<Response>>,
     _api: Server,
 }
@@ -66,7 +66,7 @@ impl Instance {
         self.process.peak_rss()
     }
 
-    /// Carry out one invocation, up to the request for the next. After a failure the instance is spent.
+    /// Runs one invocation, until the process asks for the next. An instance that fails cannot be reused.
     pub async fn serve(
         &mut self,
         config: &Config,
@@ -85,7 +85,7 @@ impl Instance {
             ("lambda-runtime-invoked-function-arn", arn("lambda", &format!("function:{}", config.name))),
         ];
         self.process.signal(Signal::SIGCONT);
-        // If nobody is listening the process has died, which the wait below reports.
+        // The send fails only if the process has died, which the wait below reports.
         let _ = waiting.send((headers, payload).into_response());
         self.waiting = Some(self.until_next(config.timeout, &request_id, answer).await?);
         if answer.is_some() {
@@ -161,7 +161,7 @@ fn accept(messages: &Messages, message: Message) -> StatusCode {
     messages.send(message).map_or(StatusCode::GONE, |()| StatusCode::ACCEPTED)
 }
 
-/// Lambda passes on any bytes, so what is not JSON becomes a string.
+/// Parses a body as JSON. Lambda passes on any bytes, so a body that is not JSON becomes a string.
 fn document(body: &[u8]) -> Value {
     serde_json::from_slice(body).unwrap_or_else(|_| String::from_utf8_lossy(body).into())
 }

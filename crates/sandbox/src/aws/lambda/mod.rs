@@ -31,9 +31,9 @@ pub struct Config {
     /// The function gets these variables beside `PATH`, `HOME` and the variables that Lambda sets.
     pub environment: BTreeMap<String, String>,
     pub timeout: Duration,
-    /// The functions of one account share their slots, so give each a clone.
+    /// The account's concurrency limit. Functions of the same account need clones of the same `Slots`.
     pub slots: Slots,
-    /// The function is told this size, which is not enforced.
+    /// The memory size that the function is told. It is not enforced.
     pub memory_mb: u32,
 }
 
@@ -51,7 +51,7 @@ impl Config {
     }
 }
 
-/// Slots limit an account's concurrent executions. An instance holds one until it asks for its next event.
+/// An account's limit on concurrent executions. An instance holds a slot until it asks for its next event.
 #[derive(Clone, Debug)]
 pub struct Slots(Arc<Semaphore>);
 
@@ -71,14 +71,14 @@ impl Default for Slots {
 #[derive(Debug)]
 pub struct Invocation {
     pub result: Result<Value, Failure>,
-    /// This is the time until the answer. It includes a cold start, but not a wait for a free instance.
+    /// The time until the function answered. It includes a cold start, but not a wait for a free slot.
     pub elapsed: Duration,
     pub cold_start: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Failure {
-    /// The error is for the invocation, or for the function's start.
+    /// The function reported an error, either for the invocation or while it was starting.
     #[error("the function reported {0}")]
     Error(Value),
     #[error("the function timed out")]
@@ -95,7 +95,7 @@ pub enum Failure {
     Refused(String),
 }
 
-/// This is a deployed function. Dropping it kills its instances.
+/// A deployed function. Dropping it kills its instances.
 pub struct Function(Arc<Fleet>);
 
 struct Fleet {
@@ -110,7 +110,7 @@ struct Fleet {
 }
 
 impl Function {
-    /// No process starts until the first invocation.
+    /// Deploys a function. No process starts until the first invocation.
     pub fn new(config: Config) -> anyhow::Result<Self> {
         let directory = tempfile::tempdir().context("could not create the function's directory")?;
         let log = File::options().create(true).append(true).open(directory.path().join(LOG));
@@ -126,8 +126,8 @@ impl Function {
         })))
     }
 
-    /// Invoke synchronously, as API Gateway does, and return once the function has answered. With no slot
-    /// free the call is refused. The instance stays busy until it asks for the next event.
+    /// Invokes the function synchronously, as API Gateway does, and returns once it has answered. The call is
+    /// refused if no slot is free. The instance stays busy until it asks for the next event.
     pub async fn invoke(&self, payload: &Value) -> Invocation {
         match Turn::take(&self.0) {
             Some(turn) => self.run(turn, payload).await,
@@ -135,7 +135,7 @@ impl Function {
         }
     }
 
-    /// Invoke asynchronously, as EventBridge does. Lambda keeps the event until a slot is free.
+    /// Invokes the function once a slot is free, as Lambda does with an asynchronous event from EventBridge.
     pub async fn invoke_when_free(&self, payload: &Value) -> Invocation {
         self.run(Turn::wait(&self.0).await, payload).await
     }
@@ -158,24 +158,24 @@ impl Function {
         Invocation { result, elapsed: at - started, cold_start }
     }
 
-    /// Wait until no invocation is waiting or at work.
+    /// Waits until no invocation is waiting or running.
     pub async fn idle(&self) {
         let _ = self.0.busy.subscribe().wait_for(|&busy| busy == 0).await;
     }
 
-    /// Count the invocations that are waiting or at work.
+    /// Counts the invocations that are waiting or running.
     pub fn live_invocations(&self) -> usize {
         *self.0.busy.borrow()
     }
 
-    /// Kill every instance, at work or not. The next invocation is a cold start.
+    /// Kills every instance, busy or idle. The next invocation is a cold start.
     pub fn kill_all(&self) {
         let mut frozen = lock(&self.0.frozen);
         self.0.kill.send_replace(());
         frozen.clear();
     }
 
-    /// Return what all instances have written to stdout and stderr.
+    /// Returns what all instances have written to stdout and stderr.
     pub fn output(&self) -> String {
         let output = std::fs::read(self.0.directory.path().join(LOG)).expect("the function's log has gone");
         String::from_utf8_lossy(&output).into_owned()
@@ -185,7 +185,7 @@ impl Function {
         self.0.cold_starts.load(Ordering::Relaxed)
     }
 
-    /// Return the most bytes that an instance had held by the end of an invocation. Only Linux tells this.
+    /// Returns the peak memory of any instance in bytes, read after each invocation. Only Linux reports it.
     pub fn peak_rss(&self) -> Option<u64> {
         Some(self.0.peak_rss.load(Ordering::Relaxed)).filter(|&bytes| bytes > 0)
     }
@@ -206,7 +206,7 @@ fn failed(failure: Failure) -> Invocation {
 }
 
 impl Fleet {
-    /// Return the instance that worked last, or else a new one, and whether it is new.
+    /// Returns the most recently used idle instance, or else a new one, and whether the instance is new.
     fn instance(&self) -> std::io::Result<(Instance, bool)> {
         if let Some(instance) = lock(&self.frozen).pop() {
             return Ok((instance, false));
@@ -217,7 +217,7 @@ impl Fleet {
     }
 }
 
-/// A turn is one invocation's hold on the function, from its arrival until its instance is free.
+/// One invocation's claim on a slot, which lasts from its arrival until its instance is free again.
 struct Turn {
     fleet: Arc<Fleet>,
     killed: watch::Receiver<()>,
@@ -261,7 +261,7 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        // The slot goes first, so that whoever waits for idleness finds it free.
+        // The slot is released first, so that a caller of `idle` finds it free.
         self.slot = None;
         self.fleet.busy.send_modify(|busy| *busy -= 1);
     }

@@ -11,7 +11,7 @@ use crate::forge::{Conclusion, Forge, JobId, JobState, RepoId, RunId, Scope};
 pub(super) fn list_jobs(forge: &Forge, request: &Incoming, scope: Scope) -> Answer {
     let index = &forge.scopes[&scope].jobs;
     let sets: Vec<_> = wanted_states(request)?.iter().filter_map(|state| index.get(state)).collect();
-    // No row beyond the end of the page, in any one state, can be on the page.
+    // Each state's ids are sorted, so only the first `end` ids of each state can be on the page.
     let page = page_or_all(request);
     let end = page.number.saturating_mul(page.size);
     let mut ids: Vec<_> = sets.iter().flat_map(|set| set.iter().take(end).copied()).collect();
@@ -36,7 +36,7 @@ fn job_page(forge: &Forge, request: &Incoming, total: usize, ids: Vec<JobId>) ->
     Ok(wire::ok(&Counted { key: "jobs", total, rows }))
 }
 
-/// Return the states that the repeated `status` parameter selects, or all of them if it is absent.
+/// Returns the states that the repeated `status` parameter selects, or all of them if it is absent.
 fn wanted_states(request: &Incoming) -> Result<BTreeSet<JobState>, Refusal> {
     let live = [JobState::Blocked, JobState::Waiting, JobState::Queued, JobState::Running];
     let all = || live.into_iter().chain(Conclusion::ALL.map(JobState::Done));

@@ -16,7 +16,7 @@ use super::{Call, Forge, Owner, Scope};
 const DEFAULT_PAGE_SIZE: usize = 30;
 const MAX_PAGE_SIZE: usize = 50;
 
-/// Gitea gives this message for a missing repository, job or route. A missing runner has its own.
+/// Gitea gives this message for a missing repository, job or route, but not for a missing runner.
 const NOT_FOUND: &str = "not found";
 
 pub(super) fn answer(forge: &mut Forge, request: &Incoming) -> Reply {
@@ -142,7 +142,7 @@ fn numbered_page(request: &Incoming) -> Page {
     Page { number: request.positive("page").unwrap_or(1), size }
 }
 
-/// Lists of jobs and runners return everything when no page is named.
+/// Returns the requested page. Gitea's lists of jobs and runners return every row when no page is named.
 fn page_or_all(request: &Incoming) -> Page {
     request.positive("page").map_or(Page { number: 1, size: usize::MAX }, |_| numbered_page(request))
 }

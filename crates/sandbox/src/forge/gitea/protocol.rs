@@ -8,7 +8,7 @@ use crate::forge::runners::runner_token;
 use crate::forge::wire::{self, Incoming, Reply};
 use crate::forge::{Call, Conclusion, Forge, Gone, RunnerId, Scope, uuid};
 
-/// A message has the fields of all five requests.
+/// The fields of all five requests, combined in one type.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Message {
@@ -96,7 +96,7 @@ fn fetch_task(forge: &mut Forge, request: &Incoming, message: &Message) -> Resul
     let id = forge.hear_from(request)?;
     let version = (forge.scopes[&forge.runners[&id].scope].queue_version + 1).to_string();
     let mut reply = json!({ "tasksVersion": version });
-    // The queue is not searched for a runner that has seen this version of it.
+    // Gitea does not search the queue for a runner that has already seen the queue's current version.
     if message.tasks_version != version
         && let Some(job) = forge.fetch(id, request.now)?
     {
@@ -104,7 +104,7 @@ fn fetch_task(forge: &mut Forge, request: &Incoming, message: &Message) -> Resul
         let repository = &forge.repos[&job.repo].full_name;
         let context =
             json!({ "job": job.spec.name, "repository": repository, "run_id": job.run.to_string() });
-        // A task's id is not its job's.
+        // A task's id differs from its job's id on Gitea, so the runner's id serves as the task's.
         reply["task"] = json!({ "id": id.to_string(), "context": context });
     }
     Ok(reply)

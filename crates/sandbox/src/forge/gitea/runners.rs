@@ -10,7 +10,7 @@ use super::{page_or_all, shapes};
 use crate::forge::wire::{self, Answer, Counted, Incoming, Refusal, Reply};
 use crate::forge::{Forge, Runner, RunnerId, Scope, digest};
 
-/// Each scope has one token, which is the same on every call.
+/// Answers with the scope's registration token, which is the same on every call.
 pub(super) fn registration_token(forge: &mut Forge, scope: Scope) -> Reply {
     let token = digest(&format!("{scope:?}"), 0);
     let response = wire::ok(&json!({ "token": token }));
@@ -33,7 +33,7 @@ pub(super) fn get_runner(forge: &Forge, scope: Scope, id: RunnerId, now: Timesta
     Ok(wire::ok(&shapes::runner(forge, runner_in(forge, scope, id)?, now)))
 }
 
-/// Gitea deletes a runner even while it is busy.
+/// Deletes a runner even while it is busy, as Gitea does.
 pub(super) fn delete_runner(forge: &mut Forge, scope: Scope, id: RunnerId, now: Timestamp) -> Answer {
     runner_in(forge, scope, id)?;
     forge.delete_runner(id, now);

@@ -1,5 +1,5 @@
 //! This module writes Gitea's objects as JSON. Jobs and runners have all of Gitea's fields; repositories and
-//! accounts have those that identify them. `bulk` is left out in lean mode.
+//! accounts have only the fields that identify them. `bulk` is left out in lean mode.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -96,7 +96,7 @@ pub fn job<'a>(forge: &Forge, job: &'a Job) -> JobShape<'a> {
     let root = &forge.settings.base_url;
     let api = repo_url(forge, repo);
     let epoch_if_unset = |time: Option<Timestamp>| time.map_or(Timestamp::UNIX_EPOCH, whole_seconds);
-    // Web pages go by the run's number in its repository and the job's position in the run.
+    // A job's web URL uses the run's number in its repository and the job's position in the run.
     let number = forge.runs[&job.run].number;
     JobShape {
         id: job.id,
@@ -145,7 +145,7 @@ pub fn repo<'a>(forge: &'a Forge, repo: &'a Repo) -> RepoShape<'a> {
 }
 
 pub fn runner<'a>(forge: &Forge, runner: &'a Runner, now: Timestamp) -> RunnerShape<'a> {
-    // Busy means a report in the last ten seconds, and the first comes a moment after the job is taken.
+    // Gitea calls a runner busy if it reported in the last ten seconds. A job's first report takes a moment.
     let started_at = runner.job.and_then(|job| forge.jobs[&job].started_at);
     let has_reported = started_at.is_some_and(|start| now.duration_since(start).as_secs() >= 1);
     RunnerShape {

@@ -1,4 +1,4 @@
-//! A caller shows a personal token, the App's JWT, or the token of one of the App's installations.
+//! A caller authenticates with a personal token, the App's JWT, or a token of one of the App's installations.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ pub struct App {
 }
 
 impl App {
-    /// Make an App from a public key in PKCS#1 DER.
+    /// Makes an App from a public key in PKCS#1 DER.
     pub fn from_der(id: u64, public_key: &[u8]) -> Self {
         Self { id, key: DecodingKey::from_rsa_der(public_key) }
     }
@@ -32,7 +32,7 @@ impl App {
             iat: i64,
             exp: i64,
         }
-        // The library would compare `exp` with the real clock.
+        // The library would compare `exp` with the real clock, so expiry is checked against `now` below.
         let mut validation = Validation::new(Algorithm::RS256);
         validation.validate_exp = false;
         let decoded = jsonwebtoken::decode::<Claims>(jwt, &self.key, &validation);
@@ -52,14 +52,14 @@ impl App {
     }
 }
 
-/// A grant is what an installation token stands for. It keeps the permissions that it was made with.
+/// The access that an installation token gives. A token keeps the permissions that it was made with.
 struct Grant {
     installation: u64,
     expires_at: Timestamp,
     manages_runners: bool,
 }
 
-/// This holds the App's installations, and the tokens that they have been given.
+/// The App's installations, and the tokens that they have been given.
 #[derive(Default)]
 pub(in crate::forge) struct Installations {
     last_id: u64,
@@ -68,7 +68,7 @@ pub(in crate::forge) struct Installations {
 }
 
 impl Installations {
-    /// Install the App, in place of any earlier installation on `owner`, and return the new id.
+    /// Installs the App, in place of any earlier installation on `owner`, and returns the new id.
     pub fn add(&mut self, owner: &mut Owner) -> u64 {
         self.remove(owner);
         let id = 50_000_000 + next(&mut self.last_id);
@@ -85,7 +85,7 @@ impl Installations {
 
 const UNDECODABLE: &str = "A JSON web token could not be decoded";
 
-/// Tell whether the request's token may manage runners. A personal token always may.
+/// Returns whether the request's token may manage runners. A personal token always may.
 pub(super) fn token_manages_runners(forge: &Forge, request: &Incoming) -> bool {
     let grant = request.token().and_then(|token| forge.github.installations.tokens.get(token));
     grant.is_none_or(|grant| grant.manages_runners)

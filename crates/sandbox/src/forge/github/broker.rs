@@ -1,6 +1,6 @@
 //! These handlers serve the six calls with which GitHub's real runner takes a job and reports its result.
 //!
-//! GitHub does not publish them, so they follow the runner's source. There are no logs, artifacts or actions.
+//! The calls are undocumented, so they follow the runner's source. Logs, artifacts and actions are left out.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -17,13 +17,13 @@ use crate::forge::{Conclusion, Forge, Job, JobId, JobState, RunnerId, uuid};
 
 const JOB_LOCK: SignedDuration = SignedDuration::from_mins(10);
 
-/// A session tracks a connected runner. It outlives the registration, which a cancellation removes at once.
+/// The state of a connected runner. It outlives the registration, which a cancellation removes at once.
 #[derive(Clone, Copy)]
 pub(super) enum Session {
     Listening,
     Offered(JobId),
     Working(JobId),
-    /// The job has been reported, or its cancellation sent.
+    /// The runner has reported its job's result, or has been told that the job is cancelled.
     Spent,
 }
 
@@ -66,7 +66,7 @@ fn open_session(forge: &mut Forge, runner: RunnerId) -> Reply {
     wire::ok(&json!({ "sessionId": uuid(runner) }))
 }
 
-/// Answer with the runner's next message, or with 202 if there is none.
+/// Answers with the runner's next message, or with 202 if there is none.
 fn next_message(forge: &mut Forge, request: &Incoming, runner: RunnerId, session: Session) -> Reply {
     let (next, number, kind, body) = match session {
         Session::Listening => match forge.fetch(runner, request.now) {
@@ -159,7 +159,7 @@ fn runner_not_found() -> Reply {
     wire::json(StatusCode::NOT_FOUND, &error)
 }
 
-/// The runner reads this token's claims, so it has the form of a JWT. It never checks the signature.
+/// Returns a job's token as a JWT, because the runner reads its claims. The signature is never checked.
 fn job_token(runner: RunnerId) -> String {
     let header = json!({ "typ": "JWT", "alg": "HS256" });
     let claims = json!({ "iss": "stand-in", "aud": "stand-in", "nbf": 1, "exp": 4_000_000_000_u32 });
@@ -168,7 +168,7 @@ fn job_token(runner: RunnerId) -> String {
         .join(".")
 }
 
-/// Describe a `run` step. The runner's templates tag a literal with 0 and a mapping with 2.
+/// Describes a `run` step. The runner's templates tag a literal with 0 and a mapping with 2.
 fn step(number: u64, script: &str) -> Value {
     let literal = |text| json!({ "type": 0, "lit": text });
     let name = format!("__run_{number}");
@@ -183,7 +183,7 @@ fn step(number: u64, script: &str) -> Value {
     })
 }
 
-/// Encode objects and strings as the runner's expression contexts hold them.
+/// Encodes objects and strings as the runner's expression contexts hold them.
 fn context(value: &Value) -> Value {
     let entries = |fields: &Map<_, _>| -> Value {
         fields.iter().map(|(key, value)| json!({ "k": key, "v": context(value) })).collect()

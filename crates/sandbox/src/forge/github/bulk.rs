@@ -20,12 +20,12 @@ const REPO_FLAGS: &str =
     "disabled fork has_discussions has_downloads has_issues has_pages has_projects has_wiki";
 const RUN_LINKS: &str = "artifacts cancel check_suite jobs logs rerun workflow";
 
-/// Return the user who pushes every commit.
+/// Returns the user who pushes every commit.
 pub fn developer() -> Owner {
     Owner::new(1, "developer", true)
 }
 
-/// Add `url`, and `NAME_url` below it for each of `names`.
+/// Adds the field `url`, and for each of `names` a field `NAME_url` with the value `url/NAME`.
 fn with_links(mut fields: Value, url: &str, names: &str) -> Value {
     for name in names.split(' ') {
         fields[format!("{name}_url")] = format!("{url}/{name}").into();

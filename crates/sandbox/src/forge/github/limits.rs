@@ -15,9 +15,9 @@ const MINUTE: SignedDuration = SignedDuration::from_mins(1);
 #[derive(Default)]
 pub(super) struct Allowance {
     used: u32,
-    /// The hour ends at this time, in seconds since the epoch. The first call after it starts the next.
+    /// The end of the current hour, in seconds since the epoch. The first call after it starts a new hour.
     reset: i64,
-    /// These are the calls of the last minute and their points, oldest first.
+    /// The time and points of each call in the last minute, oldest first.
     recent: VecDeque<(Timestamp, u32)>,
     points: u32,
 }
@@ -33,7 +33,7 @@ impl Allowance {
         }
     }
 
-    /// Spend points if there is room.
+    /// Spends `points` if the secondary limit allows it, and returns whether it did.
     fn spend(&mut self, points: u32, limits: Limits, now: Timestamp) -> bool {
         let fits = self.points + points <= limits.points_per_minute;
         if fits {
@@ -49,7 +49,7 @@ impl Allowance {
 }
 
 impl GitHubState {
-    /// Set how many calls the personal tokens and every installation have used in their present hour.
+    /// Sets how many calls the personal tokens and every installation have used in their present hour.
     pub fn set_used(&mut self, used: u32, now: Timestamp) {
         let installations = self.installations.owners.values().map(|&owner| Caller::Installation(owner));
         for caller in installations.chain([Caller::User]).collect::<Vec<_>>() {
@@ -64,7 +64,7 @@ impl GitHubState {
     }
 }
 
-/// Serve a call unless a limit refuses it, then count it and say what is left.
+/// Serves a call unless a limit refuses it, then counts it and adds the rate-limit headers.
 pub(super) fn metered(
     forge: &mut Forge,
     request: &Incoming,

@@ -38,7 +38,7 @@ pub(super) struct GitHubState {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Caller {
-    /// One user is behind every personal token, and owns or administers everything.
+    /// All personal tokens belong to one user, who owns or administers everything.
     User,
     App,
     Installation(OwnerId),
@@ -50,7 +50,7 @@ impl Caller {
     }
 }
 
-/// A subject is the repository or organisation that a path starts with.
+/// The repository or organisation that a path starts with.
 #[derive(Clone, Copy)]
 enum Subject<'a> {
     RepoName(&'a str, &'a str),
@@ -217,7 +217,7 @@ fn resolve(
     scope.map(Some).ok_or_else(Refusal::not_found)
 }
 
-/// Redirects and `Link` headers name repositories and organisations by id.
+/// Returns a URL that names its repository or organisation by id, as redirects and `Link` headers do.
 fn url_by_id(forge: &Forge, scope: Scope, rest: &[&str]) -> String {
     let base = &forge.settings.base_url;
     let subject = match scope {
@@ -228,7 +228,7 @@ fn url_by_id(forge: &Forge, scope: Scope, rest: &[&str]) -> String {
     rest.iter().fold(subject, |url, segment| url + "/" + segment)
 }
 
-/// Add the `Link` header to one page of `reachable` rows. `scope` is what the path starts with.
+/// Adds the `Link` header to one page of `reachable` rows. `scope` is the subject that the path starts with.
 fn with_link_header(
     forge: &Forge,
     mut response: Reply,
@@ -274,8 +274,8 @@ fn page(request: &Incoming) -> Page {
     }
 }
 
-/// Answer 304 if the client has seen `content`, which stands for everything in the body that can change.
-/// The token is part of the ETag, so a new one voids them all.
+/// Answers 304 if the client has seen `content`, which stands for everything in the body that can change.
+/// The token is part of the ETag, so a new token invalidates every ETag.
 fn conditional<T: Serialize>(request: &Incoming, content: impl Hash, body: impl FnOnce() -> T) -> Reply {
     let mut hasher = DefaultHasher::new();
     (request.token(), content).hash(&mut hasher);

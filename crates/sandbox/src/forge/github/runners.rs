@@ -76,7 +76,7 @@ pub(super) fn delete_runner(forge: &mut Forge, scope: Scope, id: RunnerId, now: 
     Ok(wire::empty(StatusCode::NO_CONTENT))
 }
 
-/// Every id from 1 names a runner group of the organisation, and all groups have the same settings.
+/// Answers with a runner group. Every id from 1 up names a group, and all groups have the same settings.
 pub(super) fn get_runner_group(forge: &Forge, request: &Incoming, org: OwnerId, id: u64) -> Answer {
     let name = match id {
         0 => return Err(Refusal::not_found()),
@@ -102,7 +102,7 @@ fn runner_in(forge: &Forge, scope: Scope, id: RunnerId) -> Result<&Runner, Refus
     forge.runner(id).filter(|runner| runner.scope == scope).ok_or_else(Refusal::not_found)
 }
 
-/// Serve `POST /_runner/ACTION`, which only this stand-in has. A 410 means that the registration is gone.
+/// Serves `POST /_runner/ACTION`, which only this stand-in has. A 410 means that the registration is gone.
 pub(super) fn serve_stand_in_runner(forge: &mut Forge, request: &Incoming, action: &str) -> Answer {
     let gone = |Gone| Refusal::new(StatusCode::GONE, "The runner registration has been deleted");
     let id = forge.hear_from(request).map_err(gone)?;

@@ -13,7 +13,7 @@ use crate::forge::{
     Conclusion, FilteredLists, Forge, Job, JobId, JobState, RepoId, Run, RunId, RunStatus, Scope,
 };
 
-/// A filtered list ends here, whatever its `total_count` says.
+/// A filtered list returns at most this many runs, whatever its `total_count` says.
 const MAX_FILTERED_RUNS: usize = 1000;
 
 static NO_RUNS: BTreeSet<(Timestamp, RunId)> = BTreeSet::new();
@@ -106,12 +106,12 @@ fn run_content(forge: &Forge, run: &Run) -> impl Hash {
     (run.id, run.attempt, run.status, run.updated_at.as_second(), &repo.full_name, repo.private)
 }
 
-/// Return a value that changes the ETag on every request while a job runs, as its steps would.
+/// Returns a value that changes the ETag on every request while a job runs, as its steps would.
 fn steps(forge: &Forge, running: bool) -> Option<u64> {
     running.then_some(forge.ids.request)
 }
 
-/// GitHub creates a job only once its `needs` have ended.
+/// Returns whether GitHub shows the job. GitHub creates a job only once its `needs` have ended.
 fn is_created(job: &Job) -> bool {
     job.state != JobState::Blocked
 }
@@ -121,7 +121,7 @@ fn shown_state(job: &Job, now: Timestamp) -> JobState {
     if lagging { JobState::Waiting } else { job.state }
 }
 
-/// Parse GitHub's search syntax: `>=A`, `>A`, `<=A`, `<A`, `A..B` (either end may be `*`) or `A`.
+/// Parses GitHub's search syntax: `>=A`, `>A`, `<=A`, `<A`, `A..B` (either end may be `*`) or `A`.
 fn parse_period(text: &str) -> Option<RangeInclusive<Timestamp>> {
     const SECOND: SignedDuration = SignedDuration::from_secs(1);
     Some(if let Some((from, to)) = text.split_once("..") {
@@ -139,7 +139,7 @@ fn parse_period(text: &str) -> Option<RangeInclusive<Timestamp>> {
     })
 }
 
-/// Return the seconds that a date, a date and time, or `*` covers.
+/// Returns the seconds that a date, a date and time, or `*` covers.
 fn parse_moment(text: &str) -> Option<RangeInclusive<Timestamp>> {
     Some(match text {
         "*" => Timestamp::MIN..=Timestamp::MAX,

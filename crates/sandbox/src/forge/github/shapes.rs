@@ -161,7 +161,7 @@ pub fn job<'a>(forge: &Forge, job: &'a Job, state: JobState) -> JobShape<'a> {
         runner_id: job.runner_id(),
         runner_name: job.runner.as_ref().map(|(_, name)| name.as_str()),
         created_at: whole_seconds(job.created_at),
-        // GitHub fills this in long before the job starts.
+        // GitHub sets `started_at` long before the job starts.
         started_at: whole_seconds(job.started_at.unwrap_or(job.created_at)),
         completed_at: job.completed_at.map(whole_seconds),
         url: format!("{}/repos/{repo}/actions/jobs/{}", forge.settings.base_url, job.id),
@@ -184,7 +184,7 @@ pub fn runner<'a>(forge: &Forge, runner: &'a Runner, now: Timestamp) -> RunnerSh
     }
 }
 
-/// Derive the URL of the web pages from that of the API.
+/// Derives the URL of the web pages from that of the API.
 pub fn web_url(forge: &Forge) -> String {
     let api = &forge.settings.base_url;
     api.strip_suffix("/api/v3").map_or_else(|| api.replacen("://api.", "://", 1), str::to_owned)

@@ -10,20 +10,20 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Conclusion, Credential, Kind};
 
-/// A busy runner reports this often. Gitea takes ten seconds of silence for "not busy".
+/// A busy runner reports this often, because Gitea shows it as not busy after ten seconds of silence.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct RunnerOptions {
     /// The job takes this long.
     pub work: Duration,
     pub poll: Duration,
-    /// `None` waits for ever, as the real runners do.
+    /// How long the runner waits for a job. With `None` it waits for ever, as the real runners do.
     pub idle_timeout: Option<Duration>,
-    /// Send `true` to stop the runner.
+    /// A channel that stops the runner when it carries `true`.
     pub stop: Option<watch::Receiver<bool>>,
-    /// A runner that is stopped during a job finishes the job rather than cancel it.
+    /// Whether a runner that is stopped during a job finishes the job instead of cancelling it.
     pub drain: bool,
-    /// The runner goes on polling after its registration is deleted, as Gitea's does.
+    /// Whether the runner goes on polling after its registration is deleted, as Gitea's runner does.
     pub outlive_registration: bool,
     pub on_event: Box<dyn Fn(RunnerEvent) + Send + Sync>,
 }
@@ -45,13 +45,13 @@ impl Default for RunnerOptions {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RunnerEvent {
     Online,
-    /// `task` is the job's id on GitHub, and the task's on Gitea.
+    /// The runner took a job. `task` is the job's id on GitHub, and the task's id on Gitea.
     TookJob {
         task: String,
         name: String,
         repository: String,
     },
-    /// The forge no longer knows the runner, which goes on all the same, as Gitea's does.
+    /// The forge no longer knows the runner, but the runner keeps polling, as Gitea's runner does.
     FetchRefused,
     ReportRefused,
     Finished {
@@ -64,13 +64,13 @@ pub enum RunnerEvent {
 pub enum Ending {
     RanJob,
     RegistrationGone,
-    /// The forge could not be reached at the start, or would not have the runner.
+    /// The forge could not be reached at the start, or it rejected the runner.
     Refused(String),
     IdleTimeout,
     Stopped,
 }
 
-/// Run one runner with nothing but what its task is given. Gitea's protocol is the real one.
+/// Runs one runner, using only the credential that its task is given. On Gitea it speaks the real protocol.
 pub async fn run_runner(credential: Credential, mut options: RunnerOptions) -> Ending {
     let session = match Session::connect(credential).await {
         Ok(session) => session,
@@ -102,7 +102,7 @@ pub async fn run_runner(credential: Credential, mut options: RunnerOptions) -> E
     Ending::RanJob
 }
 
-/// A stop takes effect between polls, so that a job the forge has handed over is never dropped.
+/// Polls for a job. A stop takes effect only between polls, so that an assigned job is never dropped.
 async fn wait_for_task(session: &Session, options: &mut RunnerOptions) -> Result<Task, Ending> {
     let idle_since = Instant::now();
     loop {

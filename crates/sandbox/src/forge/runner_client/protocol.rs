@@ -1,4 +1,4 @@
-//! A runner calls its forge in Gitea's Connect protocol, or in the one that the GitHub stand-in invents.
+//! A runner's calls to its forge, in Gitea's Connect protocol or in the GitHub stand-in's own protocol.
 
 use std::time::Duration;
 
@@ -83,8 +83,8 @@ impl Session {
         if self.kind() == Kind::GitHub {
             return self.call(conclusion.as_str(), Value::Null).await.map(drop);
         }
-        // The log is closed first, because the result deletes an ephemeral runner. A repeat of this call is
-        // refused, which must not hold up the result.
+        // The log is closed first, because reporting the result deletes an ephemeral runner. The forge
+        // refuses to close a log twice, so an error is ignored and the result is still sent.
         let now = Timestamp::now();
         let rows = [json!({ "time": now, "content": "The stand-in runner runs no steps." })];
         let log = json!({ "taskId": task.id, "index": "0", "rows": rows, "noMore": true });

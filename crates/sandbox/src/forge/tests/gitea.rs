@@ -44,7 +44,7 @@ fn a_rerun_keeps_the_job_id_and_attempts_count_pick_ups() {
     forge.cancel(run, at(4));
     forge.rerun(run, at(5));
     assert_eq!((&first["run_attempt"], &read(&mut forge)["run_attempt"]), (&json!(0), &json!(1)));
-    // Nothing announces the cancelling of a running job.
+    // Gitea sends no delivery when a running job is cancelled.
     assert_eq!(actions(&mut forge), ["queued", "completed", "queued", "in_progress", "queued"]);
 }
 

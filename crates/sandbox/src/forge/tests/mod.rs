@@ -39,7 +39,7 @@ fn forge(kind: Kind) -> Forge {
     forge
 }
 
-/// `line` is `METHOD /path`. `headers` replace the usual ones.
+/// Sends the request in `line`, written as `METHOD /path`. `headers` replace usual ones of the same name.
 fn send(forge: &mut Forge, line: &str, headers: &[(&'static str, &str)], body: Value, second: i64) -> Reply {
     let (method, path) = line.split_once(' ').unwrap();
     let mut request =
