@@ -1,4 +1,4 @@
-//! The bucket in memory.
+//! An in-memory model of the S3 bucket.
 
 use async_trait::async_trait;
 use bytes::Bytes;

@@ -1,4 +1,4 @@
-//! How the world behaves. A script may change any of it at any time.
+//! The conditions of the simulated world, which a script may change at any time.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -19,21 +19,21 @@ pub struct Conditions {
     pub approval_time: Option<Range<Duration>>,
     /// Whether the reconciler is invoked each minute.
     pub schedule: bool,
-    /// Keeps webhooks for [`World::take_held`](crate::World::take_held).
+    /// Whether webhooks are held back until [`World::take_held`](crate::World::take_held) collects them.
     pub hold_webhooks: bool,
-    /// How long a job may wait with room in its pool, or an unneeded task or credential be kept, without an excuse.
+    /// How long a job may wait in a pool with room, or an unneeded task or credential remain, unexcused.
     pub deadline: Duration,
 
     pub webhooks_dropped: f64,
     pub webhooks_doubled: f64,
-    /// These webhooks are held back for up to a minute, so that later ones overtake them.
+    /// The share of webhooks that are delayed by up to a minute, so that later ones overtake them.
     pub webhooks_reordered: f64,
     pub events_lost: f64,
     pub events_doubled: f64,
     pub events_reordered: f64,
     pub boots_failing: f64,
     pub invocations_dying: f64,
-    /// These invocations stall for longer than the planner's lease.
+    /// The share of invocations that stall for longer than the planner's lease.
     pub invocations_stalling: f64,
     /// This share of all calls to AWS and the forges takes effect, but its reply is lost.
     pub replies_lost: f64,
@@ -41,7 +41,7 @@ pub struct Conditions {
     pub items_per_page: usize,
     /// How long ECS may claim that a new task does not exist.
     pub tasks_invisible_for: Duration,
-    /// Fargate allows 20, and 5 in some regions.
+    /// The rate limit of RunTask. Fargate allows 20 calls a second, or 5 in some regions.
     pub run_tasks_per_second: usize,
     pub vcpu_quota: Option<u32>,
     pub spot_interrupted: f64,
@@ -50,7 +50,7 @@ pub struct Conditions {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outage {
-    /// Every API call gets a 503, and no webhook is sent. Runners work on.
+    /// Every API call gets a 503, and no webhook is sent. Runners keep working.
     Forges,
     Webhooks,
     /// No invocation starts.
@@ -61,7 +61,7 @@ pub enum Outage {
     Ecs,
     /// No image can be pulled.
     Registry,
-    /// Fargate has no Spot capacity. That is no excuse for a job to wait.
+    /// Fargate has no Spot capacity. This outage does not excuse a job's wait.
     Spot,
 }
 
@@ -137,12 +137,12 @@ pub(crate) fn millis(range: Range<u64>) -> Duration {
     Duration::from_millis(fastrand::u64(range))
 }
 
-/// Spreads `position`, from 0 to 1, evenly over the orders of magnitude in `range`.
+/// Maps `position`, from 0 to 1, to a time in `range` on a logarithmic scale.
 pub(crate) fn log_scale(range: &Range<Duration>, position: f64) -> Duration {
     range.start.mul_f64(range.end.div_duration_f64(range.start).powf(position))
 }
 
-/// Draws the delay of each copy of one message. There may be no copy, or two.
+/// Draws the delay of each copy of a message. A lost message has no copy, and a doubled one has two.
 pub(crate) fn arrivals(lost: f64, doubled: f64, reordered: f64) -> Vec<Duration> {
     if chance(lost) {
         return Vec::new();

@@ -1,4 +1,4 @@
-//! ECS's API and events, over the sandbox's model of a cluster. What a task does once it is started is in `task`.
+//! ECS's API and events, built on the sandbox's model of a cluster. The `task` module runs each task.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,11 +50,11 @@ pub struct TaskDetails {
     /// The reason that StopTask gave.
     pub stop_reason: Option<String>,
     pub(crate) site: usize,
-    /// What the forge had under the runner's name at the launch.
+    /// The registration that the forge had under the runner's name when the task was launched.
     pub(crate) registered_as: Option<Registration>,
     /// When the runner was reserved, by the true clock and not the engine's.
     pub(crate) reserved_at: Time,
-    /// Whether the reconciler has handled the event of its start.
+    /// Whether the reconciler has handled an event about this task.
     pub(crate) start_heard: bool,
     /// Whether the task misbehaves or has lost its record, so that Muster has reason not to count on it.
     pub(crate) is_doubtful: bool,
@@ -86,7 +86,7 @@ fn id_of(arn: &str) -> Option<TaskId> {
     arn.strip_prefix(ARN_PREFIX)?.parse().ok()
 }
 
-/// The `group` that another stack gives a task for a forge of the same name.
+/// Returns the `group` that another stack gives a task for a forge of the same name.
 fn foreign_group(forge: &str) -> String {
     let name = RunnerNames::new("another stack", forge).name(1, Time(0));
     format!("muster/{forge}/linux/{name}")
@@ -105,7 +105,7 @@ fn not_started(fault: Fault) -> Launch {
     }
 }
 
-/// This allows no burst, and so is stricter than the token bucket that AWS documents.
+/// Returns whether RunTask is throttled. Unlike AWS's token bucket, this limit saves up no calls for a burst.
 fn is_throttled(state: &mut State) -> bool {
     let now = state.clock.now();
     state.run_task_calls.retain(|at| *at + seconds(1) > now);
@@ -203,7 +203,7 @@ fn stop_task(state: &mut State, arn: &str, reason: &str) {
     }
 }
 
-/// Sends the reconciler the task's present state.
+/// Sends the reconciler an event with the task's present state.
 pub fn send_task_event(state: &mut State, id: TaskId) {
     let conditions = &state.conditions;
     let lost = if conditions.is_down(Outage::Ecs) { 1.0 } else { conditions.events_lost };

@@ -30,7 +30,7 @@ impl Samples {
         self.0.len()
     }
 
-    /// The least time that `share` of the samples stay within. Zero if there are none.
+    /// Returns the least time that `share` of the samples stay within, or zero if there are no samples.
     pub fn within(&self, share: f64) -> Duration {
         let Some(rank) = ((self.0.len() as f64 * share).ceil() as usize).checked_sub(1) else {
             return Duration::ZERO;
@@ -65,14 +65,14 @@ pub struct Figures {
     /// The time until a GitHub job whose webhook was dropped reaches the table or starts.
     pub found_in_active_repos: Samples,
     pub found_in_any_repo: Samples,
-    /// The longest time to find a job that any scan reported as its bound.
+    /// The largest bound that any scan reported on the time that it takes to find a job.
     pub reported_bound: Duration,
     /// The most reads that counted against GitHub's allowance between two of its resets.
     pub most_paid_reads_in_an_hour: u64,
     /// Calls that GitHub refused for a rate limit.
     pub refused_reads: u64,
     pub refused_writes: u64,
-    /// The largest that the scan's memory has been in the bucket.
+    /// The largest size that the scan's memory has reached in the bucket.
     pub scan_memory_bytes: usize,
 }
 

@@ -34,7 +34,7 @@ pub(crate) struct Site {
     pub connected: BTreeMap<RunnerId, TaskId>,
     pub job_times: BTreeMap<JobId, Duration>,
     pub held: Vec<Delivery>,
-    /// How the names of this deployment's runners begin.
+    /// The prefix of the names of this deployment's runners.
     our_prefix: String,
     /// Whether Muster calls the forge as an App, and not with a personal token.
     pub uses_app: bool,
@@ -71,7 +71,7 @@ impl Site {
         }
     }
 
-    /// Our runners' names end in a time and a serial number, and nothing more.
+    /// Returns whether a runner is this deployment's. Only a time and a serial number may follow the prefix.
     pub fn is_ours(&self, runner: &str) -> bool {
         runner.strip_prefix(&self.our_prefix).is_some_and(|rest| rest.split('-').count() == 2)
     }
@@ -126,7 +126,7 @@ pub fn job_time(state: &State, site: usize, job: JobId) -> Duration {
         .unwrap_or_else(|| log_scale(&state.conditions.job_time, fastrand::f64().midpoint(fastrand::f64())))
 }
 
-/// Passes on what has happened on a forge to the referee, the runners and the webhook function.
+/// Passes a forge's new events on to the referee, the runners and the webhook function.
 pub fn dispatch_events(state: &mut State, site: usize) {
     for repo in state.sites[site].forge.take_changed_repos() {
         referee::note_repo_change(state, site, repo, state.clock.now());

@@ -1,5 +1,4 @@
-//! The two functions, as Lambda runs them: warm instances with one invocation each, cold starts, timeouts and
-//! deaths.
+//! A model of how Lambda runs the two functions, with warm instances, cold starts, timeouts and crashes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,7 +28,7 @@ enum Trigger {
 }
 
 impl Trigger {
-    /// The function's position in [`Functions::warm`], and its timeout.
+    /// Returns the function's position in [`Functions::warm`], and its timeout.
     fn function(self) -> (usize, Duration) {
         match self {
             Self::Webhook => (0, seconds(60)),
@@ -103,7 +102,7 @@ impl World {
         self.new_instance()
     }
 
-    /// Gives the handler the time after which it may start no new pass. Returns `None` if it did not finish.
+    /// Runs `handler`, giving it the deadline for starting a pass. Returns `None` if it did not finish.
     async fn invoke<T, F: Future<Output = T>>(
         &self,
         trigger: Trigger,
@@ -167,12 +166,12 @@ impl World {
         .await;
     }
 
-    /// Invokes the reconciler with a task event. Lambda tries a failed one twice more.
+    /// Invokes the reconciler with a task event. Lambda retries a failed invocation twice.
     pub async fn task_event(&self, task: &EcsTask) {
         self.handle_task_event(task).await;
     }
 
-    /// Returns whether one of the tries succeeded.
+    /// Invokes the reconciler with a task event up to three times, and returns whether a try succeeded.
     pub(crate) async fn handle_task_event(&self, task: &EcsTask) -> bool {
         let handler = |engine: Arc<Engine>, until| async move {
             engine.task_changed(&task.to_task(engine.clock().now()), until).await

@@ -1,7 +1,7 @@
-//! The real engine and planner in a virtual world: Lambda, DynamoDB, S3, ECS, runners and both forges, on one
-//! thread, in virtual time, and the same again from the same seed. `docs/reliability.md` has the method.
+//! This crate runs the real engine and planner against models of Lambda, DynamoDB, S3, ECS, runners and both
+//! forges. A run uses one thread and virtual time, so its seed reproduces it. See `docs/reliability.md`.
 //!
-//! [`simulate`] gives a script a [`World`]. A referee checks the promises all the while, from what happens to
+//! [`simulate`] gives a script a [`World`]. A referee checks the promises throughout, from what happens to
 //! jobs, tasks and registrations, and [`World::settle`] returns its verdict.
 
 mod bucket;

@@ -28,7 +28,7 @@ pub enum Fault {
     Stall(Duration),
     DieBefore,
     DieAfter,
-    /// A forge answers with this, and does nothing.
+    /// The forge answers with this response, and the call has no effect.
     Reply(http::Response<Bytes>),
     /// AWS refuses with this message and status 400.
     Refuse(&'static str),

@@ -1,4 +1,4 @@
-//! `muster-sim`: one long run of the simulation.
+//! The `muster-sim` command, which makes one long run of the simulation.
 
 use std::process::ExitCode;
 

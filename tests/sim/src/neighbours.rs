@@ -1,4 +1,4 @@
-//! The bad repositories: a tenth of all, each of which goes from one lasting fault to the next.
+//! The bad repositories, which are a tenth of all. Each goes from one lasting fault to the next.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -14,9 +14,9 @@ use crate::{Misbehaviour, World};
 
 /// An App's permissions belong to its installation, so the repositories that lose them have their own owner.
 pub const SECOND_OWNER: &str = "acme-labs";
-/// No config lists it, and the App is not installed there.
+/// An owner that no config lists, and on which the App is not installed.
 const UNLISTED_OWNER: &str = "rival";
-/// The config excludes the names that begin like this.
+/// The config excludes the repositories whose names have this prefix.
 pub const EXCLUDED_PREFIX: &str = "attic";
 
 const FAULT_LASTS: Range<Duration> = minutes(30)..hours(6);
@@ -74,7 +74,7 @@ const FAULTS_ON_GITEA: &[LastingFault] = &[
     LastingFault::Runners(Misbehaviour::ClaimsAJob),
 ];
 
-/// One rank in each ten is bad. A third of those are multiples of five, which puts them on Gitea.
+/// Returns true for one rank in ten. A third of those are multiples of five, which puts them on Gitea.
 pub fn is_bad(rank: usize) -> bool {
     rank % 10 == if rank / 10 % 3 == 1 { 5 } else { 3 }
 }
@@ -87,9 +87,9 @@ pub fn owner_of(rank: usize) -> &'static str {
 #[derive(Default)]
 struct ActiveFault {
     fault: Option<LastingFault>,
-    /// The name that the repository has moved to, if a new one has taken its own.
+    /// The repository's new name, if a new repository has taken its old one.
     renamed_to: Option<String>,
-    /// The runs that could take for ever. Somebody cancels them when the fault ends.
+    /// The runs that might never finish, which are cancelled when the fault ends.
     slow_runs: Vec<RunId>,
 }
 
@@ -104,7 +104,7 @@ pub(crate) struct BadRepo {
 }
 
 impl BadRepo {
-    /// The repository must already exist on the forge.
+    /// Marks a repository as faulty and takes charge of it. It must already exist on the forge.
     pub fn new(world: &World, forge: &'static str, name: &str, rank: usize, seed: u64) -> Arc<Self> {
         let rng = Rng::with_seed(seed ^ ((rank as u64) << 32));
         let repo = Self {
@@ -221,7 +221,7 @@ impl BadRepo {
         });
     }
 
-    /// Turns the faults on or off that are a setting of the world.
+    /// Turns a fault on or off, if it is one of those that a setting of the world controls.
     fn switch(&self, fault: LastingFault, on: bool) {
         match fault {
             LastingFault::Runners(misbehaviour) => {

@@ -1,4 +1,4 @@
-//! The long runs: a config, a workload and a mix of faults.
+//! The long runs, each of which combines a config, a workload and a mix of faults.
 
 use std::time::Duration;
 
@@ -47,16 +47,16 @@ pub struct LongRun {
     pub repos: usize,
     /// For how many hours runs are pushed. The world then gets time to settle.
     pub hours: u64,
-    /// In [`Preset::Neighbours`], leaves out the bad repositories. The others push what they would have.
+    /// Whether [`Preset::Neighbours`] omits the bad repositories. The others push the same runs either way.
     pub without_bad_repos: bool,
-    /// In [`Preset::Neighbours`], raises the caps so far that no pool fills. In a full pool a job also waits for the
-    /// bad repositories' rightful turns, as it would under an ideal dispatcher.
+    /// Whether [`Preset::Neighbours`] raises the caps so far that no pool fills. In a full pool a job also
+    /// waits for the bad repositories' fair turns, as it would under an ideal dispatcher.
     pub never_full: bool,
     pub log: bool,
 }
 
 impl Preset {
-    /// Waits are measured in pools with room, since a full pool delays an ideal dispatcher too.
+    /// Returns the config. The caps are high where waits are measured, as a full pool delays any dispatcher.
     fn config(self, never_full: bool) -> String {
         let [common, large, gitea] = match self {
             Self::Calm | Self::Faults => [1000; 3],
@@ -97,8 +97,8 @@ impl Preset {
     }
 }
 
-/// The pools fill with the largest matrices. The redeployment renames a pool and shuts the busiest of the bad
-/// repositories out of it, raises one cap, and lowers another with its idle limit.
+/// Returns a config whose pools the largest matrices fill. The redeployed one renames a pool, bans the
+/// busiest bad repository from it, raises a second pool's cap, and lowers a third's cap and idle limit.
 fn neighbours_config(redeployed: bool, never_full: bool) -> String {
     let caps = if redeployed { [320, 60, 110, 40] } else { [300, 60, 120, 40] };
     let [common_cap, large_cap, gitea_cap, gitea_large_cap] =
@@ -180,8 +180,8 @@ impl LongRun {
         }
     }
 
-    /// Causes an outage in each half of a day or of a shorter run, each kind in turn. A short run cuts them to a
-    /// third of the time, since an outage excuses much of what the referee judges.
+    /// Causes an outage in each half of a day or of a shorter run, taking the kinds in turn. Outages last at
+    /// most a third of the time, since they excuse much of what the referee judges.
     async fn cause_outages(self, world: World) {
         let alongside: &[Outage] = match self.preset {
             Preset::Storm => &[],

@@ -13,7 +13,7 @@ pub struct Report {
     pub run: LongRun,
     pub breaches: Vec<Breach>,
     pub figures: Figures,
-    /// Every call to GitHub, and how many of its jobs ran on our runners.
+    /// The counts of all calls to GitHub, and the number of its jobs that ran on Muster's runners.
     pub github: (Usage, usize),
 }
 

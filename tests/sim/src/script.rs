@@ -1,4 +1,4 @@
-//! What a script can do to the world, and see of it. A closure given to one of these must not use the world.
+//! The methods with which a script changes and inspects the world. Their closures must not use the world.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -46,8 +46,8 @@ impl World {
         change(&mut self.state().conditions);
     }
 
-    /// Injects `fault` into the next `times` calls whose description contains `needle`. Descriptions are like
-    /// `GET https://api.github.com/...`, `ecs:RunTask POOL`, `s3:PutObject KEY` and `dynamodb:PutItem ledger`.
+    /// Injects `fault` into the next `times` calls whose description contains `needle`. Examples are `GET
+    /// https://api.github.com/...`, `ecs:RunTask POOL`, `s3:PutObject KEY`, `dynamodb:PutItem ledger`.
     pub fn inject(&self, needle: &str, times: usize, fault: Fault) {
         self.state().injected.inject(needle, times, fault);
     }
@@ -64,12 +64,12 @@ impl World {
         calls.iter().filter(|(_, call)| call.contains(needle)).map(|(at, _)| *at).collect()
     }
 
-    /// The next `tasks` that are launched do this, after those of any earlier call.
+    /// Makes the next `tasks` tasks misbehave, after those that earlier calls have asked for.
     pub fn misbehave(&self, tasks: usize, misbehaviour: Misbehaviour) {
         self.state().misbehaviours.next.push_back((tasks, misbehaviour));
     }
 
-    /// Every task that is launched for a runner registered in `repo` does this, until it is called with `None`.
+    /// Makes every new task whose runner is registered in `repo` misbehave. Passing `None` ends the fault.
     pub fn misbehave_in(&self, repo: &str, misbehaviour: Option<Misbehaviour>) {
         let lasting = &mut self.state().misbehaviours.lasting;
         match misbehaviour {
@@ -78,12 +78,12 @@ impl World {
         };
     }
 
-    /// The repository's lists of runs and jobs get no answer, until it is called with `false`.
+    /// Sets whether calls that list the repository's runs and jobs go unanswered.
     pub fn hang_lists(&self, forge: &str, repo: &str, hang: bool) {
         self.set_membership(forge, repo, hang, |site| &mut site.hanging_lists);
     }
 
-    /// Nobody approves the repository's jobs that begin to wait, until it is called with `false`.
+    /// Sets whether the repository's jobs that begin to wait for approval are left unapproved.
     pub fn ignore_approvals(&self, forge: &str, repo: &str, ignore: bool) {
         self.set_membership(forge, repo, ignore, |site| &mut site.unattended);
     }
@@ -100,19 +100,19 @@ impl World {
         }
     }
 
-    /// Steps the clock that the engine's instances read, warm ones too. ECS and the forges keep the true time.
+    /// Steps the clock of every engine instance, including warm ones. ECS and the forges keep the true time.
     pub fn step_clock(&self, by: jiff::SignedDuration) {
         self.engine_clock.step(by);
     }
 
-    /// Takes back what is left of [`Self::inject`] and [`Self::misbehave`].
+    /// Cancels the faults from [`Self::inject`] and [`Self::misbehave`] that have not happened yet.
     pub fn heal(&self) {
         let mut state = self.state();
         state.injected.clear();
         state.misbehaviours.next.clear();
     }
 
-    /// Ends every fault that a script can set and cancels every live run, so that the world can come to rest.
+    /// Resets the conditions, ends call and task faults, and cancels all live runs, so the world can settle.
     pub fn wind_down(&self) {
         self.heal();
         let mut state = self.state();
@@ -129,7 +129,7 @@ impl World {
         }
     }
 
-    /// Looks at a forge or acts on it. Webhooks are sent, and runners notice.
+    /// Runs `action` on a forge, then sends the resulting webhooks and wakes the runners that are affected.
     pub fn forge<T>(&self, forge: &str, action: impl FnOnce(&mut Forge, Timestamp) -> T) -> T {
         let site = self.state().site_named(forge);
         let result = self.act(site, action);
@@ -140,7 +140,7 @@ impl World {
         result
     }
 
-    /// Starts a run, and returns its id and its jobs'.
+    /// Starts a run, and returns its id and the ids of its jobs.
     pub fn push(&self, forge: &str, repo: &str, spec: RunSpec) -> (RunId, Vec<JobId>) {
         self.forge(forge, |forge, now| {
             let run = forge.push(repo, spec, now);
@@ -173,7 +173,7 @@ impl World {
         state.sites[site].job_times.insert(job, time);
     }
 
-    /// From now on Muster calls this GitHub as an App that is installed on `owner`.
+    /// Makes Muster call this GitHub forge as an App that is installed on `owner`.
     pub fn use_app(&self, forge: &str, owner: &str) {
         let mut state = self.state();
         let site = state.site_named(forge);
@@ -209,7 +209,7 @@ impl World {
         std::mem::take(&mut state.sites[site].held)
     }
 
-    /// Returns the answer, unless the function died first. The function then goes on to launch.
+    /// Delivers a webhook and returns the answer, if one comes. The function launches after it has answered.
     pub async fn deliver(&self, forge: &str, delivery: &Delivery) -> Option<Answer> {
         let (reply, answer) = tokio::sync::oneshot::channel();
         let world = self.clone();
@@ -253,7 +253,7 @@ impl World {
         self.state().partition(forge).items().cloned().collect()
     }
 
-    /// Empties the table, as replacing it would.
+    /// Deletes all of the forge's records, as replacing the table would.
     pub fn lose_records(&self, forge: &str) {
         let mut state = self.state();
         *state.partition(forge) = Default::default();
@@ -289,7 +289,7 @@ impl World {
         self.state().figures.clone()
     }
 
-    /// Bounds a long run's memory, as ECS and the table's TTL do.
+    /// Drops old tasks and records, as ECS and the table's TTL do, so that a long run's memory stays bounded.
     pub fn expire_old_data(&self) {
         let mut state = self.state();
         let now = self.now();
@@ -316,7 +316,7 @@ impl World {
         self.state().referee.breaches.clone()
     }
 
-    /// Muster owes this queued job no runner for a reason that only the script knows, such as a paused pool.
+    /// Tells the referee that this job is owed no runner, for a reason that it cannot see, such as a pause.
     pub fn excuse(&self, forge: &str, job: JobId) {
         let mut state = self.state();
         let site = state.site_named(forge);

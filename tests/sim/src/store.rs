@@ -1,4 +1,4 @@
-//! The table in memory. One contract suite holds it and the DynamoDB adapter to the same behaviour.
+//! An in-memory model of the table. One contract suite checks that it behaves like the DynamoDB adapter.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{Bound, RangeInclusive};
@@ -118,7 +118,7 @@ impl Partition {
     }
 }
 
-/// Times how long a job whose webhook was lost took to reach the table. No promise is judged by it.
+/// Measures how long a job whose webhook was lost took to reach the table. The referee does not use this.
 fn note_written(state: &mut State, forge: &str, record: &Record) {
     if let Record::Job(job) = record
         && job.state == JobState::Queued

@@ -1,4 +1,4 @@
-//! Models one task: its boot on Fargate, the start script and the runner, as `docs/runners.md` describes them.
+//! Models one task's boot on Fargate, start script and runner, as `docs/runners.md` describes them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -53,9 +53,9 @@ impl Misbehaviour {
 /// The misbehaviours that a script has ordered.
 #[derive(Default)]
 pub(crate) struct Misbehaviours {
-    /// Each applies to this many of the next tasks.
+    /// A queue of misbehaviours, each with the number of new tasks that it still applies to.
     pub next: VecDeque<(usize, Misbehaviour)>,
-    /// Each applies to every task of the repository with this name.
+    /// The misbehaviour of every task of a repository, by the repository's name.
     pub lasting: BTreeMap<String, Misbehaviour>,
 }
 
@@ -153,7 +153,7 @@ impl Lifecycle {
         }
     }
 
-    /// Returns an error if the task is ended from outside, or ends before it has a job.
+    /// Runs the task. Returns an error if it is ended from outside, or ends before it has a job.
     async fn run(&self) -> Result<Ending, Ending> {
         let environment = self.boot().await?;
         let registration = self.connect(environment.credential.as_ref()).await?;
@@ -241,7 +241,7 @@ impl Lifecycle {
             self.sleep(millis(100..1000)).await?;
             return Err(Ending::Exit(0));
         }
-        // Gitea's runner polls on without its registration.
+        // Gitea's runner keeps polling after its registration is deleted.
         let exits_when_gone =
             self.kind == Kind::GitHub && self.misbehaviour != Misbehaviour::IgnoresDeregistration;
         let deadline = self.world.now() + deadline;
@@ -283,8 +283,8 @@ impl Lifecycle {
         let until = self.world.now() + time.min(self.limits.job());
         while self.world.now() < until {
             self.wait_until(until).await?;
-            // An older Gitea runner never hears that its job was cancelled, which leaves it to Muster to stop the
-            // task. Muster can prove nothing about a deleted repository, so there the start script has to notice.
+            // An older Gitea runner never hears that its job was cancelled, so Muster has to stop the task.
+            // Muster can prove nothing about a deleted repository, so there the start script has to notice.
             let state = self.world.state();
             let forge = &state.sites[self.site].forge;
             let repo_is_deleted = forge.job(job).is_some_and(|job| forge.repo(job.repo).removed);
@@ -305,7 +305,7 @@ impl Lifecycle {
         if let Some(registration) = registration {
             self.world.state().sites[self.site].connected.remove(&registration);
             self.world.act(self.site, |forge, now| {
-                // On a signal the script has the runner report its job as failed.
+                // On a signal, the start script makes the runner report its job as failed.
                 forge.finish(registration, Conclusion::Failure, now).ok();
                 forge.vanish(registration, now);
             });
@@ -348,7 +348,7 @@ impl Environment {
         }
     }
 
-    /// No preset has a wildcard in an owner's name, so one that a scenario gives simply lets every job through.
+    /// Returns whether the start script refuses the repository's jobs. Any owner with a wildcard allows all.
     fn refuses(&self, repo: &str) -> bool {
         let repo = repo.to_ascii_lowercase();
         let matches = |owner: &str| owner.contains('*') || repo.starts_with(&format!("{owner}/"));

@@ -18,19 +18,19 @@ use crate::{HOSTED, World};
 pub const OWNER: &str = "acme";
 const JOB_TIME: Range<Duration> = seconds(20)..minutes(30);
 const JOBS_A_DAY: f64 = 20_000.0;
-/// More than a first page holds, as in any repository that is in use.
+/// Each repository has more past runs than the first page of a list holds, like any that is in use.
 const RUNS_OF_HISTORY: usize = 35;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Habits {
     pub repos: usize,
-    /// Every fifth repository is on Gitea.
+    /// Whether every fifth repository is on Gitea.
     pub gitea: bool,
-    /// Runs are cancelled, and jobs wait for approval.
+    /// Whether some runs are cancelled, and some jobs wait for approval.
     pub second_thoughts: bool,
-    /// Large jobs carry the common label too, so that common jobs can take their runners.
+    /// Whether large jobs carry the common label too, so that common jobs can take their runners.
     pub overlapping_labels: bool,
-    /// Pushes are announced, and some jobs ask for a size.
+    /// Whether pushes send a `push` webhook, and some jobs ask for a size.
     pub extras: bool,
 }
 
@@ -104,7 +104,7 @@ impl Workload {
         workload
     }
 
-    /// Pushes `factor` times as often.
+    /// Returns a workload that pushes `factor` times as often.
     pub fn times(self, factor: f64) -> Self {
         Self { mean_gap: self.mean_gap.div_f64(factor), ..self }
     }
@@ -143,7 +143,7 @@ impl Workload {
         let pick = self.rng.f64() * self.repos.last().map_or(0.0, |repo| repo.weight_so_far);
         let position = self.repos.partition_point(|repo| repo.weight_so_far < pick);
         let jobs = self.draw_jobs();
-        // All else about the run is drawn from a fork, so that a run which is dropped changes no other.
+        // The rest is drawn from a forked generator, so that dropping this run changes no other run.
         let mut rng = self.rng.fork();
         let Repository { forge, ref name, old_run, ref bad, .. } = self.repos[position];
         let Some(old_run) = old_run else { return };

@@ -31,7 +31,7 @@ use crate::task::Misbehaviours;
 /// The simulated stack's [`Deployment::id`](muster_engine::Deployment::id).
 pub const DEPLOYMENT: &str = "simulated";
 
-/// Monday, 2026-01-05, 00:00 UTC.
+/// The simulation begins on Monday, 2026-01-05, at 00:00 UTC.
 const BEGINNING: Time = Time(1_767_571_200_000);
 
 type WrapStore = dyn Fn(Arc<dyn Store>) -> Arc<dyn Store> + Send + Sync;
@@ -60,7 +60,7 @@ pub(crate) struct State {
     pub bucket: BTreeMap<String, Bytes>,
     pub cluster: Cluster,
     pub misbehaviours: Misbehaviours,
-    /// When the RunTask calls of the last second came.
+    /// The arrival times of the RunTask calls of the last second.
     pub run_task_calls: VecDeque<Time>,
     pub functions: Functions,
     pub referee: Referee,
@@ -70,7 +70,7 @@ pub(crate) struct State {
     itself: Weak<Mutex<State>>,
 }
 
-/// Runs `script` in a new world with this `muster.toml`, an empty forge for each that it names, and no faults.
+/// Runs `script` in a new world that has this `muster.toml` and no faults. Each of its forges starts empty.
 pub fn simulate<T>(seed: u64, config: &str, script: impl AsyncFnOnce(&World) -> T) -> T {
     fastrand::seed(seed);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();

@@ -1,4 +1,4 @@
-//! What DynamoDB lets one partition take: 1,000 write units a second, in items of at most 400 KB.
+//! DynamoDB's limits on one partition, which are 1,000 write units a second and 400 KB an item.
 
 use muster_core::model::records::Record;
 use muster_core::time::Time;
@@ -7,7 +7,7 @@ const WRITE_UNITS_PER_SECOND: usize = 1000;
 const WRITE_UNIT: usize = 1024;
 const MAX_ITEM: usize = 400 * 1024;
 
-/// Why DynamoDB did not look at a write.
+/// The reason that DynamoDB rejected a write before checking its condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Rejection {
     Throttled,
@@ -21,7 +21,7 @@ pub(crate) struct WriteCapacity {
 }
 
 impl WriteCapacity {
-    /// A write whose condition then fails has used its units too.
+    /// Spends the units for a write. They stay spent even if the write's condition then fails.
     pub fn spend(&mut self, bytes: usize, now: Time) -> Result<(), Rejection> {
         if bytes > MAX_ITEM {
             return Err(Rejection::TooLarge);

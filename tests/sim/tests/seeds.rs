@@ -1,4 +1,4 @@
-//! Quick seeds: a busy hour of each preset. `muster-sim` runs whole days.
+//! These tests run one busy hour of each preset. The `muster-sim` command runs whole days.
 
 use muster_core::time::{minutes, seconds};
 use muster_sim::{LongRun, Preset, Report};
@@ -30,7 +30,7 @@ fn faults_cost_few_runners_and_little_time() {
 
 #[test]
 fn the_promises_hold_through_every_kind_of_outage() {
-    // The seed picks the first of a run's two kinds. The seventh kind is in the last test.
+    // A run has two kinds of outage, and the seed picks the first. The last test covers the seventh kind.
     for seed in [0, 2, 4] {
         run_an_hour(Preset::Storm, seed, 15);
     }

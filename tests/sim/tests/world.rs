@@ -1,4 +1,4 @@
-//! The world itself: that jobs run in it, and that its referee notices a broken promise.
+//! These tests check that jobs run in the simulated world, and that its referee notices a broken promise.
 
 use muster_core::model::records::Stored;
 use muster_core::model::runner::Runner;
@@ -20,7 +20,7 @@ fn push(world: &World, forge: &str, jobs: usize) -> RunId {
     world.push(forge, REPO, RunSpec::matrix(jobs, &["fargate"])).0
 }
 
-/// Muster hears of nothing from now on, so that the script can make the mistakes.
+/// Stops all webhooks, events and scheduled runs, so that Muster cannot correct the script's mistakes.
 fn silence(world: &World) {
     world.set(|conditions| {
         conditions.schedule = false;
@@ -36,7 +36,7 @@ fn without_muster(script: impl AsyncFnOnce(&World)) {
     });
 }
 
-/// Muster runs one job on GitHub, whose runner the script is given, and is then silenced.
+/// Lets Muster run one job on GitHub, silences it, and gives that job's runner to the script.
 fn with_a_runner_to_copy(script: impl AsyncFnOnce(&World, Runner)) {
     simulate(1, &CONFIG.replace("max_runners = 3", "max_runners = 9"), async |world| {
         push(world, "github", 1);
@@ -261,7 +261,7 @@ fn a_large_matrix_is_launched_where_ecs_allows_five_launches_a_second() {
         let tasks = world.tasks();
         assert!(tasks.windows(6).all(|six| six[5].launched_at >= six[0].launched_at + seconds(1)));
         assert_eq!(tasks.len(), 100);
-        // Five a second is 20 s at best. A launch that is given up costs a registration.
+        // At five a second, the launches take about 20 s at best. Each abandoned launch costs a registration.
         let took = tasks[99].launched_at.since(tasks[0].launched_at);
         let registrations = world.calls("/Register").len();
         assert!(took < seconds(30) && registrations <= 110, "{registrations} registrations in {took:?}");

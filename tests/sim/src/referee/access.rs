@@ -1,4 +1,4 @@
-//! P9: a job runs only if its repository is allowed in that pool, whatever was renamed, moved or made public.
+//! Checks promise P9, that a job runs only in a pool which allows its repository, even after that changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,10 +13,10 @@ use super::{OLD_CONFIG_LASTS, Promise, ROUND, breach};
 use crate::ecs::TaskId;
 use crate::world::State;
 
-/// A launch rests on the forge's answer about the repository, and GitHub may take this long over one request.
+/// A launch relies on the forge's answer about the repository, and GitHub may take this long to answer.
 const LAUNCH_GRACE: Duration = seconds(10);
-/// No webhook tells of a change, so a runner that is already up is found by the minute's scan. This allows one
-/// scan that just misses the change, one that fails, and one that acts.
+/// No webhook reports a change of access, so only the scan, each minute, finds a runner that is already up.
+/// This time allows for one scan that just misses the change, one that fails, and one that acts.
 const REVOCATION_GRACE: Duration = minutes(3);
 
 /// The moment at which a pool stopped allowing a repository.
@@ -25,7 +25,7 @@ struct Ban {
     since: Time,
     /// The value of [`Access::downtime`] when the ban began.
     downtime_then: Duration,
-    /// This is false if the repository was forbidden from the start, so that no launch can have been for it.
+    /// Whether the pool allowed the repository before the ban. If not, no launch for it can be excused.
     was_allowed: bool,
 }
 
@@ -69,7 +69,7 @@ pub fn note_repo_change(state: &mut State, site: usize, id: RepoId, at: Time) {
             pool.allowed.insert(id);
             pool.bans.remove(&id);
         } else if repo.removed {
-            // A removed repository has no jobs, and must not make a wide scope look as if it held a forbidden one.
+            // A removed repository has no jobs, and a ban on it would make its wider scopes look unsafe.
             pool.allowed.remove(&id);
             pool.bans.remove(&id);
         } else {

@@ -1,5 +1,5 @@
-//! Which jobs are owed a runner, and in which pool. The rule is the referee's own, and reads `repos` from the
-//! config's text, so that a mistake in Muster's routing cannot excuse itself.
+//! Decides which jobs are owed a runner, and in which pool. The referee has its own rule, and reads `repos`
+//! from the config's text, so that it does not repeat a mistake in Muster's routing.
 
 use muster_core::config::{Architecture, Config, Pool};
 use muster_core::model::size::Size;
@@ -68,7 +68,7 @@ impl PoolRule {
         ["self-hosted", "linux"].iter().chain(architecture).any(|own| own.eq_ignore_ascii_case(label))
     }
 
-    /// The size that a job with these labels gets here, if the pool takes it at all.
+    /// Returns the size that a job with these labels gets in this pool, if the pool takes the job.
     fn size_for(&self, labels: &[String]) -> Option<Size> {
         if !labels.iter().any(|label| self.lists_label(label) && !self.implies_label(label)) {
             return None;
@@ -88,7 +88,7 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
-    /// `text` is what `config` was parsed from.
+    /// Builds the rules from `config` and the `text` that it was parsed from.
     pub fn new(config: &Config, text: &str) -> Self {
         let document: toml::Table = text.parse().expect("the config has been parsed before");
         let rule = |pool: &Pool| PoolRule {
@@ -100,7 +100,7 @@ impl Rules {
         Self { pools: config.pools.values().map(rule).collect() }
     }
 
-    /// The position of the smallest pool that allows the repository and has the labels.
+    /// Returns the position of the smallest pool that allows the repository and has the labels.
     pub(super) fn pool_for(&self, site: usize, repo: &Repo, labels: &[String]) -> Option<usize> {
         let candidates = self.pools.iter().enumerate().filter(|(_, rule)| rule.site == site);
         let ranked = candidates.filter_map(|(position, rule)| {

@@ -1,5 +1,5 @@
-//! What cannot be done while something is down. An outage excuses only the duties that depend on it, so a
-//! webhook outage and a shortage of Spot capacity excuse nothing.
+//! Decides which of Muster's duties an outage excuses. It excuses only those that depend on the part that is
+//! down, so a webhook outage and a shortage of Spot capacity excuse nothing.
 
 use muster_sandbox::forge::RepoId;
 
@@ -10,15 +10,15 @@ use crate::world::State;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Duty {
     Launch,
-    /// Stop a task that never started.
+    /// Muster must stop a task that never started.
     StopPendingTask,
-    /// Stop a task whose runner has been online. Only the forge can prove that it has no job.
+    /// Muster must stop a task whose runner has been online. Only the forge can prove that it has no job.
     StopStartedTask,
-    /// Remove the registration of a task that has stopped, which only ECS can tell.
+    /// Muster must remove a stopped task's registration. Only ECS can tell that the task has stopped.
     Deregister,
-    /// Delete the credential of a task that has started or stopped, which only ECS can tell.
+    /// Muster must delete a task's credential once ECS reports that the task has started or stopped.
     DeleteCredential,
-    /// Take the runners away from a repository that is no longer allowed.
+    /// Muster must take the runners away from a repository that is no longer allowed.
     Revoke,
 }
 

@@ -1,6 +1,6 @@
-//! P3: at each launch, the spare runners of its kind must not outnumber what they can be for. That is the jobs
-//! which are queued, one runner for each job whose leaving Muster has not been told of, the warm reserve, and
-//! the pushes that pre-warm. A duplicate or a replay adds nothing, and a failed or late boot is not a spare.
+//! Checks promise P3: at each launch, the spare runners of its kind must not outnumber their possible uses.
+//! These are the queued jobs, the jobs that left the queue without Muster being told, the warm reserve, and
+//! the pushes that pre-warm. A repeated webhook adds no use, and a failed or late boot is not a spare.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,9 +12,9 @@ use super::{Promise, breach, jobs};
 use crate::ecs::{Registration, SimTask, TaskId};
 use crate::world::State;
 
-/// A plan rests on records that were read before it, for as long as the planner's lease.
+/// A plan may rely on records that were read up to one planner's lease earlier.
 const PLANNING: Duration = seconds(10);
-/// A push's webhook can be a minute late, and its runner is reserved within another.
+/// A push's webhook can be a minute late, and its runner is reserved within another minute.
 const PUSH_COUNTS_FOR: Duration = minutes(2);
 
 pub(super) struct Push {
@@ -60,8 +60,8 @@ pub(super) fn judge(state: &mut State, id: TaskId) {
     }
 }
 
-/// How many jobs the runner could take that were queued at some time since `planned_at`, as far as Muster had
-/// been told, and when the oldest was queued.
+/// Returns how many jobs the runner could take that, as far as Muster had been told, were queued at some time
+/// since `planned_at`. It also returns when the oldest of them was queued.
 fn jobs_for(
     state: &State,
     site: usize,
@@ -102,7 +102,7 @@ fn can_count_on(state: &State, task: &SimTask, planned_at: Time, oldest_job: Opt
     })
 }
 
-/// How many runners the pool's settings ask for without a job.
+/// Returns how many runners the pool's settings ask for without a job.
 fn reserve_for(state: &State, task: &SimTask, scope: Scope, planned_at: Time) -> usize {
     let Some(pool) = state.config.pools.get(&task.runner.pool) else { return 0 };
     let in_hours = pool.warm_schedule.as_ref().is_none_or(|hours| hours.includes(task.runner.reserved_at));

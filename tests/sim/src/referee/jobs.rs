@@ -1,4 +1,4 @@
-//! The jobs that the forges call queued, or lately did, and what Muster has been told of them.
+//! A log of the jobs that are queued or recently were, and of what Muster has been told about them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -57,7 +57,7 @@ fn logged_job(state: &mut State, site: usize, job: JobId) -> Option<&mut LoggedJ
     state.referee.jobs.get_mut((site, repo, job))
 }
 
-/// The jobs that a runner registered at `scope` can reach.
+/// Returns the logged jobs that a runner registered at `scope` can reach.
 pub(super) fn logged_jobs_in(state: &State, site: usize, scope: Scope) -> impl Iterator<Item = &LoggedJob> {
     let keys = match scope {
         Scope::Repo(repo) => (site, repo, 0)..=(site, repo, JobId::MAX),

@@ -1,4 +1,4 @@
-//! P5: no task, registration, credential or live record outlasts its use.
+//! Checks promise P5, that no task, registration, credential or live record outlasts its use.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use super::{Promise, ROUND, breach, just_passed};
 use crate::ecs::SimTask;
 use crate::world::State;
 
-/// A registration that no record accounts for is found by the scan's half-hourly rotation, and gets two of those.
+/// A registration with no record is found only by the scan's half-hourly rotation, so it gets two rotations.
 const DEADLINES_FOR_A_REGISTRATION: u32 = 6;
 
 /// For each unneeded resource, how long it has been kept while it could have been removed.

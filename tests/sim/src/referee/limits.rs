@@ -1,4 +1,4 @@
-//! P4: no launch goes past a pool's cap, a repository's cap or the day's spend limit.
+//! Checks promise P4, that no launch goes past a pool's cap, a repository's cap or the day's spend limit.
 
 use muster_core::config::{Config, Pool};
 use muster_core::model::spend::hourly_cost;
@@ -8,7 +8,7 @@ use super::{OLD_CONFIG_LASTS, Promise, breach};
 use crate::ecs::{SimTask, TaskId};
 use crate::world::State;
 
-/// Muster may stop a little early, since it counts a task from RunTask until it hears of its end.
+/// Muster may stop launching at this share of the limit, since it counts more task time than is billed.
 const NEAR_THE_LIMIT: f64 = 0.98;
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
-//! The promises, judged by what happens to jobs, tasks, registrations and objects, not by what Muster believes.
-//! Each module judges one kind of breach, and gives the reason for each of its thresholds. The models call the
-//! `note_*` functions to tell the referee what has happened, and the `judge_*` functions to have it checked.
+//! The referee judges the promises by what really happens, and not by what Muster has recorded. Each module
+//! judges one kind of breach, and explains its thresholds. The models call the `note_*` functions to tell the
+//! referee what has happened, and the `judge_*` functions to have it checked.
 
 mod access;
 mod eligibility;
@@ -28,7 +28,7 @@ use crate::world::{State, World};
 
 /// How often waits and leaks are judged.
 const ROUND: Duration = seconds(20);
-/// After a deployment, an invocation with the old config can run for as long as the functions' longest timeout.
+/// After a deployment, an invocation with the old config can run until the functions' longest timeout.
 const OLD_CONFIG_LASTS: Duration = minutes(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +40,7 @@ pub enum Promise {
     OverTheCap,
     /// A task, registration, credential or live record outlasted its use.
     Leaked,
-    /// Somebody else's runner or task was touched.
+    /// Muster removed a runner or stopped a task that is not its own.
     Trespassed,
     /// A runner was reserved after the day's spend limit was reached.
     Overspent,
@@ -48,7 +48,7 @@ pub enum Promise {
     Forbidden,
     /// A runner was launched that nothing accounts for.
     ExtraRunner,
-    /// Unused tasks or refused calls for one repository went beyond their budget.
+    /// Unused tasks or refused calls for one repository, or one wider scope, went beyond their budget.
     RetryStorm,
 }
 

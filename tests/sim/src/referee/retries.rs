@@ -1,5 +1,5 @@
-//! P4: every retry has a budget. Each repository, or wider scope, has an account for each kind of waste. An
-//! account allows a burst and a rate, and one more for each job, since a first try cannot know that it will fail.
+//! Checks promise P4, that every retry has a budget. Each scope has an account for each kind of waste. It
+//! allows a burst, a rate, and one more try for each job, since a first try cannot know that it will fail.
 
 use std::collections::BTreeMap;
 
@@ -14,28 +14,28 @@ use super::{Promise, breach, jobs};
 use crate::ecs::TaskId;
 use crate::world::State;
 
-/// A throttled launch is sent ten times before it has failed.
+/// A throttled call costs a tenth of a launch, because a launch is sent ten times before it fails.
 const THROTTLED_CALL: f64 = 0.1;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Waste {
     /// Tasks of this pool that ran no job.
     UnusedTasks(String),
-    /// Registrations that the forge refused, and RunTask calls that ECS did.
+    /// Registrations that the forge refused, and RunTask calls that ECS refused.
     RefusedLaunches,
     /// Every other call that the forge refused.
     RefusedCalls,
 }
 
 impl Waste {
-    /// How many are allowed at once, and how many more in each hour.
+    /// Returns how much of this waste is allowed at once, and how much more in each hour.
     fn budget(&self) -> (f64, f64) {
         match self {
-            // This is twice the trial launches of a breaker at its longest delay, four minutes.
+            // The rate is twice that of a breaker's trial launches at its longest delay, four minutes.
             Self::UnusedTasks(_) => (20.0, 30.0),
-            // This is twice the retries during a shortage, which are a minute apart.
+            // The rate is twice that of the retries during a shortage, which are a minute apart.
             Self::RefusedLaunches => (30.0, 120.0),
-            // This is ten in each minute's scan and clean-up, or a twentieth of an App's hourly allowance.
+            // The rate is ten for each minute's scan and clean-up, or a twentieth of an App's allowance.
             Self::RefusedCalls => (300.0, 600.0),
         }
     }
@@ -53,7 +53,7 @@ pub(super) fn judge_unused_task(state: &mut State, id: TaskId) {
     let task = &state.cluster.tasks[&id];
     let Some(scope) = task.scope().filter(|_| task.job.is_none()) else { return };
     let waited = task.started_at.map(|at| state.clock.now().since(at.into()));
-    // A runner that the config asks for has done its work by waiting.
+    // A warm or pre-warmed runner that waited out its idle limit did what the config asked of it.
     let served_as_reserve = matches!(task.runner.purpose, Purpose::Warm | Purpose::Prewarm)
         && task.registration.is_some()
         && waited >= Some(task.runner.limits.idle());
@@ -77,7 +77,7 @@ pub fn judge_answer(state: &mut State, site: usize, request: &Request<Bytes>, st
     let (call, scope) = state.sites[site].forge.classify(request);
     let waste = match call {
         Call::Register | Call::RegistrationToken => Waste::RefusedLaunches,
-        // That a job or a runner is gone is an answer, which each job can earn.
+        // A 404 for a job or a runner says that it is gone, which is a normal answer for any job.
         Call::GetJob | Call::GetRunner | Call::DeleteRunner if status == StatusCode::NOT_FOUND => return,
         _ => Waste::RefusedCalls,
     };
@@ -94,7 +94,7 @@ fn charge(state: &mut State, site: usize, scope: Scope, waste: Waste, amount: f6
     account.debt = (account.debt - earned).max(0.0) + amount;
     account.as_of = now;
     if account.debt > burst + jobs as f64 {
-        // Starting afresh makes one breach of each budget's worth, and not one of each retry.
+        // The debt is reset, so that a breach is reported once for each budget spent and not for each retry.
         let debt = std::mem::take(&mut account.debt);
         let site = &state.sites[site];
         let whose = match scope {
@@ -109,7 +109,7 @@ fn charge(state: &mut State, site: usize, scope: Scope, waste: Waste, amount: f6
     }
 }
 
-/// A job counts toward its scopes' budgets while it is in the log, and pays off one try as it leaves.
+/// Forgives one try in each of the job's scopes as the job leaves the log and stops adding to their budgets.
 pub(super) fn pay_job_allowance(state: &mut State, (site, repo, _): JobKey) {
     for scope in state.sites[site].forge.repo(repo).scopes() {
         for account in

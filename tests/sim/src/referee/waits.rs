@@ -1,4 +1,4 @@
-//! P1 and P10: a job that is on offer, and for which its pool has room, gets a runner.
+//! Checks promises P1 and P10, that a job which is on offer gets a runner if its pool has room.
 
 use std::collections::HashMap;
 
@@ -83,7 +83,7 @@ fn jobs_with_room(state: &State) -> Vec<JobKey> {
     let waiting = waiting_jobs(state);
     let rules = &state.referee.rules.pools;
     let mut with_room = Vec::new();
-    // For each pool and repository, when its oldest job without room was queued.
+    // For each pool and repository, this map holds when its oldest job without room was queued.
     let mut without_room = HashMap::new();
     for (position, rule) in rules.iter().enumerate() {
         let line: Vec<_> = waiting.iter().copied().filter(|job| job.pool == position).collect();
@@ -123,8 +123,8 @@ fn slots_taken(cluster: &Cluster, rule: &PoolRule) -> HashMap<Option<Scope>, u32
     taken
 }
 
-/// Where repositories take turns, every repository's first job comes before any second one, and the
-/// repository that was served longest ago leads. One that never gets its turn is so always at the front.
+/// Orders the jobs. With fair shares, every repository's first job comes before any second one, and the
+/// repository that was served longest ago leads, so a starved repository is always at the front.
 fn in_order_of_service(state: &State, rule: &PoolRule, line: Vec<Waiting>) -> Vec<Waiting> {
     let in_pool = state.cluster.live().filter(|task| task.runner.pool == rule.pool.name);
     let mut scopes = in_pool.filter_map(|task| task.scope());

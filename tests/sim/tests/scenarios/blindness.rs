@@ -1,4 +1,4 @@
-//! The scan reports what it cannot see, but not what is merely late.
+//! The scan reports a problem when it cannot read something, but not when it is merely late.
 
 use muster_core::time::{minutes, seconds};
 use muster_sim::Fault;

@@ -1,4 +1,4 @@
-//! Faults that last: each spends within a budget, is named, and is got over without anybody's help.
+//! Muster spends a limited budget on a lasting fault, names the fault, and recovers without anybody's help.
 
 use std::time::Duration;
 

@@ -169,7 +169,7 @@ fn a_runner_that_stays_up_after_github_itself_removed_it_has_its_task_stopped() 
         let spare = scenario.spare_runner().await;
         scenario.forge(GITHUB, |forge, now| forge.delete_runner(spare.registration.unwrap(), now));
 
-        // Its own backstop would end it after seven minutes, and without a StopTask.
+        // The runner's own backstop would end the task only after seven minutes, and without a StopTask.
         let is_stopped = |_: &_| scenario.tasks()[0].stop_reason.is_some();
         scenario.until("it is stopped", minutes(5) + seconds(30), is_stopped).await;
     });

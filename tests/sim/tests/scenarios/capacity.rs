@@ -1,4 +1,4 @@
-//! Sizes, Spot, fair shares and the spend limit.
+//! These scenarios cover runner sizes, Spot, fair shares and the spend limit.
 
 use muster_core::planner::Wait;
 use muster_core::time::{Time, hours, minutes, seconds};
@@ -10,7 +10,7 @@ use crate::scenario::{
     with_config,
 };
 
-/// A task costs 1 an hour, and the world begins two hours before midnight.
+/// With these settings a task costs 1 an hour, and the world begins two hours before midnight.
 const SPEND: &str = "[spend]\ndaily_limit = 1\ntime_zone = 'America/Noronha'\n\
                      prices = { vcpu = 0.5, memory_gb = 0, public_ip = 0 }\n";
 

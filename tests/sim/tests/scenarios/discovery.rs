@@ -1,4 +1,4 @@
-//! Which repositories are scanned, and through which lists. No webhook arrives in any of these.
+//! These scenarios check which repositories are scanned, and through which lists. No webhook arrives in them.
 
 use muster_core::time::{minutes, seconds};
 use muster_sandbox::forge::TOKEN;

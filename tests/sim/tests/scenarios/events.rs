@@ -1,4 +1,4 @@
-//! Approvals, reruns and cancellations, whose webhooks come in any order or not at all.
+//! These scenarios cover approvals, reruns and cancellations, whose webhooks come in any order or not at all.
 
 use jiff::SignedDuration;
 use muster_core::model::runner::Cause;
@@ -12,7 +12,8 @@ use crate::scenario::{
 
 #[test]
 fn an_approved_job_runs_whatever_the_order_of_its_webhooks_and_holds_no_runner_meanwhile() {
-    // GitHub sends queued, waiting, queued; Gitea sends waiting, queued. The last is the approval's.
+    // GitHub sends `queued`, `waiting` and `queued`, and Gitea sends `waiting` and `queued`. On both, the
+    // approval causes the last webhook.
     let github = [[0, 1, 2], [1, 0, 2], [0, 2, 1], [1, 2, 0], [2, 0, 1], [2, 1, 0]].map(Vec::from);
     let gitea = [[0, 1], [1, 0]].map(Vec::from);
     let orders = github.map(|order| (GITHUB, order)).into_iter().chain(gitea.map(|order| (GITEA, order)));
@@ -26,14 +27,14 @@ fn an_approved_job_runs_whatever_the_order_of_its_webhooks_and_holds_no_runner_m
             let mut sent = scenario.take_held(forge);
             let (early, late) = order.split_at(order.iter().position(|next| *next == sent.len()).unwrap());
             scenario.deliver_all(early.iter().map(|position| sent[*position].clone())).await;
-            // Hours of scanning are slow to simulate, so only the usual order has them all.
+            // Hours of scanning are slow to simulate, so scans go on only if the webhooks are in order.
             scenario.pass(wait.min(minutes(10))).await;
             scenario.set(|conditions| conditions.schedule = order.is_sorted());
             scenario.pass(wait.saturating_sub(minutes(10))).await;
             for task in scenario.tasks().iter().filter(|_| wait > minutes(8)) {
                 assert!(task.stopped_at.is_some_and(|at| task.launched_at + minutes(8) > at.into()));
             }
-            // Only a `queued` that comes before the `waiting` is believed.
+            // Muster launches a runner only for a `queued` webhook that comes before the `waiting` one.
             assert!(scenario.tasks().len() <= usize::from(forge == GITHUB && order[0] == 0));
 
             scenario.stop_schedule();

@@ -1,5 +1,5 @@
-//! Faults that dispatchers are known to meet, each played against the real engine in virtual time.
-//! `SEED` in the environment plays them with other latencies and boot times.
+//! Each scenario plays a fault that dispatchers are known to meet against the real engine, in virtual time.
+//! The environment variable `SEED` plays the scenarios with other latencies and boot times.
 
 mod access;
 mod blindness;

@@ -31,7 +31,7 @@ fn a_repository_that_moves_to_an_unlisted_owner_gets_no_runner_and_status_tells_
 
         assert_eq!((scenario.job_record(job), scenario.tasks().len()), (None, 0));
         let scan = scenario.status().await.scan;
-        // Only a config that names the repository needs mending.
+        // The move counts as a problem only if the config names the repository, and so has to be corrected.
         let (told, other) =
             if is_named { (scan.problems, scan.departures) } else { (scan.departures, scan.problems) };
         assert!(told.len() == 1 && told[0].starts_with(REPO) && other.is_empty(), "{told:?} {other:?}");

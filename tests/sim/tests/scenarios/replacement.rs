@@ -1,4 +1,4 @@
-//! Runners that are stolen, die or never come.
+//! Muster replaces a runner that another job takes, that dies, or that never comes online.
 
 use jiff::SignedDuration;
 use muster_core::model::runner::{Cause, Purpose};
@@ -29,7 +29,8 @@ fn a_job_whose_runner_was_taken_gets_one_more_when_the_other_dies() {
 
 #[test]
 fn a_job_whose_runner_an_unannounced_job_took_gets_one_more() {
-    // The thief's `queued` and `in_progress`: late, late and swapped, or never.
+    // Job `b` takes `a`'s runner. Its `queued` and `in_progress` webhooks come late, late and swapped, or
+    // never.
     for late in [&[0, 1][..], &[1, 0], &[]] {
         on_both("", async |scenario| {
             scenario.stop_schedule();

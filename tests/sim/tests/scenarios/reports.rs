@@ -1,4 +1,4 @@
-//! What operators are told about long stretches of time.
+//! These scenarios check what operators are told about long stretches of time.
 
 use muster_core::explain::report::Usage;
 use muster_core::time::{Time, hours, minutes, seconds};
@@ -37,7 +37,7 @@ fn why_promises_no_scan_when_the_schedule_has_stopped() {
     });
 }
 
-/// The idle cost in docs/deploy.md rests on these counts.
+/// The idle cost in `docs/deploy.md` is calculated from these counts.
 #[test]
 fn an_idle_minute_makes_the_calls_that_are_priced() {
     on(GITHUB, "", async |scenario| {

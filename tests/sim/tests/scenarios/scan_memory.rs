@@ -18,7 +18,7 @@ async fn stored_memory(scenario: &Scenario) -> Value {
 #[test]
 fn a_step_of_the_clock_in_either_direction_stalls_no_scan() {
     for hours in [-7, 7] {
-        // The step comes between two scans, or in the middle of one whose function then dies with its claim.
+        // The clock steps between two scans, or during a scan whose function dies while holding its claim.
         for interrupts in [false, true] {
             on(GITHUB, "", async |scenario| {
                 (1..120).for_each(|number| scenario.add_repo(&format!("acme/repo-{number}")));

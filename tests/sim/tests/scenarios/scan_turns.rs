@@ -1,4 +1,5 @@
-//! The scan's calls and time go round in turns, and what is cut short resumes. No webhook arrives in any of these.
+//! The scan's pieces of work take turns at its calls and its time, and work that is cut short resumes. No
+//! webhook arrives in these scenarios.
 
 use muster_core::model::job::{JobState, LEFT_BEHIND};
 use muster_core::time::{hours, minutes, seconds};
@@ -10,13 +11,14 @@ use crate::scenario::{
     GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, config, on, with_config,
 };
 
-/// The forge is scanned every two seconds, as under `muster local`. `keys` go into its section.
+/// Runs the script with a scan every two seconds, as under `muster local`. `keys` go into the forge's
+/// section.
 fn scanned_often(forge: &'static str, keys: &str, script: impl AsyncFnOnce(&Scenario)) {
     let keys = format!("webhooks = false\nscan_interval = '2s'\n{keys}\nrepos =");
     with_config(forge, &config(forge, "").replace("repos =", &keys), script);
 }
 
-/// Each repository has more runs than its first page shows, so that scanning it takes several calls.
+/// Adds repositories with more runs than a first page shows, so that scanning each takes several calls.
 fn add_repos_with_history(scenario: &Scenario, prefix: &str, count: usize) -> Vec<String> {
     let names: Vec<_> = (0..count).map(|number| format!("acme/{prefix}-{number}")).collect();
     for name in &names {
@@ -32,7 +34,7 @@ fn gated_run() -> RunSpec {
 
 #[test]
 fn every_job_is_found_and_the_scan_completes_however_few_calls_a_pass_has() {
-    // A pass has twelve calls, and then one.
+    // A pass may make twelve calls at 900 points a minute, and one call at 100.
     for (points, repos, limit) in [(900, 3, seconds(20)), (900, 20, minutes(1)), (100, 3, minutes(3))] {
         scanned_often(GITHUB, &format!("points_per_minute = {points}"), async |scenario| {
             let limits = Limits { calls_per_hour: 12_500, points_per_minute: points };
@@ -67,7 +69,7 @@ fn after_an_outage_every_repository_is_read_once_before_the_rotation_goes_on() {
             scenario.pass(seconds(50)).await;
             scenario.end_outages();
 
-            // That takes 500 calls, and a pass has 360.
+            // Finding all the jobs takes 500 calls, and a pass may make 360.
             scenario.found_within(seconds(170), &jobs).await;
         });
     }
@@ -189,7 +191,8 @@ fn a_hanging_owner_run_filter_or_runner_list_hides_no_other_job() {
 
             for _ in 0..6 {
                 scenario.pass(seconds(41)).await;
-                // A repository's own visit can be the one that is waiting for its try.
+                // The limit allows for one retry of the hanging call, which can be part of this repository's
+                // visit.
                 scenario.found_within(seconds(18), &[scenario.queue()]).await;
             }
             assert_says(&scenario.status().await.scan.problems.concat(), "no answer");

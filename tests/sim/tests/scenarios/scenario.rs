@@ -23,9 +23,9 @@ pub const REPO: &str = "acme/widgets";
 pub const OTHER_REPO: &str = "acme/gadgets";
 pub const LABELS: &[&str] = &["fargate"];
 
-/// The slowest boot, and time for a webhook and a launch.
+/// The time for the slowest boot, plus a webhook and a launch.
 pub const ONE_BOOT: Duration = seconds(70);
-/// The longest that a task holds its place after its container has exited.
+/// The longest that a task counts toward its pool's cap after its container has exited.
 pub const ONE_STOP: Duration = seconds(47);
 
 pub struct Scenario {
@@ -33,7 +33,7 @@ pub struct Scenario {
     pub name: &'static str,
 }
 
-/// A `muster.toml` with one forge and the pool `linux`. `more` goes on from that pool's keys.
+/// Returns a `muster.toml` with one forge and the pool `linux`. `more` is appended after that pool's keys.
 pub fn config(forge: &str, more: &str) -> String {
     let url = if forge == GITEA { "https://git.example.com" } else { "https://github.com" };
     format!(
@@ -42,9 +42,9 @@ pub fn config(forge: &str, more: &str) -> String {
     )
 }
 
-/// [`REPO`] exists, and has runners of other people's, which the referee sees that nobody touches.
-/// When the script ends, the world is brought to rest and the referee must have seen no breach.
-/// Set `SEED` to try another seed, and `LOG` to see the engine's log.
+/// Runs the script in a world where [`REPO`] has other people's runners, which Muster must not touch. When
+/// the script ends, the world is brought to rest and the referee must have seen no breach. The variable
+/// `SEED` picks another seed, and `LOG` shows the engine's log.
 pub fn with_config(name: &'static str, config: &str, script: impl AsyncFnOnce(&Scenario)) {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().expect("SEED is a number"));
     println!("on {name}, with seed {seed}");
@@ -165,7 +165,7 @@ impl Scenario {
         }
     }
 
-    /// Leaves a runner online and idle: its job was cancelled while it booted.
+    /// Returns a task whose runner is online and idle, because its job was cancelled while it booted.
     pub async fn spare_runner(&self) -> SimTask {
         let job = self.queue();
         self.pass(seconds(5)).await;
@@ -184,7 +184,7 @@ impl Scenario {
             .await
     }
 
-    /// Lets the world come to rest, with every promise kept and these jobs successful.
+    /// Lets the world come to rest, and asserts that every promise was kept and that these jobs succeeded.
     pub async fn finish(&self, jobs: &[JobId]) {
         self.set(|conditions| conditions.schedule = true);
         assert_eq!(self.settle().await, []);
@@ -193,7 +193,7 @@ impl Scenario {
         }
     }
 
-    /// For each task in order of launch, the job that it took.
+    /// Returns the job that each task took, in order of launch.
     pub fn jobs_of_tasks(&self) -> Vec<Option<JobId>> {
         self.tasks().iter().map(|task| task.job).collect()
     }
@@ -219,12 +219,12 @@ impl Scenario {
         self.on_forge(|forge| forge.runners().any(|runner| runner.name == task.runner.name))
     }
 
-    /// What a call that registers a runner has in its description.
+    /// Returns the text that identifies a call to register a runner on this forge.
     pub fn registering(&self) -> &'static str {
         if self.name == GITHUB { "/generate-jitconfig" } else { "RunnerService/Register" }
     }
 
-    /// Why Muster says that the task ended.
+    /// Returns the cause that Muster has recorded for the task's end.
     pub fn cause_of(&self, task: &SimTask) -> Option<Cause> {
         self.record::<Runner>(self.name, &key::runner(&task.runner.name))?.cause()
     }
@@ -261,12 +261,12 @@ impl Scenario {
         status.forges.into_iter().find(|forge| forge.name == self.name).unwrap()
     }
 
-    /// `position` is `running`, `paused` or `draining`.
+    /// Switches the pool to `position`, which is `running`, `paused` or `draining`.
     pub async fn switch(&self, pool: &str, position: &str) {
         self.ask::<Value>(json!({ "command": "switch", "pool": pool, "to": position })).await;
     }
 
-    /// What `muster why` says of a job on GitHub.
+    /// Returns the verdict of `muster why` on a job on GitHub.
     pub async fn why(&self, job: JobId) -> Verdict {
         let url = format!("https://github.com/{REPO}/actions/runs/{}/job/{job}", self.run_of(job));
         self.ask::<Why>(json!({ "command": "why", "url": url })).await.verdict

@@ -1,4 +1,4 @@
-//! Warm runners and pre-warming.
+//! These scenarios cover warm runners and pre-warming.
 
 use muster_core::model::runner::Purpose;
 use muster_core::time::{Time, hours, minutes, seconds};
@@ -81,7 +81,8 @@ fn warm_runners_count_toward_the_cap_and_are_refilled_only_when_no_job_waits() {
 
 #[test]
 fn warm_runners_give_way_to_a_job_that_they_cannot_serve() {
-    // On Gitea retiring a runner early could race an assignment, so the config must leave a place.
+    // On Gitea, retiring a runner early could race with a job's assignment, so the cap must leave room for
+    // one more runner.
     for (forge, cap) in [(GITHUB, 2), (GITEA, 3)] {
         let pool = format!("scope = 'organization'\nwarm_runners = 2\nmax_runners = {cap}\nmax_cpu = 8");
         on(forge, &pool, async |scenario| {

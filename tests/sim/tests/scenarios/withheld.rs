@@ -1,4 +1,4 @@
-//! Jobs that the forge calls queued and gives to no runner.
+//! These scenarios cover jobs that the forge reports as queued but gives to no runner.
 
 use std::time::Duration;
 
@@ -59,7 +59,7 @@ fn resume_tries_a_job_that_is_held_back_at_once() {
         scenario.until("its next trial is far off", minutes(10), far_off).await;
 
         scenario.switch("linux", "running").await;
-        // A scheduled pass may hold the lease just then.
+        // The launch may be delayed, because a scheduled pass can hold the planner's lease at this moment.
         scenario.until("a runner is launched", seconds(5), |_| scenario.live_tasks().len() == 1).await;
     });
 }
@@ -98,9 +98,10 @@ fn a_matrix_with_max_parallel_is_billed_under_one_and_a_half_times_its_work() {
         let free = bill(RunSpec::matrix(20, LABELS));
         println!("cap {cap}, jobs of {job_time:?}: {limited:.0?} against {free:.0?} without max-parallel");
 
-        // Its work is what the same jobs are billed when the forge holds none back, boots included.
+        // The matrix's work is measured as the bill, boots included, when the forge holds no job back.
         assert!(limited < free.mul_f64(1.5), "{limited:?} against {free:?}");
-        // Boots and stops alone make short jobs cost more than that, but long ones stay under it by their steps too.
+        // Long jobs also stay under 1.5 times the duration of their steps. Short jobs cannot, because their
+        // boots and stops alone cost more.
         assert!(job_time < minutes(30) || limited < (job_time * 20).mul_f64(1.5), "{limited:?}");
     }
 }
@@ -168,7 +169,8 @@ fn the_runners_of_runs_that_wait_for_their_concurrency_group_give_way_within_a_m
         for pair in runs.windows(2) {
             let is_over = |_: &_| pair[0].iter().all(|job| scenario.state_of(*job) > JobState::Running);
             scenario.until("a run is over", minutes(6), is_over).await;
-            // One trial finds that the next run is released, and earns the runners for its other jobs.
+            // One trial runner shows that the next run is released, and Muster then launches for its other
+            // jobs.
             let took = scenario.starts_within(minutes(1) + ONE_BOOT * 2, &pair[1]).await;
             println!("the next run had its runners after {took:.0?}");
         }
