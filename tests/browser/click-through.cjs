@@ -23,7 +23,7 @@ async function main([url, ...buttons]) {
       "--disable-background-networking",
       "--disable-component-update",
       "--disable-sync",
-      // Nothing but loopback.
+      // The browser may reach nothing but loopback.
       "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     ],
   });

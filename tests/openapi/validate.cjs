@@ -12,7 +12,8 @@ const addFormats = require("ajv-formats");
 const rest = require("@octokit/openapi/generated/api.github.com.json");
 const hooks = require("@octokit/openapi-webhooks/generated/api.github.com.json");
 
-// The package has an installation's account be both a user and an enterprise, which its own examples are not.
+// The schema requires an installation's account to be both a user and an enterprise. The package's own
+// examples are only one of them, so either is accepted here.
 const installation = rest.components.schemas.installation.properties;
 installation.account = { anyOf: installation.account.allOf };
 

@@ -1,4 +1,5 @@
-// The least that a Node.js function must do to answer as Muster does: verify the signature and make the same calls.
+// This is the least that a Node.js function must do to answer as Muster does. It verifies the signature and
+// makes the same calls.
 
 import { createHmac, timingSafeEqual } from "node:crypto";
 import { Agent, request } from "node:http";
@@ -39,7 +40,7 @@ async function handle({ headers, body }) {
   return { statusCode: 202 };
 }
 
-// In place of Lambda's own runtime client, which takes longer to load.
+// This small client replaces Lambda's own runtime client, which takes longer to load.
 const agent = new Agent({ keepAlive: true });
 
 function runtime(method, path, body) {

@@ -1,4 +1,4 @@
-//! Answering a webhook: the built function and a minimal Node.js handler take turns, against fixed replies.
+//! The time to answer a webhook. The built function and a Node.js handler take turns against fixed replies.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -17,7 +17,7 @@ use crate::table::{Table, mebibytes, percentile, time};
 
 const COLD_STARTS: usize = 100;
 const WARM_ANSWERS: usize = 3000;
-/// Lets Node.js compile its hot code first.
+/// This many calls come before the measurement, so that Node.js has compiled its hot code.
 const WARM_UP: usize = 1000;
 
 struct Contender {
@@ -53,7 +53,7 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
     for _ in 0..COLD_STARTS {
         for contender in &mut contenders {
             contender.function.kill_all();
-            // The old process is gone before the new one needs the processor.
+            // This pause lets the old process exit before the new one needs the processor.
             tokio::time::sleep(Duration::from_millis(20)).await;
             contender.cold.push(answer(&contender.function, event).await?);
             contender.memory = peak_memory(&contender.function)?;
@@ -87,14 +87,14 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
     Ok(table)
 }
 
-/// Waits for the work that follows the answer too, so that it does not slow the other side.
+/// Returns the time to the answer, after waiting for the follow-up work, which would slow the other side.
 async fn answer(function: &Function, event: &Value) -> Result<Duration> {
     let elapsed = deliver(function, event).await?;
     function.idle().await;
     Ok(elapsed)
 }
 
-/// Fixed replies never grant the lease, so the launch code runs only against the full stand-ins.
+/// Returns the peak memory with launches, which need the full stand-ins: fixed replies never grant the lease.
 async fn memory_with_launches(bench: &Bench, programs: &Programs) -> Result<u64> {
     let function = bench.webhook(programs)?;
     for event in bench.queue(20) {
@@ -103,7 +103,7 @@ async fn memory_with_launches(bench: &Bench, programs: &Programs) -> Result<u64>
     peak_memory(&function)
 }
 
-/// `calls` counts the replies given.
+/// Starts servers that give fixed replies in place of AWS. `calls` counts those replies.
 fn stubs(bench: &mut Bench, delay: Duration, calls: &Arc<AtomicUsize>) -> Result<Vec<Server>> {
     let replies = [("DYNAMODB", json!({})), ("SECRETS_MANAGER", json!({ "SecretString": bench::secret() }))];
     let servers = replies.into_iter().map(|(service, reply)| {
@@ -125,7 +125,7 @@ fn stubs(bench: &mut Bench, delay: Duration, calls: &Arc<AtomicUsize>) -> Result
 fn baseline(bench: &Bench, programs: &Programs) -> Result<Function> {
     let script = std::path::absolute(&programs.baseline)?.display().to_string();
     Function::new(lambda::Config {
-        // The flag makes it read SSL_CERT_FILE, as Muster does.
+        // This flag makes Node.js read SSL_CERT_FILE, as Muster does.
         arguments: vec!["--use-openssl-ca".into(), script],
         environment: bench.environment.clone(),
         ..lambda::Config::new("baseline", "node")

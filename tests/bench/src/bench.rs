@@ -1,4 +1,4 @@
-//! A stack in the sandbox, and a GitHub, all behind HTTPS.
+//! A stack in the sandbox and a GitHub stand-in, all behind HTTPS.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -46,7 +46,7 @@ pub struct Bench {
 }
 
 impl Bench {
-    /// Its tasks start and do nothing, and it sends no task events.
+    /// Creates a stack whose tasks start and do nothing. ECS sends it no task events.
     pub fn new(programs: &Programs) -> Result<Self> {
         let aws = Aws::start(host::idle());
         let forge = ForgeServer::start(Forge::github());
@@ -63,7 +63,7 @@ impl Bench {
 
         aws.dynamodb().create_table(&muster_stack::create_table_request(NAME))?;
         aws.s3().create_bucket(NAME);
-        // Fargate's limit.
+        // These values are Fargate's rate limit for RunTask.
         aws.ecs().configure(|ecs| (ecs.run_task_burst, ecs.run_task_per_second) = (20, 20));
         let definition = muster_stack::task_definition_request(&config, &config.pools["linux"], None);
         let mut environment = aws.environment("bench");
@@ -91,7 +91,7 @@ impl Bench {
         Ok(bench)
     }
 
-    /// Each service has its own address, and so its own handshake.
+    /// Sends the calls for `service` to `to`. Each service has its own address, and so its own handshake.
     pub fn send_calls(&mut self, service: &str, to: &str) -> Result<()> {
         self.environment.insert(format!("AWS_ENDPOINT_URL_{service}"), self.https.in_front_of(to)?);
         Ok(())
@@ -101,7 +101,7 @@ impl Bench {
         Function::new(self.function(programs, "muster-webhook", WEBHOOK_TIMEOUT)?)
     }
 
-    /// At the lowest priority, or hundreds of instances would starve the stand-ins until their calls time out.
+    /// Runs the function at the lowest priority, so that hundreds of instances do not starve the stand-ins.
     pub fn yielding_webhook(&self, programs: &Programs) -> Result<Function> {
         let config = self.function(programs, "muster-webhook", WEBHOOK_TIMEOUT)?;
         let arguments = vec!["-n19".into(), config.program.display().to_string()];
@@ -141,7 +141,7 @@ impl Bench {
     }
 }
 
-/// Returns the time to the answer, which must be that the job is queued.
+/// Delivers a webhook and returns the time to the answer, which must say that the job is queued.
 pub async fn deliver(function: &Function, event: &Value) -> Result<Duration> {
     let invocation = function.invoke(event).await;
     let answer = invocation.result.with_context(|| last_words(function))?;
@@ -159,7 +159,7 @@ pub fn peak_memory(function: &Function) -> Result<u64> {
     function.peak_rss().context("peak memory is known only on Linux")
 }
 
-/// What the living function instances have used, which is what Lambda rations by memory size.
+/// Returns the processor time that the live function instances have used. Lambda rations it by memory size.
 pub fn processor_time() -> Result<Duration> {
     let child = format!("\nPPid:\t{}\n", std::process::id());
     let used = std::fs::read_dir("/proc")?.flatten().filter_map(|process| {

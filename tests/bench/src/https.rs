@@ -17,7 +17,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 
 const BUFFER: usize = 64 << 10;
 
-/// Dropping it closes its ports.
+/// TLS proxies for the stand-ins. Dropping this value closes their ports.
 pub struct Https {
     certificate: CertificateDer<'static>,
     key: KeyPair,
@@ -26,7 +26,7 @@ pub struct Https {
 }
 
 impl Https {
-    /// The keys are RSA, as AWS's are.
+    /// Creates the certificates with RSA keys, because AWS uses RSA.
     pub fn new(system_roots: &Path) -> Result<Self> {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -43,12 +43,12 @@ impl Https {
         Ok(Self { certificate, key, roots, listeners: JoinSet::new() })
     }
 
-    /// Makes a client trust the system's roots and ours.
+    /// Returns the variable that makes a client trust the benchmark's root as well as the system's.
     pub fn variable(&self) -> (String, String) {
         ("SSL_CERT_FILE".into(), self.roots.path().display().to_string())
     }
 
-    /// Returns a new address for the server at `url`. No session of one address resumes at another.
+    /// Returns a new address for the server at `url`. A TLS session cannot be resumed at another address.
     pub fn in_front_of(&mut self, url: &str) -> Result<String> {
         let key = PrivatePkcs8KeyDer::from(self.key.serialize_der()).into();
         let config = ServerConfig::builder_with_provider(Arc::new(default_provider()))

@@ -14,7 +14,7 @@ pub fn repo(number: usize) -> Repo {
     Repo::new(&format!("acme/service-{number}")).expect("a valid name")
 }
 
-/// A job, and the runner that was launched for it. If the job has started, it did so there.
+/// Returns a job and the runner that was launched for it. A job that has started did so on that runner.
 pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at: Time) -> (Job, Runner) {
     let pool = &config.pools["linux"];
     let labels = LABELS.map(String::from).to_vec();
@@ -63,7 +63,7 @@ pub fn stored(record: impl Into<Record>, written_at: Time) -> Item {
     Stored { version: 1, written_at, value: record.into() }
 }
 
-/// As plain JSON, by `docs/formats.md`.
+/// Returns an item's attributes as plain JSON, as `docs/formats.md` describes them.
 pub fn attributes(forge: &str, item: &Item) -> Value {
     let mut attributes = json!(item.value);
     for (name, value) in [
@@ -84,7 +84,7 @@ pub fn attributes(forge: &str, item: &Item) -> Value {
     attributes
 }
 
-/// The bytes that DynamoDB counts for an item's attributes, or a map's.
+/// Returns the number of bytes that DynamoDB counts for the attributes of an item or a map.
 pub fn size(attributes: &Value) -> usize {
     attributes.as_object().into_iter().flatten().map(|(name, value)| name.len() + size_of_value(value)).sum()
 }

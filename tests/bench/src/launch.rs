@@ -1,4 +1,4 @@
-//! From webhook to RunTask, with the latencies of the real services.
+//! The time from a webhook to RunTask, with the latencies of the real services.
 
 use std::time::{Duration, SystemTime};
 
@@ -14,7 +14,7 @@ use crate::table::{Table, percentile, time};
 const REGISTRATION: Duration = Duration::from_millis(300);
 const SINGLE_LAUNCHES: usize = 15;
 const BURST: usize = 256;
-/// The first 20 RunTask calls go at once, and the rest at 20 a second.
+/// The delay that the rate limit forces on a burst: 20 RunTask calls go at once, and the rest at 20 a second.
 const FORCED: Duration = Duration::from_millis((BURST as u64 - 20) * 50);
 
 struct Outcome {
@@ -46,7 +46,7 @@ pub async fn measure(programs: &Programs) -> Result<Table> {
     let bench = bench_with_latencies(programs)?;
     let function = bench.yielding_webhook(programs)?;
     let cold = launch(&bench, &function, BURST).await?;
-    // For the rate limit to fill up again.
+    // This pause lets the rate limit's allowance fill up again.
     tokio::time::sleep(Duration::from_secs(6)).await;
     let warm = launch(&bench, &function, BURST).await?;
     table.row(&["256 at once: last answer", &time(cold.last_answer), &time(warm.last_answer)]);

@@ -1,4 +1,4 @@
-//! `muster-bench`: the figures of `docs/performance.md`. Run it through `tests/bench/run`, which builds what it needs.
+//! `muster-bench` measures the figures in `docs/performance.md`. `tests/bench/run` builds and runs it.
 
 mod answer;
 mod bench;
@@ -56,7 +56,7 @@ enum Section {
 
 fn main() -> Result<()> {
     let Arguments { sections, programs } = Arguments::parse();
-    // One thread, which leaves a two-core machine's other core to the function.
+    // The benchmark uses one thread, so that the function has the other core of a two-core machine.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     for section in if sections.is_empty() { Section::value_variants() } else { &sections } {
         let table = match section {

@@ -1,5 +1,5 @@
-//! A store that counts units as DynamoDB bills them: consistent reads by 4 KB, and writes by 1 KB, in the table and
-//! in its index, whether or not their condition holds.
+//! A store that counts units as DynamoDB bills them. Consistent reads count by 4 KB. Writes count by 1 KB: in
+//! the table whether or not their condition holds, and in the index only if it does.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -20,7 +20,7 @@ pub struct Units {
     pub written: usize,
 }
 
-/// Shared by all instances.
+/// The count of units, which all function instances share.
 #[derive(Default)]
 pub struct Meter {
     pub units: Units,

@@ -1,4 +1,4 @@
-//! The reconciler's minute and the operator's commands, on a small installation and one ten times as large.
+//! The cost of a reconciler run and of the operator's commands, on a small installation and a tenfold one.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,11 +23,11 @@ use crate::items::{attributes, job_and_runner, repo, stored};
 use crate::table::{Table, mebibytes, time};
 
 const REPOS: usize = 300;
-/// So many are queued, and as many finished in the last day.
+/// This many jobs are queued, and as many again finished in the last day.
 const JOBS: usize = 1000;
 const JOBS_IN_A_RUN: usize = 10;
 const OFFLINE_RUNNERS: usize = 100;
-/// Stands for the rest of the minute. A cache reads the writes of its last five seconds again.
+/// This wait replaces the rest of the minute. It outlasts the five seconds of writes that a cache rereads.
 const SETTLE: Duration = Duration::from_secs(6);
 
 pub async fn measure(programs: &Programs) -> Result<Table> {
@@ -62,7 +62,7 @@ async fn measure_at(programs: &Programs, scale: usize) -> Result<Vec<(&'static s
         Ok(())
     };
 
-    // Otherwise an invocation would stay to watch its launches, asleep.
+    // Launches are paused, because an invocation would otherwise sleep while it watches them.
     muster(&["pause"], "").await?;
     let jobs = format!(" {} ", JOBS * scale);
     let removed = format!("Removed {},", OFFLINE_RUNNERS * scale);
@@ -89,7 +89,7 @@ async fn timed(work: impl Future<Output = Result<()>>) -> Result<String> {
     Ok(format!("{} ({})", time(started.elapsed()), time(processor_time()? - used_before)))
 }
 
-/// What `muster --local` asks goes to the built function.
+/// Starts a server that passes the requests of `muster --local` to the built function.
 fn operator_endpoint(function: Arc<Function>) -> Server {
     let ask = async move |Json(request): Json<Value>| {
         let answer = function.invoke(&json!({ "operator": request })).await.result;
@@ -98,7 +98,7 @@ fn operator_endpoint(function: Arc<Function>) -> Server {
     Server::start(Router::new().route("/operator", post(ask)))
 }
 
-/// Returns the address of the last job in the queue.
+/// Fills the forge with repositories, runners and queued jobs, and returns the address of the last job.
 fn fill_forge(bench: &Bench, scale: usize) -> String {
     bench.forge.with(|forge, now| {
         forge.settings.webhook = None;

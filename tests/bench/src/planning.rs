@@ -1,4 +1,4 @@
-//! The planner alone, on many records.
+//! The time that the planner alone takes on many records.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -28,7 +28,7 @@ pub fn measure() -> Result<Table> {
     Ok(table)
 }
 
-/// Half of the runners are busy and half are starting, and the pool has room for more.
+/// Times a plan in which half of the runners are busy, half are starting, and the pool has room for more.
 fn time_a_plan(repos: usize) -> Result<Duration> {
     let config = Config::parse("muster.toml", &config_text("https://github.com", 2 * RUNNERS))?;
     let mut records = Records::default();

@@ -21,7 +21,7 @@ impl fmt::Display for Table {
     }
 }
 
-/// The least time that `percent` of the samples stay within.
+/// Returns the shortest time that `percent` of the samples do not exceed.
 pub fn percentile(samples: &[Duration], percent: usize) -> Duration {
     *samples.to_vec().select_nth_unstable((samples.len() * percent).div_ceil(100) - 1).1
 }

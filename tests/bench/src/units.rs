@@ -1,4 +1,4 @@
-//! DynamoDB units for each job, from the simulation, since they depend on real time scales.
+//! DynamoDB units for each job. They are measured in the simulation, because they depend on real time scales.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -26,7 +26,7 @@ struct Load {
     cap: usize,
 }
 
-/// What the sandbox's own meter counts when the built function launches for a few jobs.
+/// Returns the units that the sandbox's own meter counts when the built function launches for a few jobs.
 pub async fn billed_by_sandbox(programs: &Programs) -> Result<Units> {
     let bench = Bench::new(programs)?;
     let function = bench.webhook(programs)?;
@@ -43,7 +43,7 @@ pub fn measure(billed_by_sandbox: Units) -> Result<Table> {
     let loads = [
         ("20,000 jobs a day", usual),
         ("Ten times that", Load { times: 10.0, length: minutes(40), ..usual }),
-        // About as many runners as the load keeps busy, so that the backlog stays.
+        // The cap is about as many runners as the load keeps busy, so that the backlog stays.
         (
             "20,000 a day, behind a backlog of 10,000",
             Load { length: hours(1), backlog: 10_000, cap: 100, ..usual },
@@ -72,9 +72,9 @@ pub fn measure(billed_by_sandbox: Units) -> Result<Table> {
     Ok(table)
 }
 
-/// Units read, written, and both, for each job that starts, with all that the reconciler does meanwhile.
+/// Returns the units read, written and in total for each job that starts, including the reconciler's work.
 fn per_job(load: Load) -> Result<[f64; 3]> {
-    // An Enterprise Server's, as github.com would not allow ten times the load.
+    // The forge is an Enterprise Server, because github.com would not allow ten times the load.
     let config = config_text("https://github.example.com", load.cap)
         + "\npools.large = { labels = [\"large\"], cpu = 8, max_runners = 1000 }";
     simulate(1, &config, async |world| {

@@ -39,7 +39,7 @@ pub struct Contents {
     pub functions: BTreeMap<String, Function>,
     /// Lambda's concurrent executions that no function has reserved.
     pub lambda_slots: u32,
-    /// Fargate's, by quota code.
+    /// Fargate's quotas, by quota code.
     pub quotas: BTreeMap<String, f64>,
     pub subnets: BTreeMap<String, Subnet>,
     /// Where the VPC's main route table sends 0.0.0.0/0.
@@ -65,13 +65,13 @@ pub struct Function {
 
 pub struct Subnet {
     pub free_addresses: u32,
-    /// Where a route table of its own sends 0.0.0.0/0. Without one, the main table applies.
+    /// Where the subnet's own route table sends 0.0.0.0/0. Without such a table, the main one applies.
     pub route: Option<Route>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Route {
-    /// Such as `igw-1` or `nat-1`.
+    /// The gateway's id, such as `igw-1` or `nat-1`.
     pub target: &'static str,
     pub blackhole: bool,
 }
@@ -95,7 +95,7 @@ struct Shared {
 }
 
 impl AwsAccount {
-    /// No stack, 6 vCPUs of each kind, and Lambda's usual 1,000 concurrent executions.
+    /// Starts an account with no stack, 6 vCPUs of each kind, and Lambda's usual 1,000 concurrent executions.
     pub fn in_front_of(aws: &Aws) -> Self {
         let quotas = ["L-3032A538", "L-36FBB829"].map(|code| (code.into(), 6.0)).into();
         let shared = Arc::new(Shared {
@@ -109,7 +109,7 @@ impl AwsAccount {
         Self { shared, environment, _server: server }
     }
 
-    /// The variables that point `muster` at this account.
+    /// Returns the variables that point `muster` at this account.
     pub fn environment(&self) -> &Variables {
         &self.environment
     }
@@ -123,7 +123,7 @@ impl AwsAccount {
         self.shared.contents().stacks.insert(name.into(), outputs);
     }
 
-    /// `handler` answers Invoke, as the `result` of a sandbox function's invocation does.
+    /// Adds a function. `handler` answers Invoke, in the form of the `result` of a sandbox invocation.
     pub fn add_function<F>(
         &self,
         name: &str,
@@ -211,7 +211,7 @@ impl Shared {
             let message = "Could not parse request body into json".into();
             return refuse(StatusCode::BAD_REQUEST, "InvalidRequestContentException", message);
         };
-        // A function's failure is a 200, told apart by a header.
+        // Lambda reports a function's failure with status 200, and marks it with a header.
         let error = match handler(payload).await {
             Ok(result) => return axum::Json(result).into_response(),
             Err(Failure::Error(error)) => error,
@@ -238,7 +238,7 @@ fn header<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
     head.headers.get(name)?.to_str().ok()
 }
 
-/// The service in the scope of a Signature Version 4.
+/// Returns the service that is named in the request's Signature Version 4.
 fn signed_for(head: &Parts) -> Option<&str> {
     let credential = header(head, "authorization")?.strip_prefix("AWS4-HMAC-SHA256 Credential=")?;
     header(head, "x-amz-date")?;

@@ -34,7 +34,7 @@ pub struct Deployed {
 }
 
 impl Deployed {
-    /// Its secret is empty, its subnets are public, and its tasks start and then do nothing.
+    /// Creates a stack whose secret is empty, whose subnets are public, and whose tasks start and do nothing.
     pub fn new(config: &str) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let aws = Aws::start(host::idle());
@@ -84,7 +84,7 @@ impl Deployed {
         Self { aws, account, resources, functions, answers, gateway, directory }
     }
 
-    /// The user's working directory, which holds `muster.toml`.
+    /// Returns the user's working directory, which holds `muster.toml`.
     pub fn directory(&self) -> &Path {
         self.directory.path()
     }
@@ -129,7 +129,7 @@ impl Deployed {
         launched.await.expect("a task is launched");
     }
 
-    /// `muster` with `arguments`, which are split at spaces.
+    /// Returns a command that runs `muster` with `arguments`, which are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = muster_in(self.directory(), arguments);
         command.envs(self.account.environment());
@@ -159,12 +159,12 @@ impl Deployed {
     }
 }
 
-/// `muster` with no terminal, and nothing of this machine's settings.
+/// Returns a command that runs `muster` with no terminal and none of this machine's settings.
 pub fn muster_in(directory: &Path, arguments: &str) -> Command {
     let mut command = Command::new(binaries::muster());
     command.args(arguments.split(' ')).current_dir(directory).env_clear();
     command.env("HOME", directory).env("TMPDIR", directory).env("AWS_EC2_METADATA_DISABLED", "true");
-    // Parsing the system's authorities would be most of each run's work.
+    // Parsing the system's root certificates would be most of each run's work.
     command.env("SSL_CERT_FILE", tools::root().join("tests/fixtures/stack/private-ca.pem"));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     command
@@ -180,7 +180,7 @@ pub struct Ran {
 impl Ran {
     pub async fn from(command: &mut Command, input: &str) -> Self {
         let mut child = command.spawn().unwrap();
-        // Fails if the command has ended without reading, which its output then explains.
+        // The write fails if the command has ended without reading, and the command's output then says why.
         let _ = child.stdin.take().unwrap().write_all(input.as_bytes()).await;
         Self::end_of(child, String::new()).await
     }
@@ -206,7 +206,7 @@ impl Ran {
     }
 }
 
-/// A command at work. Dropping it kills the command.
+/// A command that is still running. Dropping it kills the command.
 pub struct Running {
     child: Child,
     lines: Lines<BufReader<ChildStdout>>,
@@ -214,7 +214,7 @@ pub struct Running {
 }
 
 impl Running {
-    /// The next line that contains `needle`.
+    /// Returns the next line of output that contains `needle`.
     pub async fn line_with(&mut self, needle: &str) -> String {
         while let Some(line) = self.lines.next_line().await.unwrap() {
             self.read += &format!("{line}\n");
@@ -243,8 +243,8 @@ impl Running {
 pub struct Checks(Vec<Value>);
 
 impl Checks {
-    /// Expects a check of this name and outcome, with each of `phrases` in its detail or its fix. One that
-    /// could not be made has the outcome `unchecked`.
+    /// Expects a check of this name and outcome, with each of `phrases` in its detail or its fix. A check
+    /// that could not be made has the outcome `unchecked`.
     #[track_caller]
     pub fn expect(&self, name: &str, outcome: &str, phrases: &[&str]) -> &Self {
         let says = |check: &Value| {
@@ -261,7 +261,7 @@ impl Checks {
         self
     }
 
-    /// The names of the checks with this outcome.
+    /// Returns the names of the checks with this outcome.
     pub fn with_outcome(&self, outcome: &str) -> Vec<&str> {
         self.0
             .iter()

@@ -1,4 +1,4 @@
-//! The GitHub stand-in with what setting Muster up touches: hooks, an App's settings, and the manifest flow.
+//! The GitHub stand-in, extended for Muster's set-up with hooks, an App's settings and the manifest flow.
 
 mod hooks;
 mod manifest;
@@ -22,22 +22,22 @@ type Answer<T = Json<Value>> = Result<T, (StatusCode, Json<Value>)>;
 /// What people have set, in the API's shapes. Tests change it through [`GithubSite::edit`].
 #[derive(Default)]
 pub struct Settings {
-    /// By `repos/OWNER/NAME` or `orgs/NAME`, with their secrets in clear.
+    /// The hooks of each `repos/OWNER/NAME` or `orgs/NAME`, with their secrets in clear.
     pub hooks: BTreeMap<String, Vec<Value>>,
-    /// `None` while the App's webhook is off.
+    /// The App's webhook, or `None` while it is off.
     pub app_hook: Option<Value>,
     /// Fields of the App and of its installations that differ from the sandbox's.
     pub app: Value,
     pub installation: Value,
-    /// Of any hook, newest first.
+    /// The deliveries that are listed for any hook, newest first.
     pub deliveries: Vec<Value>,
     /// When each runner version can no longer register.
     pub runner_ends: BTreeMap<String, jiff::Timestamp>,
     /// The last manifest that was posted, and the organisation that it was posted to.
     pub manifest: Option<(Value, Option<String>)>,
-    /// `/meta` answers 502.
+    /// Whether `/meta` answers 502.
     pub meta_is_down: bool,
-    /// The code that buys the new App's key, until it is used.
+    /// The code that can be exchanged, once, for the new App's key.
     code: Option<String>,
 }
 
@@ -75,7 +75,7 @@ impl GithubSite {
         change(&mut self.site.settings.lock().unwrap())
     }
 
-    /// An App that was made by hand, with the key [`AppKey::shared`], installed on `owner`.
+    /// Adds an App as if made by hand, with the key [`AppKey::shared`], and installs it on `owner`.
     pub fn add_app(&self, owner: &str, webhook_url: &str) {
         self.edit(|settings| settings.app_hook = Some(json!({"url": webhook_url, "content_type": "form"})));
         self.forge.with(|forge, _| {
@@ -94,7 +94,7 @@ impl Site {
         self.settings.lock().unwrap()
     }
 
-    /// What the sandbox answers to a GET of `path` by the caller of `head`, whom it thereby authenticates.
+    /// Returns the sandbox's answer to a GET of `path` with the credentials in `head`, which checks them.
     fn read(&self, head: &Parts, path: &str) -> Answer<Value> {
         let mut request = Request::get(format!("/api/v3/{path}")).body(Bytes::new()).unwrap();
         *request.headers_mut() = head.headers.clone();
@@ -103,7 +103,7 @@ impl Site {
         if reply.status().is_success() { Ok(body) } else { Err((reply.status(), Json(body))) }
     }
 
-    /// The repository or organisation that the path starts with, if the caller administers it.
+    /// Returns the repository or organisation that the path starts with, if the caller administers it.
     fn place(&self, head: &Parts) -> Answer<String> {
         let parts: Vec<_> = head.uri.path().split('/').skip(1).collect();
         let place = parts[..if parts[0] == "repos" { 3 } else { 2 }].join("/");

@@ -1,4 +1,4 @@
-//! Holds the calls that the functions made to the template's policies.
+//! Checks of the functions' AWS calls against the template's policies.
 
 use std::collections::BTreeSet;
 
@@ -8,20 +8,20 @@ use wildmatch::WildMatch;
 
 use crate::stack::{RECONCILER, Stack, WEBHOOK};
 
-/// Lambda itself makes these calls, under the function's role.
+/// Lambda itself calls these services, under the function's role.
 const MADE_BY_LAMBDA: [&str; 2] = ["logs:", "ec2:"];
 
-/// As much of IAM's policy language as the template uses. Anything more panics.
+/// An IAM policy. Only the syntax that the template uses is supported, and any other causes a panic.
 pub struct Policy(Vec<Value>);
 
 impl Policy {
-    /// From a role's `Policies`, with every reference resolved.
+    /// Reads a role's `Policies`, in which every reference must already be resolved.
     pub fn new(policies: &Value) -> Self {
         let statements = each(policies).flat_map(|policy| each(&policy["PolicyDocument"]["Statement"]));
         Self(statements.cloned().collect())
     }
 
-    /// From a resource's policy document, with every reference resolved.
+    /// Reads a resource's policy document, in which every reference must already be resolved.
     pub fn of_resource(document: &Value) -> Self {
         Self(each(&document["Statement"]).cloned().collect())
     }
@@ -35,7 +35,7 @@ impl Policy {
         self.0.iter().any(|rule| rule["Effect"] == "Allow" && covers(rule, access)) && !self.denies(access)
     }
 
-    /// Each action, with each resource that it is allowed on, that none of `accesses` needed.
+    /// Returns each allowed pair of an action and a resource that none of `accesses` needed.
     pub fn unused(&self, accesses: &BTreeSet<Access>) -> Vec<String> {
         let mut unused = Vec::new();
         for statement in self.0.iter().filter(|statement| statement["Effect"] == "Allow") {
@@ -65,7 +65,7 @@ pub fn assert_allowed(stack: &Stack, calls: &[Call]) {
     }
 }
 
-/// What `caller` needed permission for.
+/// Returns the accesses that `caller` needed permission for.
 pub fn accesses(caller: &str, calls: &[Call]) -> BTreeSet<Access> {
     calls.iter().filter(|call| call.caller == caller).flat_map(Call::accesses).cloned().collect()
 }
@@ -86,7 +86,7 @@ fn covers(statement: &Value, access: &Access) -> bool {
             .all(|(operator, keys)| fields(keys).all(|(key, wanted)| holds(operator, key, wanted)))
 }
 
-/// IAM takes one value wherever it takes a list.
+/// Returns the items of a list, or the value itself, because IAM takes one value wherever it takes a list.
 fn each(value: &Value) -> impl Iterator<Item = &Value> {
     let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     items.iter().filter(|item| !item.is_null())

@@ -13,7 +13,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Needs a Tokio runtime.
+    /// Starts the proxy, which needs a Tokio runtime.
     pub fn start() -> Self {
         let refused = Arc::new(Mutex::new(Vec::new()));
         let log = refused.clone();
@@ -24,7 +24,7 @@ impl Proxy {
         Self { server, refused }
     }
 
-    /// The variables to start the runner with, in place of those of GitHub's image.
+    /// Returns the variables to start the runner with, in place of those that GitHub's image sets.
     pub fn environment(&self) -> [(&'static str, String); 5] {
         [
             ("http_proxy", self.server.url()),
@@ -36,7 +36,7 @@ impl Proxy {
         ]
     }
 
-    /// The requests that were meant for other hosts.
+    /// Returns the requests that were meant for other hosts.
     pub fn refused(&self) -> Vec<String> {
         self.refused.lock().unwrap().clone()
     }

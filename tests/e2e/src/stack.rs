@@ -27,7 +27,7 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// Saves `config` as `muster.toml` in `directory`. Then creates its stack.
+    /// Saves `config` as `muster.toml` in `directory`, and creates the stack that it describes.
     pub fn from_config(config: &str, directory: &Path, aws: &Aws) -> Self {
         let path = directory.join("muster.toml");
         std::fs::write(&path, config).unwrap();
@@ -94,7 +94,7 @@ impl Stack {
         Resources::from_variables(|name| variables.get(name).cloned()).unwrap()
     }
 
-    /// Such as `Bucket` or `Table.Arn`.
+    /// Returns the value of a reference such as `Bucket` or `Table.Arn`.
     pub fn value(&self, name: &str) -> &str {
         self.values.get(name).unwrap_or_else(|| panic!("the sandbox has no value for {name}"))
     }
@@ -108,7 +108,7 @@ impl Stack {
         with_layer_at(self.layer.path(), serde_json::from_value(variables).unwrap())
     }
 
-    /// `program` with the timeout, the memory and the environment that the template gives `function`.
+    /// Returns a config for `program` with the timeout, memory and environment of the template's `function`.
     pub fn function(&self, function: &str, program: &Path, aws: &Aws) -> lambda::Config {
         let number = |name| self.property(function, name).as_u64().unwrap();
         lambda::Config {
@@ -119,12 +119,12 @@ impl Stack {
         }
     }
 
-    /// The policy of the role with this logical id.
+    /// Returns the policy of the role with this logical id.
     pub fn policy(&self, role: &str) -> Policy {
         Policy::new(&self.properties(role)["Policies"])
     }
 
-    /// The policy of the role that `function` runs under.
+    /// Returns the policy of the role that `function` runs under.
     pub fn policy_of(&self, function: &str) -> Policy {
         self.policy(&text(&self.template["Resources"][function]["Properties"]["Role"]["Fn::GetAtt"][0]))
     }
@@ -169,7 +169,7 @@ impl Stack {
     }
 }
 
-/// A function's variables, with the paths under `/opt`, where Lambda unpacks layers, moved to `layer`.
+/// Returns a function's variables with the paths under `/opt`, where Lambda unpacks layers, moved to `layer`.
 pub fn with_layer_at(layer: &Path, mut variables: BTreeMap<String, String>) -> BTreeMap<String, String> {
     for value in variables.values_mut() {
         if let Some(file) = value.strip_prefix("/opt/") {

@@ -2,17 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-/// The root of the repository.
+/// Returns the root of the repository.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is in tests/e2e")
 }
 
-/// A program, such as `gitea`, `node`, `busybox`, `sam` or `cargo-lambda`.
+/// Returns the path of an installed program, such as `gitea`, `node`, `busybox`, `sam` or `cargo-lambda`.
 pub fn path(program: &str) -> PathBuf {
     installed(program, &["bin", "venv/bin", "runner/lib/actions-runner/bin"])
 }
 
-/// An npm package's directory or a file in it, such as `@octokit/openapi/generated`.
+/// Returns the path of an npm package or of something in it, such as `@octokit/openapi/generated`.
 pub fn node_module(name: &str) -> PathBuf {
     installed(name, &["node_modules"])
 }

@@ -352,7 +352,7 @@ fn spend_is_stored_as_a_number_that_dynamodb_accepts() {
     }
 }
 
-/// A Gitea forge with `repos`, and one pool with `keys`.
+/// Parses a config that has a Gitea forge with `repos`, and one pool with `keys`.
 fn on_gitea(repos: &str, keys: &str) -> Result<Config, ConfigError> {
     let forge = format!("[forges.gitea]\nkind = 'gitea'\nurl = 'https://git.example.com'\nrepos = {repos}");
     Config::parse("muster.toml", &format!("{forge}\n[pools.linux]\nlabels = 'fargate'\n{keys}"))

@@ -13,7 +13,7 @@ mod stopping;
 
 use muster_core::config::Config;
 
-/// A config of one GitHub forge for `acme/*`, with `rest` after it.
+/// Returns a config that has one GitHub forge for `acme/*`, followed by `rest`.
 fn github_with(rest: &str) -> Config {
     Config::parse("muster.toml", &format!("[forges.github]\nkind = \"github\"\nrepos = [\"acme/*\"]\n{rest}"))
         .unwrap()

@@ -87,7 +87,7 @@ fn size_labels_round_up_within_the_pools_limits() {
     assert!(matches!(size(&["open", "cpu-4"]), Err(Refusal::SizesOff { .. })));
 }
 
-/// A forge with `repos`, and `pools` after it.
+/// Returns a config that has a forge with `repos`, followed by `pools`.
 fn listing(repos: &str, pools: &str) -> Config {
     Config::parse("muster.toml", &format!("[forges.github]\nkind = 'github'\nrepos = {repos}\n{pools}"))
         .unwrap()

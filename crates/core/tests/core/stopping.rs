@@ -1,4 +1,4 @@
-//! The decision that can end a job needs a positive sign.
+//! Stopping a task can end a job, so Muster stops one only on evidence that it is safe or necessary.
 
 use muster_core::config::ForgeKind::{self, Gitea, Github};
 use muster_core::model::job::{JobObservation, JobState};

@@ -1,4 +1,4 @@
-//! The forge's client against a server that a closure plays.
+//! Tests of the forge's client against a server whose replies come from a closure.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -77,7 +77,7 @@ fn budget_of(calls: u32) -> ScanBudget {
     budget
 }
 
-/// Pages of a hundred whose ETags cover only their own rows, with links that name `host`.
+/// Answers with a page of a hundred rows. Its ETag covers only those rows, and its links name `host`.
 fn paged(rows: u64, host: &str, request: &Request<Bytes>) -> Response<Bytes> {
     let page = page_number(request);
     let ids = (page - 1) * 100..rows.min(page * 100);

@@ -1,4 +1,4 @@
-//! What forges and ECS send, including what they should not. The random cases are seeded.
+//! Tests of valid and invalid input from the forges and ECS. The random cases are seeded.
 
 mod client;
 mod deliveries;

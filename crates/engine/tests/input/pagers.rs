@@ -14,7 +14,7 @@ use muster_engine::ports::transport::{SendError, Transport};
 use proptest::prelude::*;
 use serde_json::json;
 
-/// What happens at one request.
+/// What the server does with one request.
 #[derive(Clone, Copy, Debug)]
 enum Turn {
     Plain,
@@ -28,7 +28,7 @@ enum Turn {
 struct Server {
     links: bool,
     page_size: usize,
-    /// A larger page takes too long.
+    /// The largest page that the server can render without timing out.
     most_rendered: usize,
     rows: Mutex<VecDeque<u64>>,
     turns: Mutex<VecDeque<Turn>>,
@@ -82,7 +82,8 @@ impl Transport for Server {
     }
 }
 
-/// The ids that were listed, whether the listing was called complete, and the ids that the server has at the end.
+/// Returns the ids that were listed, whether the listing was reported as complete, and the ids that the
+/// server has at the end.
 fn list(
     github: bool,
     rows: u64,

@@ -84,7 +84,7 @@ fn call(contents: &Contents, service: &str, target: &str, input: &Value) -> Answ
     }
 }
 
-/// A DescribeTasks reply in which the containers of started tasks have their image's digest.
+/// Returns the DescribeTasks reply with the image's digest added to each container of a started task.
 pub fn with_digests(contents: &Contents, reply: &[u8]) -> Value {
     let mut reply: Value = serde_json::from_slice(reply).unwrap();
     let tasks = reply.get_mut("tasks").and_then(Value::as_array_mut).into_iter().flatten();

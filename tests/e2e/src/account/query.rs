@@ -41,7 +41,7 @@ pub fn answer(contents: &mut Contents, service: &str, body: &[u8]) -> Response {
     (status, [("content-type", "text/xml")], format!("<?xml version=\"1.0\"?>\n{xml}")).into_response()
 }
 
-/// `StackName` takes a name or an id.
+/// Returns the stack's name from `StackName`, which may hold a name or an id.
 fn stack_name(form: &Form) -> &str {
     let given = form.get("StackName").map_or("", String::as_str);
     given.split('/').nth(1).unwrap_or(given)
@@ -89,7 +89,7 @@ fn subnets(contents: &Contents, form: Form) -> Answer {
     Ok(set("subnetSet", subnets))
 }
 
-/// One table to a page, which EC2 is free to do.
+/// Answers DescribeRouteTables with one table on each page, which EC2 is free to do.
 fn route_tables(contents: &Contents, form: &Form) -> Answer {
     let field = |name: &str| form.get(name).map(String::as_str);
     if (field("Filter.1.Name"), field("Filter.1.Value.1")) != (Some("vpc-id"), Some(VPC)) {
@@ -128,7 +128,7 @@ fn security_groups(contents: &Contents, form: Form) -> Answer {
     Ok(set("securityGroupInfo", groups))
 }
 
-/// What `LIST.1`, `LIST.2` and so on name. One unknown id fails the whole call.
+/// Returns the resources that `LIST.1`, `LIST.2` and so on name. One unknown id fails the whole call.
 fn by_id<'a, T>(
     all: &'a BTreeMap<String, T>,
     form: Form,

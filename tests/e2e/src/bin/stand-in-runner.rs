@@ -1,4 +1,4 @@
-//! Plays GitHub's `Runner.Listener` or Gitea's `gitea-runner`, according to the name of the symlink that it is
+//! A stand-in for GitHub's `Runner.Listener` or Gitea's `gitea-runner`, by the name of the symlink that it is
 //! called through. A job takes the number of seconds in the file `work-seconds` beside that symlink.
 
 use std::path::Path;
@@ -42,7 +42,7 @@ async fn play(program: &Path, arguments: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Exits 0 after a job, a signal or the loss of its registration alike. A signal cancels the job.
+/// Acts as GitHub's runner, which exits 0 after a job, a signal or deregistration. A signal cancels the job.
 async fn listener(options: RunnerOptions) -> Result<()> {
     let config =
         env::var("ACTIONS_RUNNER_INPUT_JITCONFIG").context("ACTIONS_RUNNER_INPUT_JITCONFIG is not set")?;
@@ -67,7 +67,7 @@ async fn listener(options: RunnerOptions) -> Result<()> {
     Ok(())
 }
 
-/// Polls for ever, even once deleted. A signal lets the job finish, as a long `shutdown_timeout` does.
+/// Acts as Gitea's runner, which polls even once deleted. A signal lets the job finish (`shutdown_timeout`).
 async fn daemon(mut flags: &[&str], options: RunnerOptions) -> Result<()> {
     let mut once = false;
     loop {
@@ -111,7 +111,7 @@ async fn daemon(mut flags: &[&str], options: RunnerOptions) -> Result<()> {
     match run_runner(credential, RunnerOptions { outlive_registration: true, on_event, ..options }).await {
         Ending::Refused(cause) => bail!("could not declare the runner: {cause}"),
         Ending::RegistrationGone => bail!("could not declare the runner: unregistered runner"),
-        // The real one would poll on, and the server gives an ephemeral runner no second job.
+        // The real runner would keep polling, but the server gives an ephemeral runner no second job.
         Ending::RanJob if !exits_after_job => {
             _ = stop.context("no signal handler")?.wait_for(|&stop| stop).await?
         }

@@ -37,7 +37,7 @@ pub struct Runner {
 }
 
 impl Gitea {
-    /// A request to `/api/v1/{path}` as the administrator, for what has no method here.
+    /// Returns the administrator's request to `/api/v1/{path}`, for calls that have no method here.
     pub fn api(&self, method: Method, path: &str) -> RequestBuilder {
         self.http.request(method, format!("{}/api/v1/{path}", self.url())).bearer_auth(self.token())
     }
@@ -62,7 +62,7 @@ impl Gitea {
         self.post(&format!("orgs/{org}/repos"), body).await;
     }
 
-    /// A token of the administrator's with scopes such as `read:repository`.
+    /// Creates a token for the administrator, with scopes such as `read:repository`.
     pub async fn create_token(&self, scopes: &[&str]) -> String {
         let request = self
             .http
@@ -88,8 +88,8 @@ impl Gitea {
 
     /// Commits a new `on: push` workflow and returns the id of its run.
     ///
-    /// Every workflow pushed earlier is triggered again, and Gitea cancels its unfinished run:
-    /// use one repository per push unless that is what the test is about.
+    /// Every workflow pushed earlier is triggered again, and Gitea cancels its unfinished run. Use one
+    /// repository for each push, unless the test is about that behaviour.
     pub async fn push_workflow(&self, repo: &str, yaml: &str) -> u64 {
         let file = format!("{}.yml", unique_name());
         let body = json!({"content": BASE64_STANDARD.encode(yaml), "message": "Add a workflow"});
@@ -122,14 +122,14 @@ jobs:
         self.push_workflow(repo, &yaml).await
     }
 
-    /// Every job of a run, in the order of their ids.
+    /// Returns every job of a run, in the order of their ids.
     pub async fn jobs(&self, repo: &str, run: u64) -> Vec<Job> {
         let mut jobs: Vec<Job> = self.list(&format!("repos/{repo}/actions/runs/{run}/jobs"), "/jobs").await;
         jobs.sort_by_key(|job| job.id);
         jobs
     }
 
-    /// The runners of a scope. `admin` lists those of every scope.
+    /// Returns the runners of a scope. `admin` lists the runners of every scope.
     pub async fn runners(&self, scope: &str) -> Vec<Runner> {
         self.list(&format!("{scope}/actions/runners"), "/runners").await
     }
@@ -157,7 +157,7 @@ jobs:
             let reply = self.get(&format!("{path}?page={page}&limit=50")).await;
             let list = reply.pointer(pointer).expect("a list");
             let items = Vec::<T>::deserialize(list).unwrap();
-            // By id, as a hook's events come in a new order each time.
+            // Pages are compared by id, because a hook's events come in a new order each time.
             if items.is_empty() || list[0]["id"] == previous {
                 break;
             }

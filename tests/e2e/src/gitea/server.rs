@@ -13,9 +13,9 @@ use crate::world::eventually;
 
 #[derive(Default)]
 pub struct Options {
-    /// Appended to `app.ini`, such as `"[api]\nMAX_RESPONSE_ITEMS = 7"`.
+    /// Text to append to `app.ini`, such as `"[api]\nMAX_RESPONSE_ITEMS = 7"`.
     pub extra_ini: String,
-    /// Serves everything below this path, such as `"/git"`.
+    /// The path below which Gitea serves everything, such as `"/git"`.
     pub sub_path: String,
 }
 
@@ -36,7 +36,7 @@ impl Gitea {
     pub async fn start_with(options: Options) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let home = directory.path();
-        // Held until the server starts, so that no other test takes the port meanwhile.
+        // The port is held until the server starts, so that no other test takes it meanwhile.
         let reservation = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = reservation.local_addr().unwrap().port();
         let url = format!("http://127.0.0.1:{port}{}", options.sub_path);
@@ -62,17 +62,17 @@ impl Gitea {
         gitea
     }
 
-    /// The base URL, with the sub-path and without a trailing slash.
+    /// Returns the base URL, with the sub-path and without a trailing slash.
     pub fn url(&self) -> &str {
         &self.url
     }
 
-    /// The administrator's token, with every scope.
+    /// Returns the administrator's token, which has every scope.
     pub fn token(&self) -> &str {
         &self.token
     }
 
-    /// What the server has logged so far.
+    /// Returns what the server has logged so far.
     pub fn log(&self) -> String {
         fs::read_to_string(self.directory.path().join("gitea.log")).unwrap()
     }

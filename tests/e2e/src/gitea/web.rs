@@ -19,7 +19,7 @@ impl Gitea {
     }
 
     async fn press(&self, repo: &str, run: u64, button: &str) {
-        // Pages go by the run's number within its repository, not by its id.
+        // A page's address has the run's number within its repository, not the run's id.
         let number = self.get(&format!("repos/{repo}/actions/runs/{run}")).await["run_number"].take();
         let page = format!("{}/{repo}/actions/runs/{number}", self.url());
         let login = format!("{}/user/login", self.url());

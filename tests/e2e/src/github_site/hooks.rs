@@ -47,7 +47,7 @@ async fn create(
     Ok((StatusCode::CREATED, Json(shown(&hook))))
 }
 
-/// A request without the secret removes it.
+/// Edits a hook. A request that leaves out the secret removes the secret.
 async fn edit(State(site): State<Arc<Site>>, head: Parts, Json(body): Json<Value>) -> Answer {
     let place = site.place(&head)?;
     check(&body)?;

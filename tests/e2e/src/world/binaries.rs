@@ -1,4 +1,4 @@
-//! Where the built programs are. Cargo builds none of another package's for a test, so a stale one is refused.
+//! The built programs. A stale one is refused, because Cargo does not rebuild other packages for a test.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -14,7 +14,7 @@ pub fn stand_in_runner() -> PathBuf {
     beside_the_test("stand-in-runner")
 }
 
-/// `muster-webhook` or `muster-reconciler`: cargo-lambda's build in `$MUSTER_FUNCTIONS_DIR`, or else Cargo's.
+/// Returns a function's program: cargo-lambda's build in `$MUSTER_FUNCTIONS_DIR`, or else Cargo's build.
 pub fn function(name: &str) -> PathBuf {
     let Some(directory) = env::var_os("MUSTER_FUNCTIONS_DIR") else { return beside_the_test(name) };
     let command = format!("cargo lambda build --release -p {name} --lambda-dir \"$MUSTER_FUNCTIONS_DIR\"");
@@ -30,7 +30,7 @@ fn beside_the_test(name: &str) -> PathBuf {
     fresh(&program, &program.with_extension("d"), BUILD)
 }
 
-/// Such as `target/debug`. Cargo keeps a test under `build` in there.
+/// Returns the profile's directory, such as `target/debug`. Cargo keeps each test under `build` in there.
 fn profile() -> PathBuf {
     let test = env::current_exe().unwrap();
     test.ancestors().find(|directory| directory.ends_with("build")).and_then(Path::parent).unwrap().into()
@@ -43,7 +43,7 @@ fn fresh(program: &Path, dep_info: &Path, command: &str) -> PathBuf {
     program.canonicalize().unwrap()
 }
 
-/// `dep_info` is Cargo's list of the program's sources, as a rule of Make.
+/// Fails if `program` is missing or older than a source in `dep_info`, the Make rule that Cargo writes.
 fn check(program: &Path, dep_info: &Path) -> Result<(), String> {
     let built = modified(program).ok_or_else(|| format!("there is no {}", program.display()))?;
     let rule = fs::read_to_string(dep_info).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Describing a [`World`], and starting it.
+//! The builder that describes a [`World`] and starts it.
 
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
@@ -30,7 +30,7 @@ pub struct Builder {
     runners: Runners,
     webhooks: Webhooks,
     aws: Option<Aws>,
-    /// `None` runs the built binaries.
+    /// How many engines run in this process. With `None`, the built binaries run instead.
     instances: Option<usize>,
     lambda_slots: Slots,
     forge_timeout: Duration,
@@ -56,22 +56,22 @@ impl Builder {
         }
     }
 
-    /// The config's `repos`, in place of [`REPO`] alone.
+    /// Sets the config's `repos`, which is otherwise [`REPO`] alone.
     pub fn repos(self, patterns: &[&str]) -> Self {
         Self { repos: patterns.iter().map(|&pattern| pattern.into()).collect(), ..self }
     }
 
-    /// More lines for the forge's section of the config.
+    /// Adds lines to the forge's section of the config.
     pub fn forge(self, keys: &str) -> Self {
         Self { forge_keys: format!("{}{keys}\n", self.forge_keys), ..self }
     }
 
-    /// More lines for the section of [`POOL`].
+    /// Adds lines to the section of [`POOL`].
     pub fn pool(self, keys: &str) -> Self {
         Self { pool_keys: format!("{}{keys}\n", self.pool_keys), ..self }
     }
 
-    /// More sections, such as another pool.
+    /// Adds sections to the config, such as another pool.
     pub fn config(self, sections: &str) -> Self {
         Self { sections: format!("{}{sections}\n", self.sections), ..self }
     }
@@ -116,17 +116,17 @@ impl Builder {
         Self { instances: None, ..self }
     }
 
-    /// The concurrent executions that the built functions share, in place of a new account's ten.
+    /// Sets how many concurrent executions the built functions share. The default is a new account's ten.
     pub fn lambda_slots(self, count: usize) -> Self {
         Self { lambda_slots: Slots::new(count), ..self }
     }
 
-    /// For one try of a call to the forge. The built functions keep their own.
+    /// Sets the timeout for one try of a call to the forge. The built functions keep their own timeout.
     pub fn forge_timeout(self, forge_timeout: Duration) -> Self {
         Self { forge_timeout, ..self }
     }
 
-    /// Needs a Tokio runtime. Requests to the forge and calls to AWS are recorded.
+    /// Starts the world, which needs a Tokio runtime. Requests to the forge and calls to AWS are recorded.
     pub fn start(self) -> World {
         let kind = self.forge.kind();
         let forge = Arc::new(ForgeServer::start(self.forge));
@@ -171,7 +171,7 @@ impl Builder {
     }
 }
 
-/// [`FORGE`] and [`POOL`], whose section `more` continues.
+/// Returns a config with [`FORGE`] and [`POOL`]. `more` is appended to the pool's section.
 pub(super) fn config(kind: Kind, url: &str, repos: &[impl Debug], forge_keys: &str, more: &str) -> String {
     let kind = format!("{kind:?}").to_lowercase();
     format!(

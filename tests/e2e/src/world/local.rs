@@ -16,9 +16,9 @@ use super::builder::config;
 use super::{FORGE, binaries, eventually, logs};
 use crate::gitea::Gitea;
 
-/// Dropping it ends the process and its tasks. If a test fails, the end of its log is printed.
+/// A `muster local` process, which ends with its tasks when dropped. A failed test prints the end of its log.
 pub struct Local {
-    /// For the arguments and variables of the next start. It has nothing of this process's environment.
+    /// The command for the next start, which tests may add to. It inherits no environment variables.
     pub command: Command,
     process: Option<Child>,
     address: String,
@@ -26,19 +26,19 @@ pub struct Local {
 }
 
 impl Local {
-    /// Serves `repos` of a real Gitea.
+    /// Prepares a process that serves `repos` of a real Gitea.
     pub fn for_gitea(gitea: &Gitea, repos: &[&str], pool_keys: &str) -> Self {
         Self::for_forge(Kind::Gitea, gitea.url(), gitea.token(), repos, pool_keys)
     }
 
-    /// Serves `repos` as [`FORGE`] with one pool, whose section `more_config` continues.
+    /// Prepares a process that serves `repos` as [`FORGE`]. `more_config` is appended to the pool's section.
     pub fn for_forge(kind: Kind, url: &str, token: &str, repos: &[&str], more_config: &str) -> Self {
         let mut local = Self::new(&config(kind, url, repos, "", more_config));
         local.command.env("MUSTER_FORGE_TOKEN", token).env("MUSTER_FORGE_WEBHOOK_SECRET", WEBHOOK_SECRET);
         local
     }
 
-    /// With any config and no secrets yet.
+    /// Prepares a process with this config and no secrets yet.
     pub fn new(config: &str) -> Self {
         let home = tempfile::tempdir().unwrap();
         let bin = home.path().join("bin");
@@ -54,17 +54,17 @@ impl Local {
         Self { command, process: None, address: String::new(), home }
     }
 
-    /// Its home and working directory, with `muster.toml` and the runner programs' `bin`.
+    /// Returns the home and working directory, which holds `muster.toml` and the runner programs' `bin`.
     pub fn home(&self) -> &Path {
         self.home.path()
     }
 
-    /// How long the jobs take that start from now on.
+    /// Sets the duration of the jobs that start from now on.
     pub fn set_job_time(&self, time: Duration) {
         fs::write(self.home().join("bin/work-seconds"), time.as_secs_f64().to_string()).unwrap();
     }
 
-    /// Starts it, or starts it again with a new log, and waits until it listens.
+    /// Starts the process, or starts it again with a new log, and waits until it listens.
     pub async fn start(&mut self) {
         let log = File::create(self.log_path()).unwrap();
         self.process = Some(self.command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
@@ -79,7 +79,7 @@ impl Local {
         self.process.as_ref().expect("it is running").id()
     }
 
-    /// As `--local` takes it.
+    /// Returns the process's address, in the form that `--local` takes.
     pub fn address(&self) -> &str {
         &self.address
     }
@@ -88,7 +88,7 @@ impl Local {
         format!("http://{}/webhook/{FORGE}", self.address)
     }
 
-    /// Sends it a signal, and waits for its end.
+    /// Sends the process a signal, and waits for it to end.
     pub async fn stop(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
         let status = eventually(async || self.process.as_mut()?.try_wait().unwrap()).await;
@@ -97,17 +97,17 @@ impl Local {
         status
     }
 
-    /// Both its outputs.
+    /// Returns what the process has written to standard output and standard error.
     pub fn log(&self) -> String {
         fs::read_to_string(self.log_path()).unwrap_or_default()
     }
 
-    /// The log lines with this message.
+    /// Returns the log lines with this message.
     pub fn logged(&self, message: &str) -> Vec<Value> {
         logs::with_message(&self.log(), message)
     }
 
-    /// What each task has printed.
+    /// Returns what each task has printed.
     pub fn task_logs(&self) -> Vec<String> {
         let files = fs::read_dir(self.logged("listening")[0]["task_logs"].as_str().unwrap()).unwrap();
         files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect()

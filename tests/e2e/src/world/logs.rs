@@ -14,9 +14,9 @@ const LINES_SHOWN: usize = 150;
 pub struct Capture(Arc<Mutex<Vec<u8>>>);
 
 impl Capture {
-    /// Runs `work` with the functions' own subscriber writing here.
+    /// Runs `work` with the functions' own subscriber, which writes to this log.
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
-        // While there is one subscriber only, `tracing` lets a thread without any switch a log line off for all.
+        // With only one subscriber, `tracing` lets a thread that has none disable a log line for all threads.
         static SECOND: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(tracing_subscriber::registry()));
         LazyLock::force(&SECOND);
         let capture = self.clone();

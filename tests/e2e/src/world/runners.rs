@@ -10,16 +10,16 @@ use tokio::sync::{Notify, watch};
 
 use super::lock;
 
-/// None of them enforces the job's time limit, which is the start script's work.
+/// How the runners behave. None of them enforces the job's time limit, because the start script does that.
 #[derive(Clone, Copy, Debug)]
 pub enum Runners {
-    /// Connect, take a job and finish it after this long, or idle out.
+    /// The runner connects, takes a job and finishes it after this long. Without a job, it times out.
     Work(Duration),
-    /// Connect, take a job and keep it until released, or idle out.
+    /// The runner connects, takes a job and keeps it until released. Without a job, it times out.
     Hold,
-    /// Do not connect until released.
+    /// The runner does not connect until it is released.
     Idle,
-    /// Exit with this code, never having connected.
+    /// The runner exits with this code without ever connecting.
     Exit(i32),
 }
 

@@ -1,4 +1,4 @@
-//! The way from the forge to the webhook function.
+//! The delivery of the forge's webhooks to the webhook function.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,7 +15,7 @@ pub enum Webhooks {
     Deliver,
     Drop,
     Double,
-    /// Kept for the test to deliver, alter or reorder.
+    /// Webhooks are kept for the test to deliver, alter or reorder.
     Hold,
 }
 
@@ -56,7 +56,7 @@ impl WebhookSender {
         futures::future::join_all([(); AT_ONCE].map(|()| self.carry(&functions))).await;
     }
 
-    /// Neither forge sends a delivery again, whatever the answer.
+    /// Delivers webhooks as they come. It never retries one, because neither forge does.
     async fn carry(&self, functions: &Functions) {
         loop {
             let Some(delivery) = self.next() else {
@@ -73,7 +73,7 @@ impl WebhookSender {
         state.due.pop_front().inspect(|_| state.under_way += 1)
     }
 
-    /// The state, once everything that the forge has sent so far has been delivered, dropped or held.
+    /// Returns the state, once everything that the forge has sent so far has been delivered, dropped or held.
     fn sorted(&self) -> MutexGuard<'_, State> {
         let mut state = lock(&self.state);
         for delivery in self.forge.with(|forge, _| forge.take_deliveries()) {

@@ -1,4 +1,4 @@
-//! What the adapters make of AWS's errors, through the real SDK.
+//! How the adapters interpret AWS's errors, tested through the real SDK.
 
 use http::StatusCode;
 use muster::embedded::sdk;

@@ -1,4 +1,4 @@
-//! One contract for the ECS adapter and the simulation's, so that what is simulated is what is deployed.
+//! The ECS adapter and the simulated one pass the same tests, so that the simulation matches a deployment.
 
 use std::sync::Arc;
 
@@ -110,7 +110,7 @@ impl Subject {
         }
     }
 
-    /// Leaves out the task of another stack, which the simulation always lists.
+    /// Returns the ids of the listed tasks, except another stack's task that the simulation always lists.
     async fn listed(&self) -> Vec<String> {
         self.compute.list().await.unwrap().into_iter().filter(|id| !id.ends_with("/foreign")).collect()
     }

@@ -32,7 +32,7 @@ async fn only_hook(gitea: &Gitea, place: &str) -> Value {
     hook
 }
 
-/// What a user may have chosen.
+/// Returns the settings of a hook that a user may have chosen.
 fn settings(hook: &Value) -> (BTreeSet<&str>, [&Value; 4]) {
     let events = hook["events"].as_array().unwrap().iter().map(|event| event.as_str().unwrap());
     (
@@ -86,7 +86,7 @@ async fn doctor_catches_an_unticked_event_and_connect_repairs_it_keeping_the_oth
     assert_eq!((&again["id"], settings(&again)), (id, settings(&intended)));
     assert_eq!(stack.secrets("gitea").webhook_secrets[0].expose(), secret.expose());
 
-    // The printed workflow gets a runner, through the hook alone.
+    // The workflow that `connect` printed gets a runner through the webhook, without a scan.
     gitea.push_workflow(REPO, &ran.text[ran.text.find("on: push").unwrap()..]).await;
     eventually(async || stack.aws.ecs().tasks().pop()).await.expect("a task starts");
 }
@@ -196,7 +196,7 @@ async fn a_rotation_refuses_no_delivery_even_when_it_is_interrupted() {
     assert_ne!(new.expose(), old.expose());
 }
 
-/// The real Gitea behind a server that gives its version as 1.27.0.
+/// Starts a proxy for the real Gitea that reports its version as 1.27.0.
 fn as_version_1_27(gitea: &Gitea) -> Server {
     let url = gitea.url().to_owned();
     let client = reqwest::Client::builder().no_proxy().build().unwrap();

@@ -12,7 +12,7 @@ use tokio::process::Command;
 
 const START_PAGE: &str = "/?state=";
 
-/// `forge` and `pool` are further lines of those sections.
+/// Deploys a stack for `github`. `forge` and `pool` are further lines for those sections of the config.
 pub fn deploy(github: &GithubSite, forge: &str, pool: &str) -> Deployed {
     let url = github.forge.url();
     Deployed::new(&format!(
@@ -26,7 +26,7 @@ pub async fn connect_app(stack: &Deployed, flags: &str) -> Ran {
     Ran::from(&mut stack.command(&arguments), &AppKey::shared().pkcs1()).await
 }
 
-/// Does what a browser would, up to the page that `muster` sends it on to.
+/// Creates the App as a browser would, and returns the last page that `muster` redirects to.
 async fn create_app_without_a_browser(github: &GithubSite, start: &str) -> reqwest::Response {
     let http = reqwest::Client::builder().no_proxy().build().unwrap();
     let page = http.get(start).send().await.unwrap().text().await.unwrap();
@@ -210,7 +210,7 @@ async fn a_token_that_works_stays_until_the_app_that_replaces_it_is_installed() 
     connect.end().await.expect(0, &["stored its key"]);
     assert!(stack.secrets("github").token.is_none());
 
-    // A new key for that App is taken whatever else is wrong with it.
+    // A new key for the same App is stored even if something else is wrong with the App.
     github.edit(|settings| settings.installation = json!({"suspended_at": "2026-01-01T00:00:00Z"}));
     connect_app(&stack, "").await.expect(1, &["Stored the App's key", "suspended"]);
 }

@@ -1,4 +1,4 @@
-//! `muster demo`, on a machine with nothing else.
+//! `muster demo`, on a machine that has nothing else installed.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use muster_e2e::world::binaries;
 
 #[test]
 fn the_demo_needs_nothing_and_tells_its_story_in_plain_lines() {
-    // No programs, no certificates, and a proxy that is down.
+    // The machine has no programs and no certificates, and its proxy is down.
     let machine = [("PATH", ""), ("SSL_CERT_FILE", "/dev/null"), ("http_proxy", "http://127.0.0.1:1")];
     let output = Command::new(binaries::muster()).arg("demo").env_clear().envs(machine).output().unwrap();
     let story = String::from_utf8(output.stdout).unwrap();

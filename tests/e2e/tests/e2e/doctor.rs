@@ -287,7 +287,7 @@ async fn a_gitea_runner_without_one_job_mode_fails() {
         log(account, "new/runner/b", "muster: gitea-runner version 3.3.0");
         log(account, "unread/runner/c", "muster: gitea-runner version 99.0.0");
     });
-    // A token for a private forge is stored untried.
+    // A token for a private forge is stored without being tried first.
     stack.connect_with_token("gitea", "token").await.expect(
         1,
         &[

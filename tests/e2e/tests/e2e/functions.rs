@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::intake::undelivered_job;
 
 async fn runs_53_jobs_by_webhook_alone(world: Builder) {
-    // The fewest of which `muster doctor` does not warn.
+    // `muster doctor` warns about fewer than 100 concurrent executions.
     let world = world.built_functions().lambda_slots(100).pool("max_runners = 60").start();
     world.push_matrix(53);
     assert_eq!(world.finished().await, Tally::clean(53));

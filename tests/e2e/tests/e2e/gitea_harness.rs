@@ -1,4 +1,4 @@
-//! The harness does to a real Gitea what its methods say.
+//! Tests that the harness's methods have the stated effect on a real Gitea.
 
 use muster_e2e::gitea::{Gitea, Options, Visibility};
 

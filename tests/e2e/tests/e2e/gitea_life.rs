@@ -1,4 +1,4 @@
-//! Runners' lives on a real Gitea. AWS is the sandbox's, so that the tests can see every task.
+//! The life cycle of runners on a real Gitea. The sandbox stands in for AWS, so that tests see every task.
 
 mod healing;
 mod warmth;

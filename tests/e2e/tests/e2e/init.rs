@@ -73,7 +73,7 @@ async fn missing_or_bad_answers_are_named_and_nothing_is_written() {
 
 #[tokio::test]
 async fn on_a_terminal_it_asks_and_asks_again_after_a_bad_answer() {
-    // Types each answer once its prompt has appeared.
+    // This script types each answer once its prompt has appeared.
     const TYPIST: &str = "
 import os, pty, sys
 pid, terminal = pty.fork()

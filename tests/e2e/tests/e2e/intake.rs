@@ -1,4 +1,4 @@
-//! What a delivery is answered, and what it may cause.
+//! How Muster answers a delivery, and what a delivery may cause.
 
 use futures::future::{join, join_all};
 use http::{HeaderValue, StatusCode};
@@ -83,7 +83,7 @@ async fn a_job_that_is_not_ours_to_run_gets_a_reason_and_no_runner() {
             assert_eq!((reply.verdict(), reply.reason.as_str()), ((200, "ignored"), reason));
         }
 
-        // The scan that passes over them serves a job that is ours.
+        // A scan ignores those jobs too, and still serves a job that matches a pool.
         let ours = undelivered_job(&world).job;
         world.scan().await;
         world.until("our job starts", |world| world.state_of(ours) != JobState::Queued).await;

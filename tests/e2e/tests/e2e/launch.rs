@@ -1,4 +1,4 @@
-//! From a queued job to one task, whatever fails on the way.
+//! A queued job gets exactly one task, whatever fails on the way.
 
 use std::sync::{Arc, Mutex};
 
@@ -70,7 +70,7 @@ async fn a_launch_with_no_task_frees_its_place_backs_off_and_shows_the_reason() 
         world.aws.faults().inject("ecs:RunTask", usize::MAX, fault);
         world.push_job();
         world.until("a launch fails", |world| !world.logged("launch failed").is_empty()).await;
-        // Retries without a pause between them would never let it rest.
+        // The world would never settle if Muster retried without a pause.
         world.settled().await;
         let status: Value = world.embedded().ask(&operator::Request::Status).await.unwrap();
         assert!(status.to_string().contains(reason), "{status}");
@@ -166,7 +166,7 @@ async fn first_launch_error(world: &World) -> String {
     world.logged("launch failed")[0]["error"].as_str().unwrap().into()
 }
 
-/// Notes where each request was meant to go, and sends none.
+/// A transport that records where each request was meant to go, and sends none.
 #[derive(Default)]
 struct Unplugged(Mutex<Vec<String>>);
 

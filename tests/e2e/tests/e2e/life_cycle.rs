@@ -1,4 +1,4 @@
-//! The faults in a runner's life that turn on ECS's own words, through the real SDK.
+//! The faults in a runner's life whose handling depends on ECS's exact replies, tested through the real SDK.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -83,7 +83,7 @@ async fn our_orphans_are_removed_and_another_stacks_are_not() {
     assert_eq!(world.state_of(job), JobState::Running);
 }
 
-/// A stack's task and its registration, of which the table knows nothing. Returns the runner's name.
+/// Creates a task of `deployment` and its registration, but no record of them. Returns the runner's name.
 async fn leave_an_orphan(world: &World, deployment: &str) -> String {
     let config = Arc::new(config_file::read(&world.config_path()).unwrap());
     let now = jiff::Timestamp::now().into();

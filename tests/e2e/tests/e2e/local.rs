@@ -33,14 +33,14 @@ fn registrations(forge: &ForgeServer) -> usize {
     forge.with(|forge, _| forge.runners().count())
 }
 
-/// What it says as it refuses to start.
+/// Returns what `muster local` prints when it refuses to start.
 fn refusal(local: &mut Local) -> String {
     let output = local.command.stderr(std::process::Stdio::piped()).output().unwrap();
     assert_eq!(output.status.code(), Some(2), "{output:?}");
     String::from_utf8(output.stderr).unwrap()
 }
 
-/// Puts a runner on its PATH that runs `script` in place of a job, and returns the first task's log.
+/// Puts a runner on `local`'s PATH that runs `script` in place of a job, and returns the first task's log.
 async fn log_of_a_task_that_runs(script: &str, local: &mut Local) -> String {
     let runner = local.home().join("bin/gitea-runner");
     fs::remove_file(&runner).unwrap();
@@ -206,7 +206,7 @@ async fn musters_own_environment_shows_no_secret_and_its_process_stays_the_same(
     until_job_is(JobState::Done(Conclusion::Success), &forge).await;
 
     match fs::read_to_string(format!("/proc/{}/environ", local.pid())) {
-        // Only root may read it at all.
+        // Only root may read the process's environment at all.
         Ok(environment) => {
             assert!(environment.contains("GREETING=hello"), "{environment}");
             assert!(!environment.contains(TOKEN) && !environment.contains(WEBHOOK_SECRET), "{environment}");

@@ -16,7 +16,7 @@ use muster_sandbox::forge::{JobId, RunId};
 use muster_sandbox::serve::Server;
 use serde_json::Value;
 
-/// Somebody at a terminal of 80 columns.
+/// A user at a terminal of 80 columns.
 struct Operator {
     target: Vec<String>,
     variables: BTreeMap<String, String>,
@@ -73,7 +73,8 @@ impl Operator {
         command
     }
 
-    /// Also holds the output to 80 columns and no escape codes. Only a line with one unbreakable word may be longer.
+    /// Runs a command, and checks that its output has no escape codes and fits in 80 columns. Only a line
+    /// with one unbreakable word may be longer.
     async fn run(&self, arguments: &[&str]) -> Output {
         let output = self.command(arguments).output().await.unwrap();
         let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
@@ -90,14 +91,14 @@ impl Operator {
         serde_json::from_str(&output.text).unwrap_or_else(|_| panic!("{}{}", output.text, output.errors))
     }
 
-    /// Waits for a verdict, and returns it as text.
+    /// Waits until `why` gives the verdict `code`, and returns the command's text output.
     async fn verdict(&self, url: &str, code: &str) -> Output {
         let reached = eventually(async || {
             let before = self.json(&["why", url]).await["verdict"].take();
             if before["code"] != code {
                 return None;
             }
-            // Probes come and go, so the situation must hold for the text as well.
+            // A probe can change the verdict between the two calls, so the text must give the same next step.
             let output = self.run(&["why", url]).await;
             output.says(before["next_step"].as_str().unwrap()).then_some(output)
         });

@@ -19,7 +19,7 @@ fn without_webhooks(kind: Kind) -> muster_e2e::world::Builder {
     World::on(kind).pool("max_runners = 20").prepare(|forge| forge.settings.webhook = None)
 }
 
-/// A run whose jobs at `ours` ask for our pool. The others wait for somebody else's runners.
+/// Returns a run whose jobs at the positions `ours` ask for Muster's pool. The others ask for another label.
 fn mixed(size: usize, ours: &[usize]) -> RunSpec {
     let label = |position| if ours.contains(&position) { LABEL } else { "theirs" };
     RunSpec::new((0..size).map(|position| JobSpec::new(format!("job {position}"), &[label(position)])))
@@ -48,7 +48,7 @@ async fn the_last_job_of_a_run_of_any_size_gets_a_runner() {
     }
 }
 
-/// Gitea is asked for live jobs alone, so finished ones make no pages there.
+/// Gitea is asked only for live jobs, so finished jobs add no pages there.
 #[tokio::test]
 async fn the_last_job_of_a_gitea_queue_of_any_length_gets_a_runner() {
     for size in [49, 50, 51, 100, 101, 256] {
@@ -147,7 +147,7 @@ async fn a_run_cancelled_between_two_pages_gets_no_runner() {
 async fn skips_nothing_when_between_two_pages(change: fn(&mut Forge, RunId, jiff::Timestamp)) {
     for kind in KINDS {
         let world = without_webhooks(kind).start();
-        // Those that a shift of five would move from the top of one page to the page before.
+        // Muster's jobs are those that a shift of five would move from the top of a page to the page before.
         let run = world.push(REPO, mixed(110, &[50, 54, 100, 104]));
         world.forge.before(PAGE_2, move |forge, now| change(forge, run, now));
         world.scan().await;
@@ -213,7 +213,7 @@ async fn a_job_whose_url_names_another_host_is_read_from_our_own() {
     let world = World::github().runners(Runners::Idle).start();
     let queued = undelivered_job(&world);
     world.set_webhooks(Webhooks::Drop);
-    // `waiting` after `queued` is a doubt, which Muster settles by reading the job.
+    // `waiting` after `queued` leaves the job's state in doubt, so Muster reads the job from the forge.
     for action in ["queued", "waiting"] {
         let delivery = edited(&queued, |payload| {
             let moved = payload.to_string().replace(world.forge.url(), elsewhere.url());

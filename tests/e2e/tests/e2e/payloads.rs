@@ -15,7 +15,7 @@ use muster_engine::webhook::delivery::Delivery;
 use muster_sandbox::forge;
 use serde_json::Value;
 
-/// Answers deliveries and never follows them up, so the table holds what they said and no more.
+/// An engine that answers deliveries and never follows them up, so that the table holds only what they said.
 struct Doorman {
     engine: Engine,
     world: World,
@@ -43,7 +43,7 @@ impl Doorman {
     }
 }
 
-/// The examples of `@octokit/webhooks-examples` for one edition of GitHub, each with its event's name.
+/// Returns the examples in `@octokit/webhooks-examples` for one edition of GitHub, with their events' names.
 fn examples(edition: &str) -> Vec<(String, Value)> {
     let file = tools::node_module(&format!("@octokit/webhooks-examples/{edition}/index.json"));
     let events: Vec<Value> = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
@@ -76,7 +76,7 @@ async fn every_workflow_job_example_of_github_gets_the_right_decision() {
         let job = &payload["workflow_job"];
         let (verdict, state) = match (action, job["status"].as_str().unwrap()) {
             ("queued", "queued") => ((202, "queued"), "queued"),
-            // It is held at an environment's gate, where a runner would only idle.
+            // The job waits for an environment's approval, so a runner would only idle.
             ("queued" | "waiting", "waiting") => ((200, "recorded"), "waiting"),
             ("in_progress", "in_progress" | "queued") => ((200, "recorded"), "running"),
             ("completed", "completed") => ((200, "recorded"), "done"),
@@ -112,7 +112,7 @@ async fn every_other_example_of_github_is_ignored() {
     assert!(doorman.recorded_states().is_empty());
 }
 
-/// The headers and the body of each, by name.
+/// Returns the headers and the body of each captured Gitea delivery, by name.
 fn gitea_captures() -> BTreeMap<String, (HeaderMap, Vec<u8>)> {
     let files =
         fs::read_dir(tools::root().join("tests/fixtures/gitea")).unwrap().map(|file| file.unwrap().path());
@@ -145,7 +145,7 @@ async fn every_captured_delivery_of_gitea_gets_the_right_decision_as_the_first_o
             [_, "workflow_job", "completed", ..] | ["abandoned-cancelled" | "zombie-failure"] => {
                 ((200, "recorded"), &["done"])
             }
-            // These two are from a public repository.
+            // These two deliveries are from a public repository.
             ["fork-pr-approved" | "fork-pr-unapproved"] => ((200, "ignored"), &[]),
             [_, "push" | "create" | "workflow_run", ..] => ((200, "ignored"), &[]),
             _ => panic!("read the new capture, {name}, and say what it should get"),

@@ -21,7 +21,7 @@ async fn gitea_with(repos: &[&str], options: Options) -> Gitea {
     gitea
 }
 
-/// Past the scan that it starts with, it has only the hook on `scope` to go by.
+/// Starts `local` so that, after its first scan, it learns of jobs only through the hook on `scope`.
 async fn start_with_webhooks_alone(local: &mut Local, gitea: &Gitea, scope: &str) {
     local.command.args(["--scan-interval", "1h"]);
     local.start().await;

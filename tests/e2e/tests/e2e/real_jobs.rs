@@ -1,4 +1,5 @@
-//! From a webhook to the built functions, through RunTask and the start script, to steps on GitHub's real runner.
+//! Tests of whole jobs, from a webhook through the built functions, RunTask and the start script to steps on
+//! GitHub's real runner.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use tempfile::TempDir;
 use tokio::sync::watch;
 
 const VARIABLE: &str = "marker-value-of-a-variable";
-/// Leaves a daemon behind, says that it has begun, and would go on for longer than any test.
+/// A step that leaves a daemon behind, signals that it has begun, and then outlasts any test.
 const ENDLESS: &str = "setsid sleep 900 >/dev/null 2>&1 & touch $OUT/begun; exec sleep 900";
 
 /// A world whose tasks are processes, and one job in it. Steps can write to the directory `$OUT`.
@@ -26,12 +27,12 @@ struct Trial {
 }
 
 impl Trial {
-    /// `pool` gives more lines for the pool's section, given the directory `$OUT`.
+    /// Starts a job with `steps`. `pool` takes the directory `$OUT` and returns more lines of pool config.
     fn start(pool: impl FnOnce(&Path) -> String, steps: &[&str]) -> Self {
         Self::start_after(watch::channel(true).1, pool, steps)
     }
 
-    /// The task boots until `booted` is true.
+    /// Starts a job whose task does not finish booting until `booted` is true.
     fn start_after(
         booted: watch::Receiver<bool>,
         pool: impl FnOnce(&Path) -> String,
@@ -49,7 +50,7 @@ impl Trial {
         let host = ProcessHost::new(path("logs"));
         let processes = host.clone();
         let in_image = move |mut container: Container| {
-            // A task's variables outrank its image's.
+            // A task's variables override those of its image.
             for (name, value) in &image {
                 container.environment.entry((*name).into()).or_insert_with(|| value.clone());
             }
@@ -76,7 +77,7 @@ impl Trial {
         self.world.tasks().iter().map(|task| read(task.id.as_str())).collect()
     }
 
-    /// The commit message in the job's event, and the value of its variable.
+    /// Returns the commit message in the job's event, and the value of the job's variable.
     fn private_texts(&self) -> [String; 2] {
         [format!("The commit of run {}", self.run), VARIABLE.into()]
     }

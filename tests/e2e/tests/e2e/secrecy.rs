@@ -1,4 +1,4 @@
-//! No secret gets anywhere but to its own place, even when the forge sends it back.
+//! No secret appears anywhere but where it belongs, even when the forge sends it back.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{Credential, Kind, TOKEN, WEBHOOK_SECRET};
 use serde_json::{Value, json};
 
-/// Comes in a registration's reply that cannot be read.
+/// The forge sends this credential in a registration reply that cannot be parsed.
 const UNREAD_CREDENTIAL: &str = "marker-credential-in-broken-json";
 const REFUSAL: &str = "refused, with these headers";
 
@@ -85,7 +85,8 @@ async fn keeps_its_secrets(builder: Builder) {
     }
 }
 
-/// One more job, for which the forge echoes secrets in its errors and garbles a registration. Returns the answers.
+/// Runs one more job, for which the forge echoes secrets in its errors and garbles a registration. Returns
+/// Muster's answers.
 async fn misbehave(world: &World) -> String {
     let is_gitea = world.forge.with(|forge, _| forge.kind() == Kind::Gitea);
     let token = world.forge.requests().into_iter().rev().find_map(|request| request.authorization).unwrap();
@@ -120,7 +121,7 @@ async fn misbehave(world: &World) -> String {
     answers
 }
 
-/// The answers to the requests that read the table or the forge, in this order: status, why, jobs, leftovers.
+/// Returns the answers to the requests that read the table or the forge: status, why, jobs and leftovers.
 async fn ask_everything(world: &World) -> [Response; 4] {
     let (run, job) = world.forge.with(|forge, _| forge.jobs().last().map(|job| (job.run, job.id)).unwrap());
     let url = format!("{}/{REPO}/actions/runs/{run}/job/{job}", world.forge.url());
@@ -135,7 +136,7 @@ async fn ask_everything(world: &World) -> [Response; 4] {
     ]
 }
 
-/// Those that are good for more than one job.
+/// Returns the secrets that are valid for more than one job.
 fn lasting_secrets(world: &World) -> BTreeSet<String> {
     let key_line = AppKey::shared().pkcs1().lines().nth(10).unwrap().to_owned();
     let mut secrets = BTreeSet::from([TOKEN, WEBHOOK_SECRET, UNREAD_CREDENTIAL, &key_line].map(String::from));

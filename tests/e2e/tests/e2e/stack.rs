@@ -315,7 +315,7 @@ async fn no_string_changes_its_type_when_sam_writes_the_template_as_yaml() {
     let echoed = in_container(&created(&odd), "Pool1e3Task", &format!("echo {echo} \"$Y\""));
     assert_eq!(echoed, format!("{values} named\n"));
 
-    // This one's fingerprint is 727e99976071.
+    // This config's fingerprint is 727e99976071, which a YAML parser could read as a number.
     let sample = fs::read_to_string(root().join("infra/sam/muster.toml")).unwrap();
     let cap = sample.lines().find(|line| line.starts_with("max_runners")).unwrap();
     let unlucky = read(&sample.replace(cap, "max_runners = 261"), "").unwrap();

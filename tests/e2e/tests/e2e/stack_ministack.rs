@@ -25,7 +25,7 @@ struct Ministack {
 
 impl Ministack {
     async fn start(scratch: &Path) -> Self {
-        // It applies the SAM transform with AWS's own library, which is installed with the SAM CLI.
+        // ministack applies the SAM transform with AWS's own library, which is installed with the SAM CLI.
         let script = "import sysconfig; print(sysconfig.get_path('purelib'), end='')";
         let libraries = succeed(Command::new(tools::path("python")).args(["-c", script])).await;
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
@@ -33,7 +33,7 @@ impl Ministack {
             .env_clear()
             .envs([("BIND_HOST", "127.0.0.1"), ("GATEWAY_PORT", &port), ("PYTHONPATH", &libraries)])
             .envs([("SFTP_ENABLED", "0"), ("IOT_MTLS_ENABLED", "0"), ("AWS_EC2_METADATA_DISABLED", "true")])
-            // With no daemon to find, its tasks are records and nothing is pulled.
+            // ministack finds no Docker daemon here, so its tasks are only records and nothing is pulled.
             .env("DOCKER_HOST", format!("unix://{}/no-docker", scratch.display()))
             .env("TMPDIR", scratch)
             .stdout(Stdio::null())
@@ -75,7 +75,7 @@ impl Ministack {
         self.call(&format!("AmazonEC2ContainerServiceV20141113.{operation}"), input).await
     }
 
-    /// The variables of the deployed function whose name contains `logical_id`.
+    /// Returns the variables of the deployed function whose name contains `logical_id`.
     async fn environment(&self, logical_id: &str) -> BTreeMap<String, String> {
         let listed: Value = serde_json::from_str(&self.get("2015-03-31/functions").await).unwrap();
         let named = |function: &&Value| function["FunctionName"].as_str().unwrap().contains(logical_id);

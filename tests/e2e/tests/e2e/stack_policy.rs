@@ -1,4 +1,4 @@
-//! The built functions against the template's policies: all that they do is allowed, and all that is allowed is done.
+//! The template's policies allow every call that the built functions make, and nothing that they do not need.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use muster_engine::operator::{Position, Request};
 use muster_sandbox::aws::ecs::faults::capacity_failure;
 use serde_json::json;
 
-/// A launch is refused, and then a task never starts, so that whoever launches must also inspect, stop and clean up.
+/// Returns a world in which a launch is refused and then a task never starts. The function that launches must
+/// therefore also inspect, stop and clean up.
 fn world_where_launches_fail(webhooks: Webhooks) -> World {
     let world =
         World::github().app().pool("boot_timeout = '4s'").webhooks(webhooks).built_functions().start();
@@ -40,7 +41,7 @@ async fn the_webhook_function_needs_every_permission_it_has_and_no_other() {
     tokio::select! { () = keep_pushing => {}, () = until_a_task_is_stopped(&world) => {} }
 
     assert_allowed(&world.stack, &world.aws.calls());
-    // No call needs this one. It turns the 403 for a missing key into a 404.
+    // No call needs `s3:ListBucket`. The permission turns the 403 for a missing key into a 404.
     assert_eq!(unused(&world, WEBHOOK), [format!("s3:ListBucket on {}", world.stack.value("Bucket.Arn"))]);
 }
 

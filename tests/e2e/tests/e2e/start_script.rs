@@ -351,7 +351,7 @@ fn only_the_runner_gets_the_credential() {
     });
 }
 
-/// Every Docker program is a fake, so nothing here reaches a real daemon.
+/// Adds Docker's programs to `setup`. All of them are fakes, so nothing here reaches a real daemon.
 fn with_docker(setup: Setup, dockerd: &str) -> Setup {
     setup
         .env("MUSTER_DOCKER", "1")

@@ -1,4 +1,4 @@
-//! One contract for the DynamoDB store and the simulation's, so that what is simulated is what is deployed.
+//! The DynamoDB store and the simulated one pass the same tests, so that the simulation matches a deployment.
 
 use std::sync::Arc;
 

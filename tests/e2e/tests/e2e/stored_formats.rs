@@ -1,4 +1,4 @@
-//! What any release stored opens in this one. A fixture never changes: a new format gets a new one beside it.
+//! This release can read what any release stored. A fixture never changes: a new format gets a new fixture.
 
 use muster_aws::Dynamo;
 use muster_core::model::allowance::{Account, Allowance, Points};
@@ -48,7 +48,7 @@ pub fn item(version: u64, written_at: Time, value: impl Into<Record>) -> Item {
     Stored { version, written_at, value: value.into() }
 }
 
-/// What the fixture of format 1 opens as: each kind empty and full, with each shape of every enum in it.
+/// Returns the records in the fixture of format 1: each kind empty and full, with each variant of every enum.
 fn records_of_format_1() -> Vec<Record> {
     let end = End::new(NOW, Cause::Quota, "no vCPUs");
     let size = Size { cpu: 2048, memory_mib: 4096, disk_gib: 20 };
@@ -122,7 +122,7 @@ fn records_of_format_1() -> Vec<Record> {
     ]
 }
 
-/// Those, and the kinds and fields that format 2 adds.
+/// Returns the records of format 1, with the kinds and fields that format 2 adds.
 pub fn records() -> Vec<Record> {
     let mut records = records_of_format_1();
     let Some(Record::Ledger(ledger)) = records.last_mut() else { panic!("the ledger comes last") };
@@ -186,7 +186,7 @@ async fn assert_opens_as(fixture: &str, records: Vec<Record>) {
     }
 }
 
-/// Writes an item, given in DynamoDB's JSON, past all of Muster's code.
+/// Writes an item, given in DynamoDB's JSON, without going through any of Muster's code.
 pub async fn put_raw(aws: &Aws, table: &str, item: &str) {
     let item: Value = serde_json::from_str(item).unwrap();
     call_raw(aws, "dynamodb", "DynamoDB_20120810.PutItem", &json!({ "TableName": table, "Item": item }))
@@ -209,12 +209,12 @@ async fn write_the_fixture_of_the_current_format() {
     let aws = Aws::start(host::idle());
     let mut lines = String::new();
     for (position, record) in records().into_iter().enumerate() {
-        // Several records have the same key.
+        // Several records have the same key, so each gets a table of its own.
         let table = format!("table-{position}");
         aws.dynamodb().create_table(&muster_stack::create_table_request(&table)).unwrap();
         Dynamo::new(&muster::embedded::sdk(&aws), &table).put("github", item(1, NOW, record)).await.unwrap();
         let mut stored = aws.dynamodb().items(&table).unwrap().remove(0);
-        // It is random, and would make every line differ from the last time.
+        // The writer's id is random, and would make every line differ from one run to the next.
         stored["writer"]["N"] = "1".into();
         lines += &format!("{stored}\n");
     }

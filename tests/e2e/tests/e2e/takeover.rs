@@ -1,4 +1,4 @@
-//! An upgrade in mid-job: this version takes over the table, the secret, the bucket and the tasks of Muster 0.1.0.
+//! An upgrade in mid-job: this version takes over the table, secret, bucket and tasks of Muster 0.1.0.
 
 mod capture;
 
@@ -56,7 +56,8 @@ async fn the_old_runners_count_toward_the_cap_finish_their_jobs_and_make_way_for
         assert_eq!((pool.busy, pool.starting, pool.queued), (1, 1, 3));
         assert_eq!((forge.faults, forge.scan.problems, forge.scan.generation), (vec![], vec![], 2));
 
-        // No scan follows, so it takes the old tasks' events to delete the credential and to free the places.
+        // No scan follows, so only the old tasks' events can delete the credential and free their places
+        // under the cap.
         finish_boots(&world);
         world.until_job(booting, JobState::Running).await;
         world.settled().await;

@@ -53,7 +53,7 @@ impl Table {
         query.key_condition_expression("pk = :pk").expression_attribute_values(":pk", s("forge"))
     }
 
-    /// Read and write units since the last look.
+    /// Returns the read and write units that were used since the last call.
     fn bill(&self) -> (f64, f64) {
         let usage = self.aws.dynamodb().usage();
         self.aws.dynamodb().reset_usage();

@@ -27,7 +27,7 @@ impl Processes {
         Self { ecs: Cluster::new(host.clone()), host, _logs: logs }
     }
 
-    /// Start a task, and return its ARN and the first line that it prints.
+    /// Starts a task, and returns its ARN and the first line that it prints.
     async fn start(&self, container: ContainerOverrideBuilder) -> (String, String) {
         let arn = start(self.ecs.run_with(container)).await;
         let log = self.host.log_path(arn.rsplit('/').next().unwrap());

@@ -50,7 +50,7 @@ async fn a_running_job_that_is_cancelled_without_an_event_has_its_task_stopped()
     world.scan().await;
     assert_eq!(world.aws.ecs().stop_task_calls(), []);
 
-    // Gitea 1.25 usually sends no event for this, but now and then it does.
+    // Gitea 1.25 usually sends no event for a cancellation, but now and then it does.
     site.loses_webhooks.store(true, Relaxed);
     gitea.cancel(REPO, run).await;
     world.keep_scanning(SCAN_PAUSE);

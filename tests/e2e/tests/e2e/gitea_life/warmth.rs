@@ -28,7 +28,7 @@ impl Site {
         .await;
     }
 
-    /// Has Spot take back the one live task, so that no spare waits.
+    /// Interrupts the one live task as Spot would, so that no spare runner is left.
     async fn lose_the_spare(&self) {
         self.world.aws.ecs().interrupt(&self.world.tasks().pop().unwrap().arn).unwrap();
         self.is_left_clean().await;

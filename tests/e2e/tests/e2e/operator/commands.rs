@@ -152,7 +152,7 @@ async fn report_adds_up_jobs_minutes_and_cost_by_repository_and_pool() {
     world.push("acme/api", RunSpec::matrix(2, &["large"]));
     world.finished().await;
 
-    // Each task is billed its minimum of a minute, at 0.50 a vCPU.
+    // Each task is billed for the minimum of a minute, at a price of 0.50 for each vCPU.
     let report = operator.json(&["report", "--since", "3h"]).await;
     let figures =
         |line: &serde_json::Value| json!([line["name"], line["jobs"], line["minutes"], line["cost"]]);
@@ -243,7 +243,7 @@ async fn jobs_shows_the_attempt_that_the_address_names() {
     }
 }
 
-/// Gitea 1.27 lists only a run's newest attempt. The stand-in lists no run at all, so only the id finds the job.
+/// Gitea 1.27 lists only a run's newest attempt. The stand-in lists no runs, so only the id finds the job.
 #[tokio::test]
 async fn why_reads_a_gitea_job_of_an_earlier_attempt_by_its_id() {
     let world = World::gitea().start();
@@ -260,7 +260,7 @@ async fn why_reads_a_gitea_job_of_an_earlier_attempt_by_its_id() {
     };
     why_if_job_7_is_at("3/jobs/7").await.assert_says(&["Job: first attempt"]);
 
-    // An older Gitea puts positions in an address, so the job with id 7 is another one.
+    // An older Gitea's addresses hold positions in place of ids, so the job with id 7 is a different job.
     for address in ["3/jobs/0", "2/jobs/7"] {
         let output = why_if_job_7_is_at(address).await;
         assert!(output.errors.contains("no such run"), "{address}: {}{}", output.text, output.errors);

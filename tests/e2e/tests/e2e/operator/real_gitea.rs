@@ -21,7 +21,7 @@ async fn serve(gitea: &Gitea, pool_keys: &str) -> (Local, Operator) {
     (local, operator)
 }
 
-/// Each in a repository of its own, so that a run's number in its address soon differs from its id.
+/// Pushes a workflow to a new repository, so that a run's number in its address soon differs from its id.
 async fn push(
     gitea: &Gitea,
     local: Option<&Local>,
@@ -105,7 +105,7 @@ async fn why_tells_a_time_limit_from_a_runner_that_died() {
         .await
         .assert_says(&["past the job_timeout of pool small", "exit code 84"]);
 
-    // The same runner program, killed a moment after it has taken its job.
+    // This wrapper runs the same runner program, and kills it a moment after it has taken its job.
     let program = local.home().join("bin/gitea-runner");
     let real = local.home().join("bin/real");
     std::fs::create_dir(&real).unwrap();

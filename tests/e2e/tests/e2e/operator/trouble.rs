@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Operator, job_url};
 use crate::stored_formats::put_raw;
 
-/// A live item as a later Muster might write it.
+/// Returns a live item as a later version of Muster might write it.
 fn of_a_later_format(kind: &str, key: &str) -> Value {
     let now = jiff::Timestamp::now().as_millisecond();
     json!({

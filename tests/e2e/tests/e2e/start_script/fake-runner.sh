@@ -1,5 +1,5 @@
 #!/bin/sh
-# Plays either runner program. The test supplies the plot, made of the functions below.
+# Stands in for either runner program. The test says what it does, in terms of the functions below.
 # shellcheck disable=SC2329
 
 if [ "$1" = --version ]; then

@@ -24,7 +24,7 @@ fn jit_config(github: &ForgeServer) -> String {
     serde_json::from_slice::<Value>(reply.body()).unwrap()["encoded_jit_config"].as_str().unwrap().into()
 }
 
-/// Plays `story` with a setup that starts the real runner, registered at a stand-in of its own.
+/// Runs `story` with a setup that starts the real runner, which is registered at a stand-in of its own.
 fn play_real(story: impl Fn(Setup, &ForgeServer) + Sync) {
     let runtime = Runtime::new().unwrap();
     play(&[Kind::GitHub], |setup| {
@@ -44,7 +44,7 @@ fn play_real(story: impl Fn(Setup, &ForgeServer) + Sync) {
     });
 }
 
-/// Such as `GET message`.
+/// Returns the method and the last path segment of each request, such as `GET message`.
 fn calls(github: &ForgeServer) -> Vec<String> {
     let name = |path: &str| path.split('?').next().unwrap().rsplit('/').next().unwrap().to_owned();
     github.requests().iter().map(|request| format!("{} {}", request.method, name(&request.path))).collect()

@@ -1,4 +1,4 @@
-//! A job is never taken for idleness, whichever of its signs are missing.
+//! The script never mistakes a busy runner for an idle one, whichever signs of the job are missing.
 
 use std::fs;
 
@@ -65,9 +65,9 @@ fn a_users_hook_that_ours_cannot_call_stays_in_place() {
 fn no_hook_is_set_where_it_might_fail_the_job() {
     let has_none = |mut task: Task| assert!(task.ends(0, "ran a job").contains("hook: <>"));
     let plot = r#"online; job; echo "hook: <$(hook_path)>""#;
-    // The directory's name has spaces.
+    // The temporary directory's name has spaces.
     play(BOTH, |setup| has_none(setup.start(plot)));
-    // Its files cannot be executed.
+    // The hook's file cannot be made executable.
     play(BOTH, |setup| has_none(setup.allow_hooks().disable_utility("chmod").start(plot)));
     // A job might run in a container. The fake runner connects to neither address.
     let socket = tempfile::NamedTempFile::new().unwrap();

@@ -18,7 +18,7 @@ pub const IDLE_TIMEOUT: u32 = 200;
 pub const JOB_TIMEOUT: u32 = 300;
 pub const SECRET: &str = r#"{"token":"marker-secret"}"#;
 
-/// Each `sleep` of whole seconds lasts until the test says that so many have passed.
+/// A shell function that makes each `sleep` of whole seconds last until the test says that they have passed.
 const FAKE_CLOCK: &str = r#"sleep() {
   echo "$1" >>"$STAGE/timers"
   case $1 in *.*) command sleep "$1" && return ;; esac
@@ -34,7 +34,7 @@ pub enum Kind {
 }
 pub const BOTH: &[Kind] = &[Kind::GitHub, Kind::Gitea];
 
-/// Plays `story` for each kind of runner under each shell, all side by side.
+/// Runs `story` for each kind of runner under each shell, all in parallel.
 pub fn play(kinds: &[Kind], story: impl Fn(Setup) + Sync) {
     thread::scope(|scope| {
         for &kind in kinds {
@@ -81,7 +81,7 @@ impl Setup {
             }
         }
 
-        // Tests that were started in the background would pass on an INT that is ignored.
+        // Tests that were started in the background ignore INT, and the script must not inherit that.
         let mut command = Command::new("/usr/bin/env");
         command
             .arg("--default-signal=INT")
@@ -106,7 +106,7 @@ impl Setup {
         self
     }
 
-    /// The usual `TMPDIR` has spaces, with which the script installs no hook. No Docker daemon is within reach.
+    /// Lets the script install its hook, by giving it a `TMPDIR` without spaces and no Docker daemon.
     pub fn allow_hooks(mut self) -> Self {
         let links = tempfile::tempdir().unwrap();
         symlink(self.stage.path().join("tmp"), links.path().join("tmp")).unwrap();
@@ -131,15 +131,15 @@ impl Setup {
         self
     }
 
-    /// The directory that leads `PATH`.
+    /// Returns the first directory on `PATH`.
     pub fn bin(&self) -> PathBuf {
         self.stage.path().join("bin")
     }
 
     /// Puts a fake program on `PATH`.
     pub fn program(self, name: &str, body: &str) -> Self {
-        // Written by another process: a file that this one holds open for writing when a
-        // parallel test forks cannot be executed.
+        // Another process writes the file. If this process had it open for writing when a parallel test
+        // forked, the file could not be executed.
         let path = self.bin().join(name);
         let write = r#"printf '#!/bin/sh\n%s\n' "$1" >"$0""#;
         assert!(Command::new("sh").args(["-c", write]).arg(&path).arg(body).status().unwrap().success());
@@ -164,7 +164,7 @@ pub struct Task {
 }
 
 impl Task {
-    /// A file that the script or the runner wrote into `$STAGE`.
+    /// Returns the contents of a file that the script or the runner wrote into `$STAGE`.
     pub fn read(&self, name: &str) -> String {
         read(self.stage.path().join(name))
     }
@@ -186,7 +186,7 @@ impl Task {
         fs::write(self.stage.path().join(format!("cue.{name}")), "").unwrap();
     }
 
-    /// How many timers of this length the script has set.
+    /// Returns how many timers of this length the script has set.
     pub fn timers(&self, seconds: u32) -> usize {
         self.read("timers").lines().filter(|line| *line == seconds.to_string()).count()
     }
@@ -201,7 +201,7 @@ impl Task {
         self.cue(&seconds.to_string());
     }
 
-    /// Like `pass`, for a timer that should have no effect to wait for.
+    /// Calls `pass` and waits until the timer has fired. This suits a timer that should have no effect.
     pub fn run_out(&self, seconds: u32) {
         self.pass(seconds);
         self.until("the timer to fire", || {
@@ -222,7 +222,7 @@ impl Task {
         kill(self.pid(), signal).unwrap();
     }
 
-    /// The command line and environment of each live process that this task started.
+    /// Returns the command line and environment of each live process that this task started.
     pub fn processes(&self) -> Vec<(String, String)> {
         let mark = format!("STAGE={}\0", self.stage.path().display());
         let entries = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());

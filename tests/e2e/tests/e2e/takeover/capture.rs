@@ -1,9 +1,10 @@
 //! A stack as Muster 0.1.0 left it in mid-job, and how it is put back into a world.
 //!
-//! The files in `tests/fixtures/stack-0.1.0` were written by a one-off test at commit 4d5603f. In a world with
-//! `max_runners = 2` it let one job finish, held a second on its runner, kept the task of a third pending, queued a
-//! fourth, scanned once, killed the functions and wrote out what the stand-ins held. Only the one-job credential
-//! was edited afterwards, to [`CREDENTIAL`], since the forge that issued it is gone. The files never change.
+//! The files in `tests/fixtures/stack-0.1.0` were written by a one-off test at commit 4d5603f. In a world
+//! with `max_runners = 2` it let one job finish, held a second on its runner, kept the task of a third
+//! pending, queued a fourth, scanned once, killed the functions and wrote out what the stand-ins held.
+//! Only the one-job credential was edited afterwards, to [`CREDENTIAL`], since the forge that issued it is
+//! gone. The files never change.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -22,23 +23,23 @@ use crate::aws_stand_ins::call_raw;
 use crate::stored_formats::put_raw;
 
 const CREDENTIAL: &str = "<credential>";
-/// The index key of a closed record is this less the time of writing.
+/// The index key of a closed record is this number minus the time of writing.
 const COUNTDOWN: i64 = 9_999_999_999_999;
 
 #[derive(Deserialize)]
 pub struct Capture {
     at: Time,
     forge_url: String,
-    /// The finished one, the running one, the one whose runner boots, and the one that waits for a place.
+    /// The jobs, in this order: finished, running, waiting for its runner to boot, and waiting under the cap.
     pub jobs: [JobId; 4],
-    /// The busy runner's and the booting one's.
+    /// The registrations of the busy runner and of the booting one.
     registrations: [Registration; 2],
     /// The table's properties in the template.
     pub table: Value,
     items: Vec<Value>,
     secret: String,
     objects: BTreeMap<String, String>,
-    /// In the same order as the registrations.
+    /// The runners' tasks, in the same order as the registrations.
     tasks: [Task; 2],
 }
 
@@ -52,7 +53,7 @@ struct Registration {
 #[derive(Deserialize)]
 struct Task {
     arn: String,
-    /// The body of its RunTask call.
+    /// The body of the task's RunTask call.
     request: Value,
 }
 
@@ -62,8 +63,8 @@ impl Capture {
         serde_json::from_slice(&std::fs::read(muster_e2e::tools::root().join(path)).unwrap()).unwrap()
     }
 
-    /// Makes it look as if the capture had been taken just now in `world`, whose runners must hold their jobs.
-    /// Muster hears of none of it. Tasks stay pending from here on.
+    /// Restores the capture into `world` as if it had just been taken. The runners must hold their jobs.
+    /// Muster gets no events for any of this, and tasks stay pending from here on.
     pub async fn restore(&self, world: &World) {
         world.set_webhooks(Webhooks::Drop);
         world.set_task_events(false);
@@ -88,8 +89,8 @@ impl Capture {
         world.set_task_events(true);
     }
 
-    /// Brings the forge and ECS to where they were, and returns the tasks' new ARNs. The forge counts its ids from
-    /// the same start, so they come out as they did then.
+    /// Brings the forge and ECS to where they were, and returns the tasks' new ARNs. The forge counts its ids
+    /// from the same start, so the ids are the same as in the capture.
     async fn replay(&self, world: &World) -> [String; 2] {
         let finished = world.push_job();
         world.forge.with(|forge, now| {
@@ -116,7 +117,7 @@ impl Capture {
         [running_arn, pending_arn]
     }
 
-    /// Moves every number that is a time near the capture's, or the countdown to one.
+    /// Shifts every number in `text` that is a time near the capture's, or an index key for such a time.
     fn shift_times(&self, text: &str, shift: i64) -> String {
         let is_time = |number| (self.at - hours(24)..self.at + hours(24)).contains(&Time(number));
         let pieces = text.as_bytes().chunk_by(|one, next| one.is_ascii_digit() == next.is_ascii_digit());
