@@ -1,19 +1,16 @@
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use muster_core::model::job::{Job, JobState, NeedsRefresh};
-use muster_core::model::ledger::Ledger;
-use muster_core::model::records::{Record, Records, Stored};
-use muster_core::model::runner::{Cause, End, Presence, RunnerEvent, RunnerNames, TaskObservation};
+use muster_core::model::runner::{Cause, End, RunnerEvent, TaskObservation};
 use muster_core::planner::leftovers::{is_leftover, is_lost};
 use muster_core::planner::stop::StopReason;
-use muster_core::planner::{Action, Input, Plan, Wait, plan};
-use muster_core::time::{Time, hours, minutes, seconds};
+use muster_core::planner::{Action, Wait};
+use muster_core::time::{hours, minutes, seconds};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::jobs::job;
-use crate::planner_tester::{PlannerTester, pending_task};
+use crate::planner_tester::PlannerTester;
 
 #[test]
 fn an_idle_runner_is_looked_into_before_it_is_replaced() {

@@ -19,10 +19,10 @@ pub struct PlannerTester {
     pub records: Records,
     pub ledger: Ledger,
     pub now: Time,
-    writes: u64,
+    pub writes: u64,
 }
 
-pub fn pending_task(id: &str) -> TaskObservation {
+fn pending_task(id: &str) -> TaskObservation {
     TaskObservation { id: id.into(), started_at: None, exited_at: None, end: None }
 }
 

@@ -95,12 +95,17 @@ fn a_job_in_a_silent_repository_starts_within_the_stated_bound_and_its_late_webh
 fn lost_webhooks_in_quiet_repositories_are_found_while_launches_want_every_point() {
     on(GITHUB, "max_runners = 1000", async |scenario| {
         organisation_of(scenario, 200).await;
+        // With more runs than its first page shows, a repository's visit in the rotation takes three calls.
+        let repos: Vec<_> = (1..200).map(|number| format!("acme/repo-{number}")).collect();
+        for repo in &repos {
+            (0..30).for_each(|_| drop(scenario.start(repo, finished_run().backdated(A_MONTH))));
+        }
+        scenario.pass(minutes(6)).await;
         scenario.jobs_take(minutes(10));
         let burst: Vec<_> = (0..4).flat_map(|_| scenario.queue_many(220)).collect();
         scenario.pass(seconds(10)).await;
         scenario.lose_webhooks(true);
-        let quiet = (1..200).step_by(10).map(|number| format!("acme/repo-{number}"));
-        let lost: Vec<_> = quiet.map(|repo| scenario.queue_in(&repo, LABELS)).collect();
+        let lost: Vec<_> = repos.iter().step_by(10).map(|repo| scenario.queue_in(repo, LABELS)).collect();
         scenario.lose_webhooks(false);
 
         scenario.found_within(minutes(5) + seconds(30), &lost).await;

@@ -8,13 +8,14 @@ use aws_sdk_ecs::types::{
     AwsVpcConfiguration, CapacityProviderStrategyItem, ContainerOverride, DesiredStatus, EphemeralStorage,
     LaunchType, NetworkConfiguration, Tag, TaskOverride,
 };
+use muster_e2e::world::eventually;
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::ecs::{CLUSTER, SUBNETS, Status, Task, faults};
 use muster_sandbox::aws::host::{self, TaskHost};
 use muster_sandbox::faults::Fault;
 use serde_json::json;
 
-use super::{assert_refused, eventually, sdk};
+use super::{assert_refused, sdk};
 
 pub struct Cluster {
     pub aws: Aws,
@@ -60,8 +61,8 @@ impl Cluster {
 
     pub async fn until(&self, arn: &str, status: Status) -> Task {
         let look =
-            || self.aws.ecs().tasks().into_iter().find(|task| task.arn == arn && task.status == status);
-        eventually(&format!("a task {status:?}"), look).await
+            async || self.aws.ecs().tasks().into_iter().find(|task| task.arn == arn && task.status == status);
+        eventually(look).await.unwrap_or_else(|| panic!("the task was never {status:?}"))
     }
 }
 

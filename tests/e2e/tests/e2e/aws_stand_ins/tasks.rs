@@ -2,12 +2,13 @@ use std::time::Duration;
 
 use aws_sdk_ecs::types::builders::ContainerOverrideBuilder;
 use aws_sdk_ecs::types::{EnvironmentFile, EnvironmentFileType, TaskStopCode};
+use muster_e2e::world::eventually;
 use muster_sandbox::aws::ecs::{CLUSTER, Status};
 use muster_sandbox::aws::host::{self, ProcessHost};
 use tempfile::TempDir;
 
 use super::ecs::{Cluster, runner, start};
-use super::{eventually, until_dead};
+use super::until_dead;
 
 fn with_environment_file() -> ContainerOverrideBuilder {
     let file = EnvironmentFile::builder().r#type(EnvironmentFileType::S3).value("arn:aws:s3:::files/a.env");
@@ -31,8 +32,8 @@ impl Processes {
     async fn start(&self, container: ContainerOverrideBuilder) -> (String, String) {
         let arn = start(self.ecs.run_with(container)).await;
         let log = self.host.log_path(arn.rsplit('/').next().unwrap());
-        let first_line = || Some(std::fs::read_to_string(&log).ok()?.split_once('\n')?.0.to_owned());
-        (arn, eventually("a line of output", first_line).await)
+        let first_line = async || Some(std::fs::read_to_string(&log).ok()?.split_once('\n')?.0.to_owned());
+        (arn, eventually(first_line).await.expect("the task prints a line"))
     }
 }
 
