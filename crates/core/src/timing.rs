@@ -42,6 +42,8 @@ const _: () = assert!(is_less(TABLE_CALL_TIMEOUT, LEASE));
 
 /// The limit for one try of a call to a forge. GitHub gives up after 10 seconds, and its answer then is worth having.
 pub const FORGE_CALL_TIMEOUT: Duration = seconds(12);
+/// After registering a runner, a launch waits this long to hear that its repository still has its name.
+pub const NAME_CHECK_TIMEOUT: Duration = seconds(2);
 /// A launch is left to the function that reserved it for this long.
 pub const LAUNCH_CLAIM: Duration = seconds(30);
 /// By this long after a reservation, an event or a sweep has usually put the runner's task, if any, on its record.
@@ -51,8 +53,9 @@ pub const TASK_VISIBLE_WITHIN: Duration = minutes(10);
 /// A runner that exited as if it had run a job counts as having taken a queued one for at most this long.
 pub const UNEXPLAINED_EXIT_GRACE: Duration = minutes(1);
 
-// A launch makes two calls to the forge.
-const _: () = assert!(is_less(FORGE_CALL_TIMEOUT.saturating_mul(2), LAUNCH_CLAIM));
+// A launch reads its repository, registers a runner, and checks the repository's name.
+const _: () =
+    assert!(is_less(FORGE_CALL_TIMEOUT.saturating_mul(2).saturating_add(NAME_CHECK_TIMEOUT), LAUNCH_CLAIM));
 const _: () = assert!(is_less(SCHEDULE_PERIOD, TASK_RECORDED_WITHIN));
 const _: () = assert!(is_less(TASK_RECORDED_WITHIN, TASK_VISIBLE_WITHIN));
 

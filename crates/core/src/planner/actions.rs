@@ -114,7 +114,7 @@ fn finish_launch(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
         Timing::From { due: runner.reserved_at + LAUNCH_CLAIM, first: seconds(10), longest: LAUNCH_CLAIM };
     if member.written_at.is_none() {
         agenda.offer(member.wants(ActionKind::Abandon, timing, 0), |_| Action::Abandon(runner.clone()));
-    } else if !runner.progress.revoked && !runner.progress.deregistered {
+    } else if runner.may_be_started(agenda.input.now) {
         agenda.offer(member.wants(ActionKind::Resume, timing, 0), |_| Action::Resume(runner.clone()));
     }
 }

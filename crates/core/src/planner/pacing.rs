@@ -28,8 +28,8 @@ pub(super) struct Pacing<'a> {
     input: Input<'a>,
     is_throttled: bool,
     in_flight: HashMap<ScopeId, usize>,
-    /// The scopes that already have a launch in this pass. Launches in the same scope share one read of its
-    /// repository.
+    /// The scopes that already have a launch in this pass. Launches in the same scope share two reads of its
+    /// repository, one before their registrations and one after.
     confirmed: HashSet<ScopeId>,
 }
 
@@ -88,7 +88,7 @@ impl<'a> Pacing<'a> {
     }
 
     fn points(&self, spec: &Spec<'_>) -> u32 {
-        WRITE_POINTS + u32::from(!self.confirmed.contains(&spec.scope_id))
+        WRITE_POINTS + if self.confirmed.contains(&spec.scope_id) { 0 } else { 2 }
     }
 }
 

@@ -10,6 +10,7 @@ use muster_core::model::exposure::{Exposure, ScopeCheck, ScopeChecks, needs_chec
 use muster_core::model::records::key;
 use muster_core::model::repo::{Repo, RepoInfo, Scope};
 use muster_core::model::runner::{Purpose, Runner, RunnerEvent};
+use muster_core::timing::NAME_CHECK_TIMEOUT;
 
 use crate::context::ForgeContext;
 use crate::error::{Rejection, Result};
@@ -68,6 +69,18 @@ impl AccessChecker {
             }
             Exposure::Unknown(refusal) => Some(refusal),
         })
+    }
+
+    /// Whether the name of the runner's repository now leads to another repository. The launch has confirmed the name
+    /// a moment ago, so it goes ahead if the forge gives no prompt answer.
+    pub async fn is_name_reused(&self, runner: &Runner) -> bool {
+        let (Some(name), Some(id)) = (runner.scope.repo(), runner.repo_id) else { return false };
+        let answer = tokio::time::timeout(NAME_CHECK_TIMEOUT, self.api.identify(name, None, None)).await;
+        let is_reused = matches!(answer, Ok(Ok(RepoInfo { id: Some(found), .. })) if found != id);
+        if is_reused {
+            self.repos.forget(&(name.clone(), Some(id)));
+        }
+        is_reused
     }
 
     /// Revokes each runner whose pool no longer allows its repository. All of `runners` must be registered in the

@@ -10,6 +10,7 @@ use muster_core::model::runner::RunnerEvent;
 use muster_core::planner::{Action, Plan};
 use muster_core::time::minutes;
 
+use super::batch::in_batches;
 use super::launcher::LaunchOutcome;
 use crate::context::ForgeContext;
 use crate::control::{AccessChecker, Auditor, Janitor, Launcher, TaskTracker};
@@ -52,9 +53,9 @@ impl Executor {
     /// Returns one future for each launch and action, so that the control loop can plan while they run.
     pub(super) fn carry_out(&self, plan: Plan) -> impl Iterator<Item = BoxFuture<'_, Next>> {
         let backlogged = plan.backlogged;
-        let launches = plan.launches.into_iter().map(move |runner| {
+        let launches = in_batches(plan.launches).into_iter().map(move |(runner, batch)| {
             let launch = async move {
-                match self.launcher.launch(runner).await {
+                match self.launcher.launch(runner, &batch).await {
                     LaunchOutcome::Started if !backlogged => Next::Nothing,
                     _ => Next::PlanAgain,
                 }

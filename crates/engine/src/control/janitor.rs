@@ -168,7 +168,7 @@ impl Janitor {
             .values()
             .map(|runner| &runner.value)
             .chain(&snapshot.ledger.reservations);
-        for runner in runners.filter(|runner| runner.holds_place() && runner.progress.started_at.is_none()) {
+        for runner in runners.filter(|runner| runner.needs_credential(self.context.now())) {
             keys.remove(&credential_key(self.context.name(), &runner.name));
         }
         drop(snapshot);

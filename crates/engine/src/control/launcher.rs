@@ -12,15 +12,17 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use muster_core::model::records::{Stored, key};
-use muster_core::model::runner::{Cause, End, Runner, RunnerEvent, RunnerState, TaskObservation};
-use muster_core::timing::{RECONCILER_TIMEOUT, TASK_RECORDED_WITHIN};
+use muster_core::model::runner::{Cause, End, Runner, RunnerEvent, TaskObservation};
+use muster_core::timing::TASK_RECORDED_WITHIN;
 
+use super::batch::Batch;
 use crate::context::ForgeContext;
 use crate::control::{AccessChecker, Janitor};
 use crate::error::{CallError, Failure, Rejection, Result};
 use crate::forge::Api;
 use crate::ports::bucket::{Bucket, credential_key};
 use crate::ports::compute::{Compute, Launch};
+use crate::ports::secrets::Secret;
 use crate::ports::store::Put;
 use crate::records::RecordStore;
 
@@ -64,16 +66,16 @@ impl Launcher {
         Self { context, api, records, access, janitor, compute, bucket }
     }
 
-    pub(super) async fn launch(&self, runner: Runner) -> LaunchOutcome {
+    pub(super) async fn launch(&self, runner: Runner, batch: &Batch) -> LaunchOutcome {
         let name = runner.name.clone();
-        self.try_launch(runner)
+        self.try_launch(runner, batch)
             .await
             .inspect_err(|error| tracing::error!(runner = name, %error, "launch left for a later pass"))
             .unwrap_or(LaunchOutcome::NotStarted)
     }
 
-    async fn try_launch(&self, mut runner: Runner) -> Result<LaunchOutcome> {
-        if let Err((cause, detail)) = self.prepare(&mut runner).await {
+    async fn try_launch(&self, mut runner: Runner, batch: &Batch) -> Result<LaunchOutcome> {
+        if let Err((cause, detail)) = self.prepare(&mut runner, batch).await {
             runner.apply(RunnerEvent::LaunchFailed(self.failed(&runner, cause, &detail)));
         }
         // RunTask is sent only by whoever wins this write, so a reservation without a record has no task.
@@ -88,9 +90,20 @@ impl Launcher {
         }
     }
 
-    /// Confirms that the runner may be launched, registers it, and stores its credential where only its task can read
-    /// it.
-    async fn prepare(&self, runner: &mut Runner) -> Result<(), (Cause, String)> {
+    /// Does all that must come before RunTask.
+    async fn prepare(&self, runner: &mut Runner, batch: &Batch) -> Result<(), (Cause, String)> {
+        let credential = self.register(runner).await;
+        batch.registered.wait().await;
+        let credential = credential?;
+        // Runners are registered by their repository's name, which can pass to another repository at any moment.
+        if *batch.is_name_reused.get_or_init(|| self.access.is_name_reused(runner)).await {
+            return Err(self.withdraw_from_namesake(runner).await);
+        }
+        self.store_credential(runner, &credential).await
+    }
+
+    /// Confirms that the runner may be launched, registers it, and returns its credential.
+    async fn register(&self, runner: &mut Runner) -> Result<Secret, (Cause, String)> {
         let confirmed = self.access.confirm_access(runner).await;
         if confirmed.is_err() {
             // No registration was asked for, so none has to be looked for.
@@ -103,7 +116,24 @@ impl Launcher {
         let registration =
             self.api.register(runner, pool.runner_group_id).await.map_err(registration_failure)?;
         runner.apply(RunnerEvent::Registered(registration.id));
-        let mut file = format!("MUSTER_CREDENTIAL={}\n", registration.credential.expose());
+        Ok(registration.credential)
+    }
+
+    /// Removes the runner from the repository that has taken its own repository's name, and returns why the launch
+    /// fails. If the runner was registered before the name passed on, its usual clean-up removes it.
+    async fn withdraw_from_namesake(&self, runner: &Runner) -> (Cause, String) {
+        let by_name = Runner { repo_id: None, ..runner.clone() };
+        if let Err(error) = self.janitor.remove_traces(&by_name, true).await {
+            tracing::warn!(runner = runner.name, %error, "registration left for the scan to remove");
+        }
+        let detail = format!("the name {} passed to another repository during the launch", runner.scope);
+        (Cause::RegistrationUnknown, detail)
+    }
+
+    /// Stores the credential where only the runner's task can read it.
+    async fn store_credential(&self, runner: &Runner, credential: &Secret) -> Result<(), (Cause, String)> {
+        let pool = &self.context.config.pools[&runner.pool];
+        let mut file = format!("MUSTER_CREDENTIAL={}\n", credential.expose());
         if runner.scope.repo().is_some() {
             let owners: BTreeSet<_> = self.context.forge.owner_patterns().collect();
             file += &format!("MUSTER_OWNERS={}\n", Vec::from_iter(owners).join("|"));
@@ -122,10 +152,8 @@ impl Launcher {
 
     /// Sends RunTask again for a runner that has a record but no task, because the function that launched it died.
     pub async fn resume(&self, name: &str) -> Result<()> {
-        // A sweep frees the place of a runner that has long had no task, so none may be started around that time.
-        let too_late = |runner: &Runner| runner.should_be_visible(self.context.now() + RECONCILER_TIMEOUT);
         match self.records.table.get::<Runner>(&key::runner(name)).await? {
-            Some(record) if record.state() == RunnerState::Reserved && !too_late(&record) => {
+            Some(record) if record.may_be_started(self.context.now()) => {
                 match self.access.confirm_access(&mut record.value.clone()).await? {
                     None => self.start(record, true).await.map(drop),
                     // An earlier try may have started a task, so the place is kept until a sweep has shown none.

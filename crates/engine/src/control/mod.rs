@@ -3,6 +3,7 @@
 
 mod access;
 mod auditor;
+mod batch;
 mod control_loop;
 mod executor;
 mod janitor;

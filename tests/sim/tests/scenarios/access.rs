@@ -1,10 +1,13 @@
 //! A job runs only if its repository is allowed in that pool, whatever was renamed, moved or made public.
 
+use std::sync::Arc;
+
 use muster_core::model::records::{Record, Stored, key};
 use muster_core::model::runner::RunnerEvent;
 use muster_core::time::{minutes, seconds};
 use muster_engine::operator::Position;
 use muster_sandbox::forge::{Forge, JobState, RepoSpec};
+use muster_sim::Fault;
 
 use crate::scenario::{
     GITEA, GITHUB, LABELS, ONE_BOOT, REPO, Scenario, assert_says, config, on, on_both, with_config,
@@ -68,6 +71,30 @@ fn a_repository_that_is_renamed_within_the_list_keeps_its_runners_and_its_succes
 
         scenario.finish(&jobs).await;
         assert_eq!(scenario.tasks().len(), 3);
+    });
+}
+
+#[test]
+fn a_public_repository_that_takes_the_name_during_a_launch_gets_no_runner() {
+    on_both("", async |scenario| {
+        let forge = scenario.name;
+        let pass_name_on = Fault::Before(Arc::new(move |world| {
+            world.forge(forge, |forge, _| {
+                forge.rename_repo(REPO, "former");
+                forge.add_repo(RepoSpec::new(REPO).public());
+            });
+        }));
+        let naming_call = if forge == GITHUB { scenario.registering() } else { "/registration-token" };
+        let foreign_runners = scenario.on_forge(|forge| forge.runners().count());
+        scenario.inject(naming_call, 1, pass_name_on);
+        let jobs = scenario.queue_many(3);
+        scenario.pass(seconds(30)).await;
+
+        let registrations = scenario.on_forge(|forge| forge.runners().count());
+        assert_eq!(registrations, foreign_runners + scenario.tasks().len());
+        scenario.finish(&jobs).await;
+        let scopes: Vec<_> = scenario.tasks().iter().map(|task| task.runner.scope.to_string()).collect();
+        assert_eq!(scopes, ["acme/former"; 3]);
     });
 }
 

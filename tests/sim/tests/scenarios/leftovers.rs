@@ -129,3 +129,26 @@ fn a_registration_is_removed_even_while_its_credential_cannot_be() {
         scenario.heal();
     });
 }
+
+#[test]
+fn the_credential_of_a_launch_that_died_and_cannot_be_resumed_is_deleted() {
+    let obstacles: [(fn(&Scenario), _); 2] = [
+        (|scenario| scenario.on_forge(|forge| forge.set_private(REPO, false)), minutes(3)),
+        (|scenario| scenario.inject_always("ecs:RunTask", Fault::Fail), minutes(9) + seconds(30)),
+    ];
+    for (obstruct, limit) in obstacles {
+        on_both("", async |scenario| {
+            scenario.inject("ecs:RunTask", 1, Fault::DieBefore);
+            let job = scenario.queue();
+            scenario.pass(seconds(5)).await;
+            let bucket = scenario.ports().bucket;
+            let key = bucket.list("credentials/").await.unwrap().remove(0);
+            obstruct(scenario);
+            scenario.excuse(scenario.name, job);
+            scenario.pass(limit).await;
+
+            assert_eq!(bucket.get(&key).await.unwrap(), None);
+            scenario.cancel(job);
+        });
+    }
+}

@@ -17,7 +17,7 @@ use crate::model::repo::Scope;
 use crate::model::size::Size;
 use crate::text::stable_hash;
 use crate::time::{Time, seconds};
-use crate::timing::TASK_VISIBLE_WITHIN;
+use crate::timing::{RECONCILER_TIMEOUT, TASK_VISIBLE_WITHIN};
 
 /// Why a runner was launched. The forge may give it any matching job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +96,21 @@ impl Runner {
         exited_at.zip(progress.started_at).is_some_and(|(exited_at, started_at)| {
             exited_at.since(started_at) < PROMPT_EXIT.min(self.limits.idle() / 2)
         })
+    }
+
+    /// Whether RunTask may still be sent for a runner that has no known task. A sweep frees the place of a runner that
+    /// has long had no task, so none may be started around that time.
+    pub fn may_be_started(&self, now: Time) -> bool {
+        let is_withdrawn = self.progress.revoked || self.progress.deregistered;
+        self.state() == RunnerState::Reserved
+            && !is_withdrawn
+            && !self.should_be_visible(now + RECONCILER_TIMEOUT)
+    }
+
+    /// Whether a task that is wanted has yet to fetch the runner's credential.
+    pub fn needs_credential(&self, now: Time) -> bool {
+        self.may_be_started(now)
+            || (self.state() == RunnerState::Launched && self.progress.started_at.is_none())
     }
 
     /// Whether enough time has passed that, if ECS does not know the runner's task, there is no such task.
