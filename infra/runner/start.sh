@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs one ephemeral CI runner and exits with a code that says what became of it.
-# A task definition carries this text inline, as `sh -c`. See docs/runners.md.
+# A task definition carries this text inline, as `sh -c`, without the lines that are comments. See docs/runners.md.
 # CDK takes a bare name in braces for a template parameter, so a variable has braces only with an operator.
 # shellcheck disable=SC2329 # Timers and traps call functions by name.
 set -u
@@ -95,12 +95,12 @@ EOF
 
 prepare_github() {
   oldest=2.294.0 arguments=run grace=25 stop_signal=TERM
-  if program=$(command -v Runner.Listener); then
+  if program=$(command -v /opt/muster/bin/Runner.Listener || command -v Runner.Listener); then
     use_private_root || finish $CANNOT_START "could not start: cannot mirror $bin in $dir"
   elif program=/home/runner/bin/Runner.Listener && [ -x $program ]; then
     cd /home/runner || exit $CANNOT_START
   else
-    finish $CANNOT_START "could not start: no Runner.Listener on PATH or in /home/runner/bin"
+    finish $CANNOT_START "could not start: no Runner.Listener on PATH or in /home/runner/bin; set runner_image to have it copied in"
   fi
   jit_config=$credential
   export ACTIONS_RUNNER_RETURN_VERSION_DEPRECATED_EXIT_CODE=1
@@ -137,11 +137,45 @@ EOF
   if ! may_use_docker && write_hook "$dir/job-started"; then
     printf '  hooks:\n    job_started: %s\n' "$hook" >>config.yaml
   fi
+  [ "${MUSTER_DOCKER-}" != 1 ] || use_job_container
 }
 
+# Gitea's runner starts `services:` only for a job that is in a container, so every job gets one.
+use_job_container() {
+  sed 's|:host"|:docker://muster/job"|g' .runner >.runner.new && mv .runner.new .runner
+  # The workspace has the same path inside and outside, so that a step's `docker run -v "$PWD":/src` finds it.
+  cat >>config.yaml <<EOF
+container:
+  force_pull: false
+  bind_workdir: true
+  valid_volumes: ['**']
+EOF
+}
+
+# Makes the image of a job that names no `container:`, from this task's own files, user and variables.
+make_job_image() {
+  docker image inspect muster/root >/dev/null 2>&1 ||
+    $sudo tar -c -C / --exclude=./dev --exclude=./proc --exclude=./run --exclude=./sys --exclude=./var/lib/docker \
+      --exclude=".$dir" . | docker import - muster/root
+  set -- --user "$(id -u):$(id -g)"
+  # shellcheck disable=SC2013 # These names hold no spaces.
+  for name in $(awk 'BEGIN { for (name in ENVIRON) print name }'); do
+    case $name in MUSTER_* | DOCKER_HOST | HOSTNAME | OLDPWD | PWD | SHLVL | _) ;; *) set -- "$@" --env "$name" ;; esac
+  done
+  docker run --name muster-job "$@" muster/root true && docker commit muster-job muster/job && docker rm muster-job
+}
+
+print_version() { ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT='' "$program" --version 2>&1; }
+
 check_version() {
-  output=$(ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT='' "$program" --version 2>&1) ||
-    finish $CANNOT_START "could not start: $program --version failed: $output"
+  # GitHub's runner aborts in an image without the ICU library, unless .NET is told to do without it.
+  output=$(print_version) || case $output in
+    *'ICU package'*)
+      export DOTNET_SYSTEM_GLOBALIZATION_INVARIANT=1 DOTNET_SYSTEM_GLOBALIZATION_PREDEFINED_CULTURES_ONLY=0
+      output=$(print_version)
+      ;;
+    *) false ;;
+  esac || finish $CANNOT_START "could not start: $program --version failed: $output"
   version=$(printf '%s\n' "$output" | grep -Eo '[0-9]+\.[0-9]+\.[0-9]+' | head -n 1)
   echo "muster: ${program##*/} version ${version:-unknown}"
   lower=$(printf '%s\n' "$oldest" "${version:-$oldest}" | sort -t. -k1,1n -k2,2n -k3,3n | head -n 1)
@@ -159,13 +193,17 @@ after() {
 
 start_docker() {
   after "$MUSTER_CONNECT_TIMEOUT" no_docker
-  ($sudo dockerd --pidfile "$dir/docker.pid" >"$dir/docker.log" 2>&1 3>&-; echo docker-exit >&3) &
-  (until docker info >/dev/null 2>&1; do sleep 0.2; done; echo docker-up >&3) &
+  ($sudo "${MUSTER_DOCKERD:-dockerd}" --pidfile "$dir/docker.pid" >>"$dir/docker.log" 2>&1 3>&-; echo docker-exit >&3) &
+  {
+    until docker info >/dev/null 2>&1; do sleep 0.2; done
+    if [ "$kind" != gitea ] || make_job_image >>"$dir/docker.log" 2>&1; then echo docker-up; else echo no-job-image; fi >&3
+  } &
 }
 
+# no_docker [REASON]
 no_docker() {
   tail -n 20 "$dir/docker.log"
-  finish $CANNOT_START "could not start: dockerd does not answer; it needs a privileged task, and root or sudo"
+  finish $CANNOT_START "could not start: ${1:-dockerd does not answer; it needs a privileged task, and root or sudo}"
 }
 
 # launch [LAST_STATUS]. The exit status travels behind the output, so no marker is overtaken.
@@ -329,7 +367,14 @@ on_exit() {
   finish $CANNOT_START "could not start: the runner ended with status $1 before it was online"
 }
 
+# The build of a MicroVM's image gets this far as a job would, and then runs its check in place of the runner.
+run_check() {
+  sh "$MUSTER_CHECK" "$program" || finish $CANNOT_START "the image failed its check"
+  finish $RAN "the image passed its check"
+}
+
 connect() {
+  [ -z "${MUSTER_CHECK-}" ] || run_check
   phase=connecting
   after "$MUSTER_CONNECT_TIMEOUT" never_online
   launch
@@ -344,6 +389,7 @@ supervise() {
     case $event in
       docker-up) connect ;;
       docker-exit) [ "$phase" = docker ] && no_docker ;;
+      no-job-image) no_docker "Docker cannot run a container with this task's files, which needs tar and awk" ;;
       pid) pid=$value ;;
       online) on_online ;;
       job) on_job ;;

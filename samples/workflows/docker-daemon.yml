@@ -1,4 +1,4 @@
-# For the pool of samples/configs/docker-ec2.toml or docker-managed-instances.toml.
+# For the pool of samples/configs/docker.toml, docker-ec2.toml or docker-managed-instances.toml.
 name: Test against Postgres, then build an image
 on: push
 

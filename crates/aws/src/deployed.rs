@@ -1,15 +1,17 @@
 //! The engine of a deployed function, built from the variables that the stack's template sets.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aws_config::SdkConfig;
 use muster_core::config::Config;
 use muster_engine::ports::clock::Clock;
-use muster_engine::ports::transport::Network;
+use muster_engine::ports::transport::{Network, Transport};
 use muster_engine::{Deployment, Engine, Ports};
 
 use crate::cloudwatch::LogGroup;
+use crate::microvms::LambdaMicrovms;
 use crate::{Dynamo, Ecs, S3, SecretsManager};
 
 /// The stack's resources, which its template hands to the functions as variables.
@@ -24,6 +26,14 @@ pub struct Resources {
     pub security_groups: Vec<String>,
     /// The ARN of each pool's task definition, by pool name.
     pub task_definitions: BTreeMap<String, String>,
+    /// The ARN of the role of each MicroVM pool's VMs, by pool name.
+    pub microvm_roles: BTreeMap<String, String>,
+    pub build_role: Option<String>,
+    /// The ARN of the connector that routes MicroVMs through the user's VPC, if they are.
+    pub network_connector: Option<String>,
+    pub runner_log_group: Option<String>,
+    /// The directory of the files that ship with the functions.
+    pub bundle: PathBuf,
 }
 
 impl Resources {
@@ -41,11 +51,22 @@ impl Resources {
                     .collect::<Vec<_>>()
             })
         };
-        let pairs = list("MUSTER_TASK_DEFINITIONS")?;
+        // The template leaves out a variable that would list no pool.
+        let by_pool = |name: &str| {
+            let pairs = list(name).unwrap_or_default();
+            pairs
+                .iter()
+                .filter_map(|pair| pair.split_once('='))
+                .map(|(pool, arn)| (pool.into(), arn.into()))
+                .collect()
+        };
+        let stack_id = required("MUSTER_DEPLOYMENT")?;
+        let region = stack_id.split(':').nth(3).unwrap_or_default().to_owned();
+        let runner_log_group = variable("MUSTER_RUNNER_LOGS");
         Ok(Self {
             deployment: Deployment {
-                runner_logs: variable("MUSTER_RUNNER_LOGS").map(|name| Arc::new(LogGroup(name)) as _),
-                ..Deployment::new(required("MUSTER_DEPLOYMENT")?, required("MUSTER_STACK")?)
+                runner_logs: runner_log_group.clone().map(|name| Arc::new(LogGroup { name, region }) as _),
+                ..Deployment::new(stack_id, required("MUSTER_STACK")?)
             },
             table: required("MUSTER_TABLE")?,
             bucket: required("MUSTER_BUCKET")?,
@@ -53,18 +74,22 @@ impl Resources {
             cluster: required("MUSTER_CLUSTER")?,
             subnets: list("MUSTER_SUBNETS")?,
             security_groups: list("MUSTER_SECURITY_GROUPS")?,
-            task_definitions: pairs
-                .iter()
-                .filter_map(|pair| pair.split_once('='))
-                .map(|(pool, arn)| (pool.into(), arn.into()))
-                .collect(),
+            task_definitions: by_pool("MUSTER_TASK_DEFINITIONS"),
+            microvm_roles: by_pool("MUSTER_MICROVM_ROLES"),
+            build_role: variable("MUSTER_BUILD_ROLE"),
+            network_connector: variable("MUSTER_NETWORK_CONNECTOR"),
+            runner_log_group,
+            bundle: Path::new(&config_path(&variable)).with_file_name(""),
         })
     }
 
     pub fn ports(&self, config: &Arc<Config>, sdk: &SdkConfig, network: Network) -> Ports {
+        let microvms = Arc::new(LambdaMicrovms::new(sdk, self.clone()));
         Ports {
             store: Arc::new(Dynamo::new(sdk, &self.table)),
             compute: Arc::new(Ecs::new(sdk, config.clone(), self.clone())),
+            microvms: microvms.clone(),
+            image_builder: microvms,
             bucket: Arc::new(S3::new(sdk, &self.bucket)),
             secrets: Arc::new(SecretsManager::new(sdk, &self.secret)),
             transport: Arc::new(network),
@@ -73,14 +98,24 @@ impl Resources {
     }
 }
 
-/// Builds the engine of a Lambda function from its environment variables and its bundled config.
-pub async fn engine_from_env() -> Result<Engine, String> {
-    build_engine().await.inspect_err(|error| tracing::error!(error, "could not start"))
+fn config_path(variable: impl Fn(&str) -> Option<String>) -> String {
+    variable("MUSTER_CONFIG").unwrap_or_else(|| "/opt/muster.toml".into())
 }
 
-async fn build_engine() -> Result<Engine, String> {
+/// One instance of a Lambda function.
+pub struct Function {
+    pub engine: Engine,
+    pub transport: Arc<dyn Transport>,
+}
+
+/// Builds a function instance from its environment variables and its bundled config.
+pub async fn function_from_env() -> Result<Function, String> {
+    build_function().await.inspect_err(|error| tracing::error!(error, "could not start"))
+}
+
+async fn build_function() -> Result<Function, String> {
     let variable = |name: &str| std::env::var(name).ok();
-    let path = variable("MUSTER_CONFIG").unwrap_or_else(|| "/opt/muster.toml".into());
+    let path = config_path(variable);
     let text =
         std::fs::read_to_string(&path).map_err(|error| format!("cannot read the config {path}: {error}"))?;
     let config = Arc::new(Config::parse(&path, &text).map_err(|error| error.to_string())?);
@@ -98,5 +133,8 @@ async fn build_engine() -> Result<Engine, String> {
     };
     let resources = Resources::from_variables(variable)?;
     let ports = resources.ports(&config, &aws_config::load_from_env().await, network);
-    Ok(Engine::new(config, resources.deployment, ports))
+    Ok(Function {
+        transport: ports.transport.clone(),
+        engine: Engine::new(config, resources.deployment, ports),
+    })
 }

@@ -1,6 +1,7 @@
 //! Everything that Muster knows about AWS at run time: an adapter for each of the engine's ports, and the formats of
-//! Lambda and CloudWatch. The stack's template is in `muster-stack`.
+//! Lambda, CloudFormation and CloudWatch. The stack's template is in `muster-stack`.
 
+pub mod cloudformation;
 pub mod cloudwatch;
 #[cfg(feature = "sdk")]
 mod deployed;
@@ -8,6 +9,8 @@ mod deployed;
 mod dynamodb;
 pub mod ecs;
 pub mod lambda;
+#[cfg(feature = "sdk")]
+mod microvms;
 #[cfg(feature = "sdk")]
 mod s3;
 #[cfg(feature = "sdk")]
@@ -17,7 +20,7 @@ mod secrets_manager;
 
 #[cfg(feature = "sdk")]
 pub use self::{
-    deployed::{Resources, engine_from_env},
+    deployed::{Function, Resources, function_from_env},
     dynamodb::Dynamo,
     ecs::client::Ecs,
     s3::S3,

@@ -46,8 +46,12 @@ impl Bucket for S3 {
         request.send().await.map(drop).map_err(|error| call_error("s3:PutObject", &self.url(key), &error))
     }
 
-    async fn get(&self, key: &str) -> Result<Option<Bytes>> {
+    async fn get_up_to(&self, key: &str, max_bytes: usize) -> Result<Option<Bytes>> {
         let body = match self.client().get_object().bucket(&self.bucket).key(key).send().await {
+            Ok(output) if output.content_length.is_some_and(|bytes| bytes as usize > max_bytes) => {
+                let why = format!("the object has over {max_bytes} bytes");
+                return Err(CallError::new(Failure::TooLarge, "s3:GetObject", &self.url(key), &why));
+            }
             Ok(output) => output.body.collect().await,
             Err(error) if error.as_service_error().is_some_and(|error| error.is_no_such_key()) => {
                 return Ok(None);

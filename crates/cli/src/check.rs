@@ -58,6 +58,8 @@ fn describe(pool: &Pool) -> String {
         Some(format!("idle for {}, jobs for {}", span(limits.idle()), span(limits.job()))),
         pool.warm_scope.as_ref().map(|scope| format!("{} warm for {scope}", pool.warm_runners)),
         pool.spot.then(|| "on Spot".into()),
+        pool.is_microvm().then(|| "on MicroVMs".into()),
+        pool.docker.then(|| "with Docker".into()),
         pool.capacity_provider.as_ref().map(|provider| format!("on {provider}")),
         pool.allow_public.then(|| "public repositories too".into()),
     ];

@@ -81,7 +81,15 @@ pub async fn run(args: &Args) -> Result<ExitCode> {
     recovery::delete_if_never_created(&sdk, &config.stack.name).await?;
     removed_forges::ensure_drained(config, region.as_ref()).await?;
     run_sam(deploy, &project, &again)?;
-    tell(&format!("Stack {} is deployed.\nNext: {}", config.stack.name, args.site.command("connect")));
+    tell(&format!("Stack {} is deployed.", config.stack.name));
+    if config.has_microvms() {
+        let status = args.site.command("status");
+        tell(&paragraph(
+            "",
+            &format!("A new or changed image for MicroVMs takes some minutes to build, as `{status}` shows."),
+        ));
+    }
+    tell(&format!("Next: {}", args.site.command("connect")));
     Ok(ExitCode::SUCCESS)
 }
 

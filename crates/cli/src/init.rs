@@ -185,6 +185,8 @@ memory = "4GB"
 max_runners = {max_runners}
 # Public repositories are refused, since a fork's pull request would run in your account.
 # allow_public = true
+# For docker build, container: and services:. Jobs then run on Lambda MicroVMs.
+# docker = true
 # An image with your own tools, in place of the forge's default.
 # image = "ghcr.io/acme/runner:1"
 # Cheaper, but AWS may end a job part of the way through.

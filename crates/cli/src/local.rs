@@ -12,7 +12,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use muster_aws::{Ecs, Resources};
+use muster_core::backend::Backend;
 use muster_core::config::Config;
+use muster_core::model::size::INCLUDED_DISK_GIB;
 use muster_core::text::parse_span;
 use muster_core::time::{hours, seconds};
 use muster_engine::Deployment;
@@ -126,8 +128,15 @@ impl TaskLogs for LogDirectory {
 
 fn for_this_machine(mut config: Config, scan_interval: Duration) -> Config {
     config.forges.values_mut().for_each(|forge| forge.scan_interval = scan_interval);
-    // The start script would use sudo to start a second daemon beside this machine's own.
-    config.pools.values_mut().for_each(|pool| pool.docker = false);
+    for pool in config.pools.values_mut() {
+        // The start script would use sudo to start a second daemon beside this machine's own.
+        pool.docker = false;
+        // Every task is a process here, which the sandbox's ECS starts.
+        if pool.is_microvm() {
+            pool.backend = Backend::Fargate;
+            pool.size.disk_gib = INCLUDED_DISK_GIB;
+        }
+    }
     config
 }
 

@@ -5,12 +5,15 @@
 use std::time::Duration;
 
 use crate::model::size::{MAX_DISK_GIB, Size};
+use crate::time::hours;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
     Fargate,
     /// An ECS capacity provider of the user's own, which is an Auto Scaling group or Managed Instances.
     Instances,
+    /// Lambda MicroVMs. Each task is a virtual machine, which goes on after its runner has exited until Muster ends it.
+    Microvm,
 }
 
 /// The time to leave between two launches.
@@ -24,6 +27,22 @@ pub struct LaunchPace {
 /// that does not let up.
 const ECS_PACE: LaunchPace =
     LaunchPace { usual: Duration::from_millis(50), while_throttled: Duration::from_millis(200) };
+
+/// Lambda starts 5 MicroVMs a second, and in some new accounts only one.
+const MICROVM_PACE: LaunchPace =
+    LaunchPace { usual: Duration::from_millis(200), while_throttled: Duration::from_secs(1) };
+
+/// The baseline sizes of a MicroVM, smallest first. A VM can use up to four times its baseline of CPU and memory.
+pub const MICROVM_SIZES: [Size; 5] = [
+    Size { cpu: 256, memory_mib: 512, disk_gib: 8 },
+    Size { cpu: 512, memory_mib: 1024, disk_gib: 8 },
+    Size { cpu: 1024, memory_mib: 2048, disk_gib: 8 },
+    Size { cpu: 2048, memory_mib: 4096, disk_gib: 16 },
+    Size { cpu: 4096, memory_mib: 8192, disk_gib: 32 },
+];
+
+/// Lambda ends every MicroVM this long after its launch, if not sooner.
+pub const MAX_MICROVM_LIFETIME: Duration = hours(8);
 
 /// Each row has the CPU units, then the least memory, the most memory and the step between, in MiB.
 const FARGATE_SIZES: [(u32, u32, u32, u32); 8] = [
@@ -41,6 +60,7 @@ impl Backend {
     pub fn launch_pace(self) -> LaunchPace {
         match self {
             Self::Fargate | Self::Instances => ECS_PACE,
+            Self::Microvm => MICROVM_PACE,
         }
     }
 
@@ -49,6 +69,7 @@ impl Backend {
         match self {
             Self::Fargate => fargate_size(wanted),
             Self::Instances => Some(wanted),
+            Self::Microvm => MICROVM_SIZES.into_iter().find(|size| wanted.fits(*size)),
         }
     }
 }

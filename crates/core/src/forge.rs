@@ -107,9 +107,16 @@ pub struct RunnerProgram {
     pub names: &'static [&'static str],
     /// The default of a pool's `image`.
     pub default_image: &'static str,
-    /// The default of a pool's `runner_image`, if the program is copied into the task from an image of its own.
-    pub copied_from: Option<&'static str>,
+    /// Whether `default_image` has the program. If not, the program is copied into every task.
+    pub is_in_default_image: bool,
+    /// The image that the program is copied from, unless a pool sets `runner_image`.
+    pub default_runner_image: &'static str,
+    /// Where a runner image has the program. A path that ends in `/` is a directory.
+    pub path_in_runner_image: &'static str,
 }
+
+/// The image is not pinned, because GitHub refuses a runner 30 days after its successor's release.
+const GITHUB_RUNNER_IMAGE: &str = "ghcr.io/actions/actions-runner:latest";
 
 const GITHUB: Capabilities = Capabilities {
     name: "github",
@@ -127,9 +134,10 @@ const GITHUB: Capabilities = Capabilities {
     },
     runner_program: RunnerProgram {
         names: &["Runner.Listener"],
-        // The image is not pinned, because GitHub refuses a runner 30 days after its successor's release.
-        default_image: "ghcr.io/actions/actions-runner:latest",
-        copied_from: None,
+        default_image: GITHUB_RUNNER_IMAGE,
+        is_in_default_image: true,
+        default_runner_image: GITHUB_RUNNER_IMAGE,
+        path_in_runner_image: "/home/runner/",
     },
     job_listing: JobListing::ByRun,
     reuses_job_ids: false,
@@ -163,7 +171,9 @@ const GITEA: Capabilities = Capabilities {
         names: &["gitea-runner", "act_runner"],
         // This image has the node and git that `actions/checkout` needs, which the runner's own image lacks.
         default_image: "docker.gitea.com/runner-images:ubuntu-latest-slim",
-        copied_from: Some("docker.gitea.com/runner:3.3.0"),
+        is_in_default_image: false,
+        default_runner_image: "docker.gitea.com/runner:3.3.0",
+        path_in_runner_image: "/usr/local/bin/gitea-runner",
     },
     job_listing: JobListing::ByScope,
     reuses_job_ids: true,

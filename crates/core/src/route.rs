@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Forge, Pool, is_generic_label};
 use crate::model::repo::Repo;
-use crate::model::size::Size;
+use crate::model::size::{INCLUDED_DISK_GIB, Size};
 use crate::text::nearest;
 
 /// The most labels that GitHub lets a runner have.
@@ -89,10 +89,14 @@ pub fn route<'a>(
         .pools_of(forge)
         .filter(|pool| answers_to(pool, labels))
         .map(|pool| route_to(pool, repo, public, labels))
-        .min_by_key(|routed| {
-            routed.as_ref().map(|route| (route.size, route.pool.labels.len())).map_err(Refusal::distance)
-        })
+        .min_by_key(|routed| routed.as_ref().map(rank).map_err(Refusal::distance))
         .unwrap_or_else(|| Err(mismatch(config, forge, labels)))
+}
+
+/// A disk below what every container has does not make a pool the smaller one. Otherwise a pool of MicroVMs would draw
+/// the jobs that ask for none of its further labels.
+fn rank(route: &Route<'_>) -> (Size, usize) {
+    (Size { disk_gib: route.size.disk_gib.max(INCLUDED_DISK_GIB), ..route.size }, route.pool.labels.len())
 }
 
 fn route_to<'a>(pool: &'a Pool, repo: &Repo, public: bool, labels: &[String]) -> Result<Route<'a>, Refusal> {

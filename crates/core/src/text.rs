@@ -49,7 +49,7 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 }
 
 /// Returns the first `bytes` bytes of the SHA-256 of `text`, in hex.
-pub fn fingerprint(text: &str, bytes: usize) -> String {
+pub fn fingerprint(text: impl AsRef<[u8]>, bytes: usize) -> String {
     hex::encode(&Sha256::digest(text)[..bytes])
 }
 

@@ -48,7 +48,7 @@ pub const NAME_CHECK_TIMEOUT: Duration = seconds(2);
 pub const LAUNCH_CLAIM: Duration = seconds(30);
 /// By this long after a reservation, an event or a sweep has usually put the runner's task, if any, on its record.
 pub const TASK_RECORDED_WITHIN: Duration = seconds(90);
-/// For this long, ECS may go on answering that it does not know a task that exists.
+/// For this long, AWS may go on answering that it does not know a task that exists.
 pub const TASK_VISIBLE_WITHIN: Duration = minutes(10);
 /// A runner that exited as if it had run a job counts as having taken a queued one for at most this long.
 pub const UNEXPLAINED_EXIT_GRACE: Duration = minutes(1);

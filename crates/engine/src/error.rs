@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use muster_core::text::truncated;
 
+use crate::ports::bucket::SECRET_MARK;
+
 pub type Result<T, E = CallError> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,11 +58,11 @@ pub struct Details {
 
 impl CallError {
     pub fn new(failure: Failure, method: impl fmt::Display, url: &str, body: &str) -> Self {
-        let body = truncated(body.trim(), 300);
+        let body = truncated(&without_key_secrets(body.trim()), 300);
         Self(Box::new(Details {
             failure,
             method: method.to_string(),
-            url: url.into(),
+            url: without_key_secrets(url),
             status: None,
             request_id: None,
             body,
@@ -101,6 +103,16 @@ impl CallError {
     pub fn is(&self, rejection: Rejection) -> bool {
         self.is_any(&[rejection])
     }
+}
+
+/// Removes the secret from each key of a MicroVM's object in `text`, since errors are logged and stored.
+fn without_key_secrets(text: &str) -> String {
+    let is_secret = |part: &str| part.bytes().take_while(u8::is_ascii_hexdigit).count() >= 32;
+    let parts = text.split(SECRET_MARK).enumerate().map(|(position, part)| match position {
+        1.. if is_secret(part) => part.trim_start_matches(|c: char| c.is_ascii_hexdigit()),
+        _ => part,
+    });
+    Vec::from_iter(parts).join(&SECRET_MARK.to_string())
 }
 
 impl std::ops::Deref for CallError {

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::error::Result;
 use crate::metrics::Metrics;
+use crate::ports::bucket::{reports_prefix, runner_of};
 use crate::ports::compute::Task;
 use crate::ports::secrets::REFRESH_AFTER;
 use crate::records::Change;
@@ -61,6 +62,21 @@ impl Engine {
             forge.control_loop.run_until_idle(until).await;
         }
         Ok(())
+    }
+
+    /// Reads a MicroVM's report, which has been written under `key`, and acts on it.
+    pub async fn report_written(&self, key: &str, until: Time) -> Result<()> {
+        if let Some((_, forge)) = self.forges.iter().find(|(name, _)| key.starts_with(&reports_prefix(name)))
+            && forge.tasks.inspect_runner(runner_of(key)).await? == Change::Changed
+        {
+            forge.control_loop.run_until_idle(until).await;
+        }
+        Ok(())
+    }
+
+    /// Deletes the images, as the stack or its last pool of MicroVMs is being deleted. The error says why one stays.
+    pub async fn delete_images(&self) -> Result<(), String> {
+        operator::delete_images(self).await
     }
 
     /// Does one scheduled minute's work. `report` gets the metrics as soon as the scans are over.

@@ -3,6 +3,7 @@
 //! Start with `handlers`, where [`Engine`] has one method for each thing that can happen: a webhook delivery, a task
 //! event, the schedule, and an operator's request. The engine reaches the outside world only through [`ports`].
 
+mod backends;
 mod context;
 mod control;
 mod engine;
@@ -12,6 +13,7 @@ mod handlers;
 #[cfg(feature = "network")]
 pub mod logging;
 pub mod metrics;
+pub mod microvm;
 pub mod operator;
 pub mod ports;
 mod recent;

@@ -15,6 +15,9 @@ pub struct Metrics {
     pub allowance_left: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spend_limit_reached: Option<u32>,
+    /// The pools whose last build failed. Zero is left out, because a metric is billed for each hour that has a value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_image_builds: Option<u32>,
 }
 
 impl Metrics {
@@ -29,6 +32,11 @@ impl Metrics {
             failed_cleanups: self.failed_cleanups + other.failed_cleanups,
             allowance_left: self.allowance_left.into_iter().chain(other.allowance_left).min(),
             spend_limit_reached: self.spend_limit_reached.max(other.spend_limit_reached),
+            failed_image_builds: self
+                .failed_image_builds
+                .into_iter()
+                .chain(other.failed_image_builds)
+                .reduce(u32::saturating_add),
         }
     }
 }

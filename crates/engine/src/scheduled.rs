@@ -1,8 +1,8 @@
-//! The work that is due on one forge each minute: the sweeps, the scan and the metrics.
+//! The work that is due on one forge each minute: the sweeps, the images, the scan and the metrics.
 
 use std::sync::Arc;
 
-use futures::future::join;
+use futures::future::{join, join3};
 use muster_core::model::notes::{PauseState, ScanReport};
 use muster_core::model::records::key;
 use muster_core::planner::{Input, PoolTally, tally};
@@ -12,6 +12,7 @@ use crate::context::ForgeContext;
 use crate::control::{Janitor, TaskTracker, Waker};
 use crate::error::Result;
 use crate::metrics::Metrics;
+use crate::microvm::Upkeep;
 use crate::records::{Change, RecordStore};
 use crate::scan::Scanner;
 
@@ -20,6 +21,7 @@ pub(crate) struct ScheduledRun {
     records: Arc<RecordStore>,
     tasks: Arc<TaskTracker>,
     janitor: Arc<Janitor>,
+    upkeep: Arc<Upkeep>,
     scanner: Scanner,
 }
 
@@ -29,16 +31,18 @@ impl ScheduledRun {
         records: Arc<RecordStore>,
         tasks: Arc<TaskTracker>,
         janitor: Arc<Janitor>,
+        upkeep: Arc<Upkeep>,
         scanner: Scanner,
     ) -> Self {
-        Self { context, records, tasks, janitor, scanner }
+        Self { context, records, tasks, janitor, upkeep, scanner }
     }
 
     /// Starts no scan after `scans_before`, and ends its work by `until`.
     pub async fn run(&self, scans_before: Time, until: Time, waker: &Waker) -> Result<Metrics> {
         let snapshot = self.records.snapshot().await?;
         let is_drained = is_drained(snapshot.input());
-        let is_new = snapshot.ledger.serial == 0;
+        let has_no_runners = snapshot.records().runners.is_empty();
+        let images = snapshot.records().images.clone();
         drop(snapshot);
         if is_drained {
             self.janitor.empty_bucket().await?;
@@ -47,14 +51,20 @@ impl ScheduledRun {
             }
         }
         let sweep = self.sweep(waker);
+        let upkeep = self.upkeep.run(images, waker);
         let scan = self.scan_repeatedly(scans_before, until, waker);
-        // A table that starts afresh may have lost runners, which must count before the scan finds their jobs.
-        let (failed_sweeps, found) = if is_new { (sweep.await, scan.await) } else { join(sweep, scan).await };
+        // A table without runners may have lost them, and they must count before the scan finds their jobs.
+        let (failed_sweeps, failed_removals, found) = if has_no_runners {
+            let (failed_sweeps, failed_removals) = join(sweep, upkeep).await;
+            (failed_sweeps, failed_removals, scan.await)
+        } else {
+            join3(sweep, upkeep, scan).await
+        };
         Ok(self
             .health()
             .await?
             .and(found)
-            .and(Metrics { failed_cleanups: failed_sweeps, ..Metrics::default() }))
+            .and(Metrics { failed_cleanups: failed_sweeps + failed_removals, ..Metrics::default() }))
     }
 
     pub async fn is_drained(&self) -> Result<bool> {
@@ -106,7 +116,10 @@ impl ScheduledRun {
             oldest_wait_seconds =
                 oldest_wait_seconds.max(if records.pause_state.is_paused(&pool) { 0 } else { wait });
         }
+        let failed_builds =
+            records.images.pools.values().filter(|pool| pool.failure.is_some()).count() as u32;
         Ok(Metrics {
+            failed_image_builds: Some(failed_builds).filter(|count| *count > 0),
             oldest_wait_seconds,
             sweep_age_seconds: scan
                 .swept_at

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use muster_core::config::{Config, Forge};
 use muster_core::model::runner::RunnerNames;
 
+use crate::backends::Backends;
 use crate::context::ForgeContext;
 use crate::control::{AccessChecker, Auditor, ControlLoop, Executor, Janitor, Launcher, TaskTracker};
 use crate::forge::Api;
+use crate::microvm::{ImageKeeper, ImageNames, StrayFinder, Upkeep, VmCompute};
 use crate::ports::secrets::SecretCache;
 use crate::ports::store::Table;
 use crate::records::RecordStore;
@@ -23,6 +25,7 @@ pub(crate) struct ForgeServices {
     pub records: Arc<RecordStore>,
     pub tasks: Arc<TaskTracker>,
     pub janitor: Arc<Janitor>,
+    pub upkeep: Arc<Upkeep>,
     pub intake: Intake,
     pub control_loop: ControlLoop,
     pub scheduled_run: ScheduledRun,
@@ -36,7 +39,7 @@ impl ForgeServices {
         ports: &Ports,
         secrets: &Arc<SecretCache>,
     ) -> Self {
-        let Ports { store, compute, bucket, transport, clock, .. } = ports.clone();
+        let Ports { store, compute, microvms, image_builder, bucket, transport, clock, .. } = ports.clone();
         let runner_names = RunnerNames::new(&deployment.id, &forge.name);
         let context =
             Arc::new(ForgeContext { config: config.clone(), forge: forge.clone(), runner_names, clock });
@@ -53,15 +56,20 @@ impl ForgeServices {
         let records = Arc::new(RecordStore::new(context.clone(), api.clone(), table));
 
         let access = Arc::new(AccessChecker::new(context.clone(), api.clone(), records.clone()));
-        let tasks =
-            Arc::new(TaskTracker::new(context.clone(), records.clone(), compute.clone(), bucket.clone()));
+        let backends = Arc::new(Backends::new(
+            context.clone(),
+            bucket.clone(),
+            compute,
+            VmCompute::new(&forge.name, ports),
+        ));
+        let tasks = Arc::new(TaskTracker::new(context.clone(), records.clone(), backends.clone()));
         let janitor = Arc::new(Janitor::new(
             context.clone(),
             api.clone(),
             records.clone(),
             access.clone(),
             tasks.clone(),
-            compute.clone(),
+            backends.clone(),
             bucket.clone(),
         ));
         let launcher = Launcher::new(
@@ -70,8 +78,7 @@ impl ForgeServices {
             records.clone(),
             access.clone(),
             janitor.clone(),
-            compute,
-            bucket.clone(),
+            backends.clone(),
         );
         let auditor = Auditor::new(context.clone(), api.clone(), records.clone(), access.clone());
         let executor = Executor::new(
@@ -83,6 +90,13 @@ impl ForgeServices {
             launcher,
             auditor,
         );
+        let image_names = ImageNames::new(deployment, config, &forge.name);
+        let upkeep = Arc::new(Upkeep::new(
+            context.clone(),
+            tasks.clone(),
+            ImageKeeper::new(context.clone(), records.clone(), image_builder, bucket.clone(), image_names),
+            StrayFinder::new(context.clone(), records.clone(), backends, microvms, bucket.clone()),
+        ));
         let scanner = Scanner::new(context.clone(), api.clone(), records.clone(), janitor.clone(), bucket);
         Self {
             intake: Intake::new(context.clone(), records.clone()),
@@ -92,6 +106,7 @@ impl ForgeServices {
                 records.clone(),
                 tasks.clone(),
                 janitor.clone(),
+                upkeep.clone(),
                 scanner,
             ),
             context,
@@ -99,6 +114,7 @@ impl ForgeServices {
             records,
             tasks,
             janitor,
+            upkeep,
         }
     }
 }

@@ -6,6 +6,7 @@ pub mod aws;
 pub mod cluster;
 pub mod faults;
 pub mod forge;
+pub mod images;
 #[cfg(feature = "servers")]
 pub mod serve;
 

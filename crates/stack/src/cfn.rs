@@ -1,5 +1,6 @@
 //! The few pieces of CloudFormation's language that the stack uses.
 
+use muster_core::config::Pool;
 use serde_json::{Map, Value, json};
 
 #[derive(Default)]
@@ -23,6 +24,11 @@ impl Template {
         let name = sub(format!("/muster/${{AWS::StackName}}/{name}"));
         self.add(id, "AWS::Logs::LogGroup", json!({"LogGroupName": name, "RetentionInDays": retention_days}));
     }
+}
+
+/// Returns the logical id of one of a pool's resources, such as `PoolLinuxTask`.
+pub fn pool_id(pool: &Pool, resource: &str) -> String {
+    format!("Pool{}{}{resource}", pool.name[..1].to_ascii_uppercase(), pool.name[1..].replace(['-', '_'], ""))
 }
 
 pub fn reference(id: &str) -> Value {

@@ -1,29 +1,25 @@
-//! The cluster, and a task definition for each pool.
+//! The cluster, and a task definition for each pool on ECS.
 
 use std::collections::BTreeSet;
 
-use muster_core::config::{Config, Pool};
+use muster_core::config::Config;
 use serde_json::json;
 
-use crate::cfn::{Template, arn, reference, sub};
+use crate::cfn::{Template, arn, pool_id, reference, sub};
+use crate::roles::PoolRole;
 use crate::task::{self, Wiring};
-use crate::{Bundle, Error, roles};
+use crate::{Bundle, Error};
 
 const TASK_DEFINITION_LIMIT: usize = 64 * 1024;
-
-/// The logical id of a pool's task definition.
-pub fn task_definition_id(pool: &Pool) -> String {
-    format!("Pool{}Task", pool.name[..1].to_ascii_uppercase() + &pool.name[1..].replace(['-', '_'], ""))
-}
 
 pub fn add(stack: &mut Template, bundle: &Bundle) -> Result<(), Error> {
     let config = &bundle.config;
     add_cluster(stack, config);
     stack.add_log_group("RunnerLogs", "runners", config.stack.log_retention_days);
-    for pool in config.pools.values() {
+    for pool in config.pools.values().filter(|pool| !pool.is_microvm()) {
         let wiring = Wiring {
             family: sub(task::family("${AWS::StackName}", pool)),
-            execution_role: arn(roles::execution_role(pool)),
+            execution_role: arn(&PoolRole::Execution.id(pool)),
             task_role: arn("TaskRole"),
             log_group: reference("RunnerLogs"),
             region: reference("AWS::Region"),
@@ -37,7 +33,7 @@ pub fn add(stack: &mut Template, bundle: &Bundle) -> Result<(), Error> {
             &format!("the task definition of pool {}", pool.name),
             "move long values from `environment` to `secrets`, or shorten stack.ca_file",
         )?;
-        stack.add(&task_definition_id(pool), "AWS::ECS::TaskDefinition", definition);
+        stack.add(&pool_id(pool, "Task"), "AWS::ECS::TaskDefinition", definition);
     }
     Ok(())
 }

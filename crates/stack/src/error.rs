@@ -21,6 +21,8 @@ pub enum Error {
          has no NAT; set stack.vpc and stack.subnets to subnets that have one"
     )]
     NoEgress(String),
+    #[error("pools.{pool}.dockerfile: {} {problem}", path.display())]
+    Dockerfile { pool: String, path: PathBuf, problem: String },
     #[error("{what} would take {size} bytes, and AWS allows {limit}; {advice}")]
     TooLarge { what: String, size: usize, limit: usize, advice: &'static str },
     #[error("{} is not a checkout of Muster: it has no functions/webhook", .0.display())]

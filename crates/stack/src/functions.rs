@@ -1,14 +1,15 @@
 //! The two functions, the layer that carries their config, and what invokes them.
 
-use muster_core::config::{Architecture, Config};
+use muster_core::config::{Architecture, Config, Pool};
 use muster_core::timing::{RECONCILER_TIMEOUT, WEBHOOK_TIMEOUT};
 use serde_json::{Value, json};
 
 use crate::Error;
 use crate::bundle::{CA_FILE, CONFIG_FILE};
-use crate::cfn::{Template, arn, reference, sub};
-use crate::cluster::task_definition_id;
+use crate::cfn::{Template, arn, pool_id, reference, sub};
+use crate::microvms::{BUILD_ROLE, CONNECTOR};
 use crate::network::{Network, comma_list};
+use crate::roles::PoolRole;
 
 const WEBHOOK_MEMORY_MB: u32 = 256;
 const RECONCILER_MEMORY_MB: u32 = 256;
@@ -68,11 +69,13 @@ pub fn add(stack: &mut Template, config: &Config, network: &Network) -> Result<(
 }
 
 fn environment(config: &Config, network: &Network) -> Result<Value, Error> {
-    let definitions: Vec<_> = config
-        .pools
-        .values()
-        .map(|pool| format!("{}=${{{}}}", pool.name, task_definition_id(pool)))
-        .collect();
+    let (on_microvms, on_ecs): (Vec<_>, Vec<_>) = config.pools.values().partition(|pool| pool.is_microvm());
+    let by_pool = |pools: &[&Pool], value: fn(&Pool) -> String| {
+        let pairs = Vec::from_iter(pools.iter().map(|pool| format!("{}={}", pool.name, value(pool))));
+        (!pairs.is_empty()).then(|| sub(pairs.join(",")))
+    };
+    let role =
+        |pool: &Pool| pool.task_role.clone().unwrap_or(format!("${{{}.Arn}}", PoolRole::Microvm.id(pool)));
     Error::unless_within(
         ENVIRONMENT_LIMIT,
         longest_environment(config, network),
@@ -91,7 +94,10 @@ fn environment(config: &Config, network: &Network) -> Result<Value, Error> {
         "MUSTER_CLUSTER": arn("RunnerCluster"),
         "MUSTER_SUBNETS": comma_list(&network.subnets),
         "MUSTER_SECURITY_GROUPS": comma_list(&network.security_groups),
-        "MUSTER_TASK_DEFINITIONS": sub(definitions.join(",")),
+        "MUSTER_TASK_DEFINITIONS": by_pool(&on_ecs, |pool| format!("${{{}}}", pool_id(pool, "Task"))),
+        "MUSTER_MICROVM_ROLES": by_pool(&on_microvms, role),
+        "MUSTER_BUILD_ROLE": config.has_microvms().then(|| arn(BUILD_ROLE)),
+        "MUSTER_NETWORK_CONNECTOR": config.routes_microvms_through_vpc().then(|| arn(CONNECTOR)),
         "MUSTER_RUNNER_LOGS": reference("RunnerLogs"),
     }))
 }
@@ -99,14 +105,25 @@ fn environment(config: &Config, network: &Network) -> Result<Value, Error> {
 /// An upper bound on the environment's size as JSON, once CloudFormation has filled it in.
 fn longest_environment(config: &Config, network: &Network) -> usize {
     const NAMES_AND_FIXED_TEXT: usize = 750;
+    const MICROVM_VARIABLES: usize = 330;
+    const MAX_ROLE_NAME: usize = 64;
     const VALUES_WITH_STACK_NAME: usize = 7;
     let stack = config.stack.name.len();
     let id = "subnet-0123456789abcdef0,".len();
     let definition = "=arn:aws-us-gov:ecs:ap-southeast-1:123456789012:task-definition/_:9999,".len() + stack;
+    let role = "=arn:aws-us-gov:iam::123456789012:role/muster//ap-southeast-1/MicrovmRole/,".len()
+        + stack
+        + MAX_ROLE_NAME;
+    let of_pool = |pool: &Pool| match &pool.task_role {
+        _ if !pool.is_microvm() => definition + 2 * pool.name.len(),
+        Some(own) => pool.name.len() + own.len() + "=,".len(),
+        None => pool.name.len() + role,
+    };
     NAMES_AND_FIXED_TEXT
+        + if config.has_microvms() { MICROVM_VARIABLES } else { 0 }
         + VALUES_WITH_STACK_NAME * stack
         + (network.subnets.len() + network.security_groups.len()) * id
-        + config.pools.keys().map(|pool| definition + 2 * pool.len()).sum::<usize>()
+        + config.pools.values().map(of_pool).sum::<usize>()
 }
 
 fn allow_invocation(stack: &mut Template, id: &str, function: &str, service: &str, source: Value) {
@@ -151,21 +168,22 @@ fn add_api(stack: &mut Template) {
     stack.output("WebhookUrl", "Append /FORGE for a forge's webhook", sub("${Api.ApiEndpoint}/webhook"));
 }
 
+/// Adds an EventBridge rule that invokes the reconciler.
+pub fn add_rule(stack: &mut Template, id: &str, mut rule: Value) {
+    rule["Targets"] = json!([{"Id": "reconciler", "Arn": arn("ReconcilerFunction")}]);
+    stack.add(id, "AWS::Events::Rule", rule);
+    allow_invocation(stack, &format!("{id}Permission"), "ReconcilerFunction", "events", arn(id));
+}
+
 fn add_rules(stack: &mut Template) {
     let task_events = json!({
         "source": ["aws.ecs"],
         "detail-type": ["ECS Task State Change"],
         "detail": {"clusterArn": [arn("RunnerCluster")], "lastStatus": ["RUNNING", "STOPPED"]},
     });
-    for (id, mut rule) in [
-        // This rate must match `SCHEDULE_PERIOD`, which the engine counts on.
-        ("Schedule", json!({"ScheduleExpression": "rate(1 minute)"})),
-        ("TaskEvents", json!({"EventPattern": task_events})),
-    ] {
-        rule["Targets"] = json!([{"Id": "reconciler", "Arn": arn("ReconcilerFunction")}]);
-        stack.add(id, "AWS::Events::Rule", rule);
-        allow_invocation(stack, &format!("{id}Permission"), "ReconcilerFunction", "events", arn(id));
-    }
+    // This rate must match `SCHEDULE_PERIOD`, which the engine counts on.
+    add_rule(stack, "Schedule", json!({"ScheduleExpression": "rate(1 minute)"}));
+    add_rule(stack, "TaskEvents", json!({"EventPattern": task_events}));
     // Old events are dropped, since a sweep repairs whatever they were for. Lambda would otherwise queue six hours of
     // them.
     let retries = json!({

@@ -37,6 +37,14 @@ const SPEND: Alarm = Alarm {
     missing_data: "notBreaching",
 };
 
+const IMAGE_BUILD: Alarm = Alarm {
+    id: "ImageBuildAlarm",
+    meaning: "The image of a pool of MicroVMs could not be built. `muster status` says why.",
+    runbook: "an-image-cannot-be-built",
+    metric: "FailedImageBuilds",
+    ..SPEND
+};
+
 const ALARMS: [Alarm; 5] = [
     Alarm {
         id: "OldestWaitAlarm",
@@ -117,7 +125,8 @@ const ERRORS: [Alarm; 3] = [
 ];
 
 pub fn add(stack: &mut Template, config: &Config) {
-    let alarms = ALARMS.iter().chain(&ERRORS).chain(config.spend.daily_limit.map(|_| &SPEND));
+    let optional = [config.spend.daily_limit.map(|_| &SPEND), config.has_microvms().then_some(&IMAGE_BUILD)];
+    let alarms = ALARMS.iter().chain(&ERRORS).chain(optional.into_iter().flatten());
     let ids: Vec<_> = alarms.clone().map(|alarm| alarm.id).collect();
     for alarm in alarms {
         let rule = json!({

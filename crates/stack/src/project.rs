@@ -18,11 +18,11 @@ pub fn write_sam_project(bundle: &Bundle, checkout: &Path, directory: &Path) -> 
     if !checkout.join("functions/webhook").is_dir() {
         return Err(Error::NotACheckout(checkout));
     }
-    write_file(directory, "template.json", &crate::render(bundle)?)?;
-    write_file(directory, "samconfig.toml", &sam_config(bundle))?;
+    write_file(directory, "template.json", crate::render(bundle)?)?;
+    write_file(directory, "samconfig.toml", sam_config(bundle))?;
     write_file(directory, "Makefile", MAKEFILE)?;
     // The checkout's path is in a file of its own, so that it needs no quoting for make or the shell.
-    write_file(directory, "checkout", &checkout.to_string_lossy())?;
+    write_file(directory, "checkout", &*checkout.to_string_lossy())?;
     bundle.write(&directory.join("bundle"))
 }
 

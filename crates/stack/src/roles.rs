@@ -1,197 +1,142 @@
-//! The IAM roles of the functions and the tasks.
+//! The IAM roles of the tasks. Each pool has its own, because a privileged job can take the roles of its task.
 
 use std::collections::BTreeSet;
 
-use muster_core::backend::Backend;
 use muster_core::config::{Config, Pool};
 use serde_json::{Value, json};
 
-use crate::cfn::{Template, arn, reference, sub};
-use crate::storage::{CACHE, CREDENTIALS, INDEX, objects};
-use crate::{Error, task};
+use crate::Error;
+use crate::cfn::{Template, arn, pool_id, reference, sub};
+use crate::iam::{add_role, allow, local_arn, pull_from_ecr, trust, when, write_logs};
+use crate::storage::{CREDENTIALS, REPORTS, matching};
 
-const INLINE_POLICY_LIMIT: usize = 10_240;
-
-const EXECUTION_ROLE: &str = "ExecutionRole";
-const INSTANCE_EXECUTION_ROLE: &str = "InstanceExecutionRole";
-
-/// The logical id of the role with which ECS starts a pool's tasks.
-///
-/// A privileged job can take the credentials of every task on its instance. Pools on instances therefore have a
-/// role apart, which cannot read the secrets of the pools on Fargate.
-pub fn execution_role(pool: &Pool) -> &'static str {
-    if pool.backend == Backend::Instances { INSTANCE_EXECUTION_ROLE } else { EXECUTION_ROLE }
+/// A kind of role that the stack makes for each pool. The roles of one kind share a path, so that a policy can name
+/// them all without growing with the pools.
+#[derive(Clone, Copy)]
+pub enum PoolRole {
+    /// ECS starts the pool's tasks with it.
+    Execution,
+    /// The pool's MicroVMs, and so their jobs, hold it.
+    Microvm,
 }
 
-/// The logical ids of the stack's execution roles.
-pub fn execution_roles(config: &Config) -> Vec<&'static str> {
-    let ids: BTreeSet<_> = config.pools.values().map(execution_role).chain([EXECUTION_ROLE]).collect();
-    ids.into_iter().collect()
+impl PoolRole {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Execution => "ExecutionRole",
+            Self::Microvm => "MicrovmRole",
+        }
+    }
+
+    pub fn id(self, pool: &Pool) -> String {
+        pool_id(pool, self.name())
+    }
+
+    /// Roles are not regional, and stacks in two Regions may have one name.
+    fn path(self) -> String {
+        format!("/muster/${{AWS::StackName}}/${{AWS::Region}}/{}/", self.name())
+    }
+
+    /// Returns a pattern that matches the ARN of each of the stack's roles of this kind.
+    pub fn all(self) -> Value {
+        sub(format!("arn:${{AWS::Partition}}:iam::${{AWS::AccountId}}:role{}*", self.path()))
+    }
+
+    fn add(self, stack: &mut Template, pool: &Pool, trust: Value, statements: &[Value]) -> Result<(), Error> {
+        let role = add_role(stack, &self.id(pool), trust, statements)?;
+        role["Properties"]["Path"] = sub(self.path());
+        // The CDK construct finds a pool's role by this.
+        role["Metadata"] = json!({self.name(): format!("pools.{}", pool.name)});
+        Ok(())
+    }
 }
 
-/// The ARN of every role that job code can hold.
-pub fn task_roles(config: &Config) -> Vec<Value> {
-    let own: BTreeSet<_> = config.pools.values().filter_map(|pool| pool.task_role.as_deref()).collect();
+fn own_roles(config: &Config, of_microvms: bool) -> BTreeSet<&str> {
+    let pools = config.pools.values().filter(|pool| pool.is_microvm() == of_microvms);
+    pools.filter_map(|pool| pool.task_role.as_deref()).collect()
+}
+
+/// The ARN of every role that job code can hold in a container and in no MicroVM.
+pub fn container_roles(config: &Config) -> Vec<Value> {
+    let own = &own_roles(config, false) - &own_roles(config, true);
     [arn("TaskRole")].into_iter().chain(own.into_iter().map(Value::from)).collect()
 }
 
+/// The ARN, or a pattern for it, of every role that a MicroVM can hold.
+pub fn microvm_roles(config: &Config) -> Vec<Value> {
+    [PoolRole::Microvm.all()]
+        .into_iter()
+        .chain(own_roles(config, true).into_iter().map(Value::from))
+        .collect()
+}
+
 pub fn add(stack: &mut Template, config: &Config) -> Result<(), Error> {
-    let lambda = json!({
-        "Effect": "Allow",
-        "Principal": {"Service": "lambda.amazonaws.com"},
-        "Action": "sts:AssumeRole",
-    });
-    let tasks = json!({
-        "Effect": "Allow",
-        "Principal": {"Service": "ecs-tasks.amazonaws.com"},
-        "Action": "sts:AssumeRole",
-        "Condition": {"StringEquals": {"aws:SourceAccount": reference("AWS::AccountId")}},
-    });
-
-    let mut reconciler = function(config, "ReconcilerLogs");
-    reconciler
-        .extend([in_cluster(allow(&["ecs:ListTasks"], "*")), allow(&["s3:DeleteObject"], objects(CACHE))]);
-
-    // The tasks' roles are shared, so that they outlive a pool that is removed while it has tasks.
-    let mut roles = vec![
-        ("WebhookRole", &lambda, function(config, "WebhookLogs")),
-        ("ReconcilerRole", &lambda, reconciler),
-        ("TaskRole", &tasks, Vec::new()),
-        // This role serves every pool, so that a task which is starting survives its pool's move to or from
-        // instances.
-        (EXECUTION_ROLE, &tasks, execution(&Vec::from_iter(config.pools.values()))),
-    ];
-    let on_instances: Vec<_> =
-        config.pools.values().filter(|pool| execution_role(pool) == INSTANCE_EXECUTION_ROLE).collect();
-    if !on_instances.is_empty() {
-        roles.push((INSTANCE_EXECUTION_ROLE, &tasks, execution(&on_instances)));
-    }
-    for (id, trust, statements) in roles {
-        let empty = statements.is_empty();
-        let policy = json!({"Version": "2012-10-17", "Statement": statements});
-        const ROOM_FOR_ARNS: usize = 1536;
-        Error::unless_within(
-            INLINE_POLICY_LIMIT,
-            policy.to_string().len() + ROOM_FOR_ARNS,
-            &format!("the policy of {id}"),
-            "keep several values in one JSON secret, or move some pools to a second stack",
-        )?;
-        let role = json!({
-            "AssumeRolePolicyDocument": {"Version": "2012-10-17", "Statement": [trust]},
-            "Policies": (!empty).then(|| json!([{"PolicyName": "muster", "PolicyDocument": policy}])),
-        });
-        stack.add(id, "AWS::IAM::Role", role);
+    let ecs =
+        when(trust("ecs-tasks"), json!({"StringEquals": {"aws:SourceAccount": reference("AWS::AccountId")}}));
+    // This role is granted nothing, so the pools on ECS can share it.
+    add_role(stack, "TaskRole", ecs.clone(), &[])?;
+    for pool in config.pools.values() {
+        if !pool.is_microvm() {
+            PoolRole::Execution.add(stack, pool, ecs.clone(), &execution(pool))?;
+        } else if pool.task_role.is_none() {
+            let statements = [microvm_objects(pool).as_slice(), &microvm_logs(&pool.name)].concat();
+            PoolRole::Microvm.add(stack, pool, microvm_trust(), &statements)?;
+        }
     }
     Ok(())
 }
 
-fn allow(actions: &[&str], resources: impl Into<Value>) -> Value {
-    json!({"Effect": "Allow", "Action": actions, "Resource": resources.into()})
-}
-
-fn when(mut statement: Value, condition: Value) -> Value {
-    statement["Condition"] = condition;
+pub fn microvm_trust() -> Value {
+    let mut statement = trust("lambda");
+    statement["Action"] = json!(["sts:AssumeRole", "sts:TagSession"]);
     statement
 }
 
-fn in_cluster(statement: Value) -> Value {
-    when(statement, json!({"ArnEquals": {"ecs:cluster": arn("RunnerCluster")}}))
+/// Returns the permissions with which a guest program reads its credential and writes its report. They cover the
+/// whole pool, but each key holds a secret that only its own VM is told.
+pub fn microvm_objects(pool: &Pool) -> [Value; 2] {
+    let Pool { forge, name, .. } = pool;
+    [
+        allow(&["s3:GetObject"], matching(&format!("{CREDENTIALS}{forge}/{name}/*.json"))),
+        allow(&["s3:GetObject", "s3:PutObject"], matching(&format!("{REPORTS}{forge}/{name}/*"))),
+    ]
 }
 
-fn write_logs(group: &str) -> Value {
-    allow(&["logs:CreateLogStream", "logs:PutLogEvents"], arn(group))
+/// Returns the permissions to write the runners' log streams under `prefix`. AWS lists the first for a MicroVM's
+/// roles, though the group exists.
+pub fn microvm_logs(prefix: &str) -> [Value; 2] {
+    let streams = local_arn("logs", &format!("log-group:${{RunnerLogs}}:log-stream:{prefix}/*"));
+    [
+        allow(&["logs:CreateLogGroup"], arn("RunnerLogs")),
+        allow(&["logs:CreateLogStream", "logs:PutLogEvents"], streams),
+    ]
 }
 
-/// Returns the permissions that both functions need, since either may carry out any plan.
-fn function(config: &Config, log_group: &str) -> Vec<Value> {
-    let ecs = |resource: &str| {
-        sub(format!("arn:${{AWS::Partition}}:ecs:${{AWS::Region}}:${{AWS::AccountId}}:{resource}"))
+/// Returns the permissions that ECS needs to start one of the pool's tasks.
+fn execution(pool: &Pool) -> Vec<Value> {
+    let Pool { forge, name, .. } = pool;
+    let secrets_in = |service| {
+        let secrets = pool.secrets.values().chain(&pool.image_credentials);
+        secrets.filter(move |arn| arn.split(':').nth(2) == Some(service))
     };
-    // Any revision is allowed, because during an update the old functions run under the new policy.
-    let definitions = (config.pools.values())
-        .map(|pool| ecs(&format!("task-definition/{}:*", task::family("${AWS::StackName}", pool))));
-    let task_roles: BTreeSet<_> = config.pools.values().map(|pool| pool.task_role.as_deref()).collect();
-    let passed = task_roles.into_iter().map(|own| own.map_or_else(|| arn("TaskRole"), Value::from));
-
-    let mut statements = vec![
-        write_logs(log_group),
-        allow(&["secretsmanager:GetSecretValue"], reference("Secret")),
-        allow(&["dynamodb:GetItem", "dynamodb:PutItem", "dynamodb:UpdateItem"], arn("Table")),
-        allow(&["dynamodb:Query"], sub(format!("${{Table.Arn}}/index/{INDEX}"))),
-        allow(&["s3:PutObject", "s3:DeleteObject"], objects(CREDENTIALS)),
-        allow(&["s3:GetObject", "s3:PutObject"], objects(CACHE)),
-        // Without this permission, S3 answers 403 for a key that is merely missing.
-        allow(&["s3:ListBucket"], arn("Bucket")),
-        in_cluster(allow(&["ecs:RunTask"], Value::from_iter(definitions))),
-        allow(&["ecs:DescribeTasks", "ecs:StopTask"], ecs("task/${RunnerCluster}/*")),
-        when(
-            allow(
-                &["iam:PassRole"],
-                Value::from_iter(passed.chain(execution_roles(config).into_iter().map(arn))),
-            ),
-            json!({"StringEquals": {"iam:PassedToService": "ecs-tasks.amazonaws.com"}}),
-        ),
-    ];
-    if !config.stack.function_subnets.is_empty() {
-        statements.extend(network_interfaces());
-    }
-    statements
-}
-
-/// Lambda attaches a function to a VPC with the function's role. These statements allow that, and deny the same
-/// actions to the function's code.
-fn network_interfaces() -> [Value; 2] {
-    let actions = [
-        "ec2:CreateNetworkInterface",
-        "ec2:DeleteNetworkInterface",
-        "ec2:DescribeNetworkInterfaces",
-        "ec2:DescribeSubnets",
-        "ec2:AssignPrivateIpAddresses",
-        "ec2:UnassignPrivateIpAddresses",
-    ];
-    let from_code = json!({"Null": {"lambda:SourceFunctionArn": "false"}});
-    [allow(&actions, "*"), when(json!({"Effect": "Deny", "Action": actions, "Resource": "*"}), from_code)]
-}
-
-/// The actions that pull an image. The last three are for a pull-through cache, which creates its repository on the
-/// first pull, with the tags of any creation template. An image's name does not tell whether it comes through such a
-/// cache.
-const PULL_IMAGE: [&str; 6] = [
-    "ecr:BatchCheckLayerAvailability",
-    "ecr:BatchGetImage",
-    "ecr:GetDownloadUrlForLayer",
-    "ecr:BatchImportUpstreamImage",
-    "ecr:CreateRepository",
-    "ecr:TagResource",
-];
-
-/// Returns the permissions that ECS needs to start a task. Containers cannot use the execution role.
-fn execution(pools: &[&Pool]) -> Vec<Value> {
-    let secrets = || pools.iter().flat_map(|pool| pool.secrets.values());
-    let of = |service| move |arn: &&String| arn.split(':').nth(2) == Some(service);
-    let images = pools.iter().flat_map(|pool| [&pool.image, &pool.runner_image]).flatten();
-    let repositories: BTreeSet<_> = images.filter_map(|image| ecr_repository(image)).collect();
-    let login = repositories.iter().map(|_| "*".to_owned()).collect();
-
-    let as_needed: [(&[&str], BTreeSet<String>); 4] = [
+    let as_needed: [(&str, BTreeSet<String>); 2] = [
         (
-            &["secretsmanager:GetSecretValue"],
-            secrets().filter(of("secretsmanager")).flat_map(|arn| secret_arns(arn)).collect(),
+            "secretsmanager:GetSecretValue",
+            secrets_in("secretsmanager").flat_map(|arn| secret_arns(arn)).collect(),
         ),
-        (&["ssm:GetParameters"], secrets().filter(of("ssm")).map(|arn| leading_fields(arn, 6)).collect()),
-        (&["ecr:GetAuthorizationToken"], login),
-        (&PULL_IMAGE, repositories),
+        ("ssm:GetParameters", secrets_in("ssm").map(|arn| leading_fields(arn, 6)).collect()),
     ];
-    let always = [
+    let mut statements = vec![
         write_logs("RunnerLogs"),
-        allow(&["s3:GetObject"], objects(CREDENTIALS)),
+        allow(&["s3:GetObject"], matching(&format!("{CREDENTIALS}{forge}/{name}/*.env"))),
         allow(&["s3:GetBucketLocation"], arn("Bucket")),
     ];
-    let needed = as_needed.into_iter().filter(|(_, resources)| !resources.is_empty());
-    always
-        .into_iter()
-        .chain(needed.map(|(actions, resources)| allow(actions, Value::from_iter(resources))))
-        .collect()
+    for (action, resources) in as_needed.into_iter().filter(|(_, resources)| !resources.is_empty()) {
+        statements.push(allow(&[action], Value::from_iter(resources)));
+    }
+    statements
+        .extend(pull_from_ecr([&pool.image, &pool.runner_image].into_iter().flatten().map(String::as_str)));
+    statements
 }
 
 /// Returns the first `count` fields of an ARN. ECS accepts a JSON key and a version after an ARN, and IAM does not.
@@ -204,21 +149,4 @@ fn leading_fields(arn: &str, count: usize) -> String {
 fn secret_arns(reference: &str) -> [String; 2] {
     let arn = leading_fields(reference, 7);
     [format!("{arn}-??????"), arn]
-}
-
-/// The ARN of the private ECR repository that holds `image`, if one does.
-fn ecr_repository(image: &str) -> Option<String> {
-    let (host, path) = image.split_once('/')?;
-    let name = path.split([':', '@']).next()?;
-    let ([account, "dkr", "ecr" | "ecr-fips", region, "amazonaws", ..]
-    | [account, "dkr-ecr" | "dkr-ecr-fips", region, "on", ..]) = host.split('.').collect::<Vec<_>>()[..]
-    else {
-        return None;
-    };
-    let partition = match region {
-        _ if region.starts_with("cn-") => "aws-cn",
-        _ if region.starts_with("us-gov-") => "aws-us-gov",
-        _ => "aws",
-    };
-    Some(format!("arn:{partition}:ecr:{region}:{account}:repository/{name}"))
 }

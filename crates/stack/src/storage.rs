@@ -1,17 +1,18 @@
 //! The table, the bucket and the secret.
 //!
-//! An update must never replace them. So nothing in their definitions depends on the config, and their logical
-//! ids and the table's keys and index stay as they are. Their policies are resources of their own.
+//! An update must never replace them. So their logical ids and the table's keys and index stay as they are, and the
+//! config changes only whether the bucket sends events. Their policies are resources of their own.
 
 use muster_core::config::Config;
 use serde_json::{Value, json};
 
-use crate::cfn::{Template, arn, reference, sub};
-use crate::roles;
+use crate::cfn::{Template, reference, sub};
 
 pub const INDEX: &str = "shelf";
 pub const CREDENTIALS: &str = "credentials/";
 pub const CACHE: &str = "cache/";
+pub const REPORTS: &str = "reports/";
+pub const BUILD_CONTEXTS: &str = "images/";
 
 /// Changing this text would overwrite the secret of every deployed stack.
 const EMPTY_SECRET: &str = r#"{"version":1,"forges":{}}"#;
@@ -43,7 +44,12 @@ fn table_schema() -> Value {
 
 /// The ARN of every object under `prefix`.
 pub fn objects(prefix: &str) -> Value {
-    sub(format!("${{Bucket.Arn}}/{prefix}*"))
+    matching(&format!("{prefix}*"))
+}
+
+/// The ARN of every object whose key matches `pattern`.
+pub fn matching(pattern: &str) -> Value {
+    sub(format!("${{Bucket.Arn}}/{pattern}"))
 }
 
 pub fn add(stack: &mut Template, config: &Config) {
@@ -51,8 +57,7 @@ pub fn add(stack: &mut Template, config: &Config) {
     table["TimeToLiveSpecification"] = json!({"AttributeName": "expires", "Enabled": true});
     stack.add("Table", "AWS::DynamoDB::Table", table);
 
-    add_bucket(stack);
-    add_bucket_policy(stack, config);
+    add_bucket(stack, config);
 
     let secret = json!({
         "Description": "Muster's forge credentials, written by `muster connect`",
@@ -60,24 +65,13 @@ pub fn add(stack: &mut Template, config: &Config) {
     });
     stack.add("Secret", "AWS::SecretsManager::Secret", secret);
     stack.output("SecretArn", "Holds the forges' credentials", reference("Secret"));
-    // The stack's own task role is granted nothing, so only a pool's role could reach the secret.
-    if config.pools.values().any(|pool| pool.task_role.is_some()) {
-        add_secret_policy(stack, config);
-    }
 }
 
-fn add_secret_policy(stack: &mut Template, config: &Config) {
-    let statement = deny("secretsmanager:*", "*".into(), is_task_role(config));
-    let policy = json!({
-        "SecretId": reference("Secret"),
-        "ResourcePolicy": {"Version": "2012-10-17", "Statement": [statement]},
-    });
-    stack.add("SecretPolicy", "AWS::SecretsManager::ResourcePolicy", policy);
-}
-
-fn add_bucket(stack: &mut Template) {
-    let expiry = [CREDENTIALS, CACHE]
+fn add_bucket(stack: &mut Template, config: &Config) {
+    let expiry = [CREDENTIALS, CACHE, REPORTS, BUILD_CONTEXTS]
         .map(|prefix| json!({"Status": "Enabled", "Prefix": prefix, "ExpirationInDays": 1}));
+    let events =
+        config.has_microvms().then(|| json!({"EventBridgeConfiguration": {"EventBridgeEnabled": true}}));
     stack.add(
         "Bucket",
         "AWS::S3::Bucket",
@@ -94,45 +88,7 @@ fn add_bucket(stack: &mut Template) {
                 "RestrictPublicBuckets": true,
             },
             "LifecycleConfiguration": {"Rules": expiry},
+            "NotificationConfiguration": events,
         }),
     );
-}
-
-/// An explicit denial holds even against a role with access to the whole account.
-fn deny(action: &str, resource: Value, condition: Value) -> Value {
-    json!({
-        "Effect": "Deny",
-        "Principal": "*",
-        "Action": action,
-        "Resource": resource,
-        "Condition": condition,
-    })
-}
-
-/// Returns the condition that matches the roles which jobs hold. A job must be denied every action, or it could
-/// delete the policy that denies it the rest.
-fn is_task_role(config: &Config) -> Value {
-    json!({"ArnEquals": {"aws:PrincipalArn": roles::task_roles(config)}})
-}
-
-fn add_bucket_policy(stack: &mut Template, config: &Config) {
-    let all_but = |roles: &[&str]| {
-        json!({
-            "ArnNotEquals": {"aws:PrincipalArn": Value::from_iter(roles.iter().copied().map(arn))},
-        })
-    };
-    let functions = ["WebhookRole", "ReconcilerRole"];
-    let everything = || json!([arn("Bucket"), objects("")]);
-    let statements = [
-        deny("s3:*", everything(), json!({"Bool": {"aws:SecureTransport": "false"}})),
-        deny("s3:*", everything(), is_task_role(config)),
-        deny("s3:GetObject*", objects(CREDENTIALS), all_but(&roles::execution_roles(config))),
-        deny("s3:GetObject*", objects(CACHE), all_but(&functions)),
-        deny("s3:PutObject", objects(""), all_but(&functions)),
-    ];
-    let policy = json!({
-        "Bucket": reference("Bucket"),
-        "PolicyDocument": {"Version": "2012-10-17", "Statement": statements},
-    });
-    stack.add("BucketPolicy", "AWS::S3::BucketPolicy", policy);
 }

@@ -9,10 +9,15 @@ use serde_json::{Value, json};
 use crate::cfn::without_nulls;
 
 pub const START_SCRIPT: &str = include_str!("start.sh");
-const TRUST_CA: &str = include_str!("trust-ca.sh");
+pub const TRUST_CA: &str = include_str!("trust-ca.sh");
 
-/// This variable makes GitHub's runner print its diagnostic log, which holds each job's event and variables.
-const PRINT_LOG: &str = "ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT";
+/// The start script looks here first for the runner.
+pub const TOOLS_DIRECTORY: &str = "/opt/muster";
+
+/// The start script as a task definition carries it. A template has a copy for each pool, so comments are left out.
+pub fn start_script() -> String {
+    START_SCRIPT.split_inclusive('\n').filter(|line| !line.trim_start().starts_with('#')).collect()
+}
 
 /// What a task definition needs from the stack around it.
 pub struct Wiring<'a> {
@@ -52,8 +57,12 @@ pub fn image<'a>(config: &Config, pool: &'a Pool) -> &'a str {
 
 /// The properties of an `AWS::ECS::TaskDefinition`.
 pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
-    let kind = config.forges[&pool.forge].kind;
-    let program = &kind.capabilities().runner_program;
+    let forge = &config.forges[&pool.forge];
+    let program = &forge.capabilities().runner_program;
+    let by_default = (!program.is_in_default_image).then_some(program.default_runner_image);
+    let runner_image = pool.runner_image.as_deref().or(by_default);
+    let credentials =
+        |image| pool.credentials_for(image, forge).map(|arn| json!({"CredentialsParameter": arn}));
     let logs = json!({"LogDriver": "awslogs", "Options": {
         "awslogs-group": wiring.log_group,
         "awslogs-region": wiring.region,
@@ -68,7 +77,7 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
     };
     // Docker's overlay file system cannot sit on the container's own.
     let mounts: Vec<_> = [
-        (program.copied_from.is_some(), mount("tools", "/opt/muster", true)),
+        (runner_image.is_some(), mount("tools", TOOLS_DIRECTORY, true)),
         (pool.docker, mount("docker", "/var/lib/docker", false)),
     ]
     .into_iter()
@@ -76,7 +85,7 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
     .collect();
     let volumes = mounts.iter().map(|mount| json!({"Name": mount["SourceVolume"]})).collect();
     let secrets = pool.secrets.iter().map(|(name, arn)| json!({"Name": name, "ValueFrom": arn})).collect();
-    let (entry_point, environment) = start(kind, pool, wiring.certificates);
+    let (entry_point, environment) = start(forge.kind, pool, wiring.certificates);
 
     // The container has no init process: the script reaps orphans itself, and an init's environment would keep the
     // credential. It has no CPU or memory limits either, so that an override of the task's size reaches it.
@@ -84,27 +93,31 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
         "Name": "runner",
         "Essential": true,
         "Image": image(config, pool),
+        "RepositoryCredentials": credentials(image(config, pool)),
         "EntryPoint": entry_point,
-        "Command": [START_SCRIPT],
+        "Command": [start_script()],
         "Environment": environment,
         "Secrets": unless_empty(secrets),
         "MountPoints": unless_empty(mounts),
-        "DependsOn": program.copied_from.map(|_| json!([{"ContainerName": "install", "Condition": "SUCCESS"}])),
+        "DependsOn": runner_image.map(|_| json!([{"ContainerName": "install", "Condition": "SUCCESS"}])),
         "Privileged": pool.docker.then_some(true),
         "StopTimeout": 120,
         "LogConfiguration": logs,
     });
-    let install = program.copied_from.map(|default_image| {
-        let name = program.names[0];
+    let install = runner_image.map(|image| {
+        // `cp` takes `DIRECTORY/.` to mean what the directory holds.
+        let path = program.path_in_runner_image;
+        let source = if path.ends_with('/') { format!("{path}.") } else { path.to_owned() };
         json!({
             "Name": "install",
             "Essential": false,
-            "Image": pool.runner_image.as_deref().unwrap_or(default_image),
+            "Image": image,
+            "RepositoryCredentials": credentials(image),
             // The volume belongs to root.
             "User": "0",
             "EntryPoint": ["cp"],
-            "Command": [format!("/usr/local/bin/{name}"), format!("/opt/muster/{name}")],
-            "MountPoints": [mount("tools", "/opt/muster", false)],
+            "Command": ["-R", source, TOOLS_DIRECTORY],
+            "MountPoints": [mount("tools", TOOLS_DIRECTORY, false)],
             "LogConfiguration": logs,
         })
     });
@@ -135,21 +148,7 @@ pub fn definition(config: &Config, pool: &Pool, wiring: &Wiring) -> Value {
 
 /// The entry point that runs the start script, and the variables that it begins with.
 fn start(kind: ForgeKind, pool: &Pool, certificates: Option<&str>) -> (Value, Value) {
-    let limits = pool.limits;
-    // Where Muster can deregister an idle runner safely, the script's timer is only a backstop.
-    let idle = if kind.capabilities().protects_busy_runners { limits.idle_backstop() } else { limits.idle() };
-    let mut variables = BTreeMap::from([
-        ("MUSTER_RUNNER_KIND", kind.capabilities().name.to_owned()),
-        ("MUSTER_CONNECT_TIMEOUT", limits.boot().as_secs().to_string()),
-        ("MUSTER_IDLE_TIMEOUT", idle.as_secs().to_string()),
-        ("MUSTER_JOB_TIMEOUT", limits.job().as_secs().to_string()),
-    ]);
-    variables.extend(pool.docker.then(|| ("MUSTER_DOCKER", "1".to_owned())));
-    // The script drops `PRINT_LOG` unless it is told that the pool set it. An empty value does not count, because it
-    // would leave the image's value in place.
-    let prints_log = pool.environment.get(PRINT_LOG).is_some_and(|value| !value.is_empty());
-    variables.extend(prints_log.then(|| ("MUSTER_PRINT_LOG", "1".to_owned())));
-
+    let mut variables: BTreeMap<&str, _> = pool.script_variables(kind.capabilities());
     let mut prelude = String::new();
     for (name, value) in &pool.environment {
         // CloudFormation resolves `{{resolve:..}}` in any string, even a joined one, CDK does the

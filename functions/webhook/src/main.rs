@@ -13,7 +13,7 @@ use tower::layer::layer_fn;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
     muster_engine::logging::to_stdout();
-    let engine = &muster_aws::engine_from_env().await?;
+    let engine = &muster_aws::function_from_env().await?.engine;
     let pending: &Cell<Option<(FollowUp, Time)>> = &Cell::new(None);
 
     let handler = service_fn(|event: LambdaEvent<gateway::Request>| async move {

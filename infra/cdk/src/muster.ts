@@ -1,6 +1,6 @@
 import { Annotations, type CfnResource, Stack, Token } from "aws-cdk-lib";
 import { Alarm, type CfnAlarm, type IAlarm } from "aws-cdk-lib/aws-cloudwatch";
-import { type IRole, Role } from "aws-cdk-lib/aws-iam";
+import { ArnPrincipal, type IPrincipal, type IRole, Role } from "aws-cdk-lib/aws-iam";
 import {
   type CfnFunction,
   type CfnLayerVersion,
@@ -12,6 +12,7 @@ import { type ISecret, Secret } from "aws-cdk-lib/aws-secretsmanager";
 import type { ITopic } from "aws-cdk-lib/aws-sns";
 import { CfnInclude } from "aws-cdk-lib/cloudformation-include";
 import { Construct } from "constructs";
+import { EveryRole } from "./every-role";
 import { render } from "./rendering";
 import { functionCode, type Source } from "./source";
 
@@ -34,10 +35,14 @@ export class Muster extends Construct {
   readonly clusterName: string;
   readonly webhookFunction: IFunction;
   readonly reconcilerFunction: IFunction;
-  /** The role of jobs in pools with no `task_role`. Every such job can do whatever it is granted. */
+  /** The role of jobs in pools on ECS with no `task_role`. Every such job can do whatever it is granted. */
   readonly taskRole: IRole;
-  /** The role with which ECS pulls images and reads the pools' secrets. */
-  readonly executionRole: IRole;
+  /** The role of each MicroVM pool's jobs, by the pool's name. A pool with a `task_role` has none. */
+  readonly microvmRoles: Record<string, IRole>;
+  /** The role with which ECS pulls a pool's images and reads its secrets, by the pool's name. */
+  readonly executionRoles: Record<string, IRole>;
+  /** Passes a grant on to each of `executionRoles`. */
+  readonly executionRole: IPrincipal;
   /** The forges' credentials, written by `muster connect`. */
   readonly secret: ISecret;
   readonly alarms: IAlarm[];
@@ -53,7 +58,7 @@ export class Muster extends Construct {
       );
     }
 
-    const { settings, templateFile, bundle, alarms } = render(props.config, props.source);
+    const { settings, templateFile, bundle, alarms, poolRoles } = render(props.config, props.source);
     if (!Token.isUnresolved(stack.stackName) && stack.stackName !== settings.StackName) {
       Annotations.of(this).addWarningV2(
         "muster:stackName",
@@ -73,8 +78,12 @@ export class Muster extends Construct {
       if (props.alarmTopic) alarm.alarmActions = [...(alarm.alarmActions ?? []), props.alarmTopic.topicArn];
       return Alarm.fromAlarmArn(this, name, alarm.attrArn);
     });
-    this.taskRole = Role.fromRoleName(this, "TaskRole", this.resource("TaskRole").ref);
-    this.executionRole = Role.fromRoleName(this, "ExecutionRole", this.resource("ExecutionRole").ref);
+    const byPool = (ids: [string, string][]) =>
+      Object.fromEntries(ids.map(([pool, id]) => [pool, this.role(id)]));
+    this.taskRole = this.role("TaskRole");
+    this.microvmRoles = byPool(poolRoles("MicrovmRole"));
+    this.executionRoles = byPool(poolRoles("ExecutionRole"));
+    this.executionRole = new EveryRole(Object.values(this.executionRoles), stack.account);
     this.secret = Secret.fromSecretCompleteArn(this, "Secret", this.resource("Secret").ref);
     this.clusterName = this.resource("RunnerCluster").ref;
     this.webhookUrl = `${this.resource("Api").getAtt("ApiEndpoint")}/webhook`;
@@ -83,6 +92,14 @@ export class Muster extends Construct {
   /** Any resource, by the logical id that `muster synth` prints. */
   resource<T extends CfnResource = CfnResource>(logicalId: string): T {
     return this.template.getResource(logicalId) as T;
+  }
+
+  private role(logicalId: string): IRole {
+    const resource = this.resource(logicalId);
+    const role = Role.fromRoleName(this, logicalId, resource.ref);
+    // A pool's role has a path, which an ARN that is made from its name would lack.
+    const roleArn = resource.getAtt("Arn").toString();
+    return Object.assign(role, { roleArn, policyFragment: new ArnPrincipal(roleArn).policyFragment });
   }
 
   private deployFunction(logicalId: string, code: Code): IFunction {

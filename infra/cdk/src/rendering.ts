@@ -6,7 +6,7 @@ import { runMuster, type Source } from "./source";
 interface Resource {
   Type: string;
   Properties: Record<string, unknown>;
-  Metadata?: unknown;
+  Metadata?: Record<string, string>;
 }
 
 interface Template {
@@ -29,6 +29,8 @@ export interface Rendering {
   /** The directory of files that the functions read. */
   readonly bundle: string;
   readonly alarms: string[];
+  /** The logical id of each pool's role of this kind, by the pool's name. */
+  poolRoles(kind: "ExecutionRole" | "MicrovmRole"): [pool: string, id: string][];
 }
 
 const PLAIN_FORMS: Record<string, { type: string; code: string }> = {
@@ -59,5 +61,10 @@ export function render(config: string, source: Source): Rendering {
   const templateFile = join(directory, "template.json");
   writeFileSync(templateFile, JSON.stringify({ Metadata, Resources, Outputs }));
   const alarms = Object.keys(Resources).filter((id) => Resources[id]?.Type === "AWS::CloudWatch::Alarm");
-  return { settings: Metadata.Muster, templateFile, bundle, alarms };
+  const poolRoles: Rendering["poolRoles"] = (kind) =>
+    Object.entries(Resources).flatMap(([id, resource]) => {
+      const section = resource.Metadata?.[kind];
+      return section ? [[section.slice("pools.".length), id]] : [];
+    });
+  return { settings: Metadata.Muster, templateFile, bundle, alarms, poolRoles };
 }

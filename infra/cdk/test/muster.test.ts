@@ -38,6 +38,25 @@ test("a grant to the task role reaches the role of the pools' tasks", () => {
   Template.fromStack(stack).hasResourceProperties("AWS::IAM::Policy", { Roles: [{ Ref: "TaskRole" }] });
 });
 
+test("a grant reaches one pool's role, or the execution role of every pool", () => {
+  const stack = newStack();
+  const muster = new Muster(stack, "Ci", {
+    ...prebuilt(stack),
+    config: "../../tests/fixtures/stack/every-option.toml",
+  });
+  assert.deepEqual(Object.keys(muster.executionRoles).sort(), ["2_managed", "big-arm", "docker"]);
+  new Bucket(stack, "Settings").grantRead(muster.executionRole);
+  const role = muster.microvmRoles.vm;
+  assert.ok(role);
+  new Bucket(stack, "Cache").grantRead(role);
+  assert.deepEqual(stack.resolve(role.roleArn), { "Fn::GetAtt": ["PoolVmMicrovmRole", "Arn"] });
+  const template = Template.fromStack(stack);
+  template.resourceCountIs("AWS::IAM::Policy", 4);
+  for (const Ref of ["PoolDockerExecutionRole", "PoolVmMicrovmRole"]) {
+    template.hasResourceProperties("AWS::IAM::Policy", { Roles: [{ Ref }] });
+  }
+});
+
 test("every alarm tells the app's topic", () => {
   const stack = newStack();
   const muster = new Muster(stack, "Ci", { ...prebuilt(stack), alarmTopic: new Topic(stack, "OnCall") });

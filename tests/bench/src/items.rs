@@ -28,6 +28,7 @@ pub fn job_and_runner(config: &Config, id: u64, repo: Repo, state: JobState, at:
         labels: labels.clone(),
         size: pool.size,
         spot: false,
+        image: None,
         purpose: Purpose::Job(id),
         limits: pool.limits,
         reserved_at: at,

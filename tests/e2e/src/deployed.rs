@@ -31,6 +31,8 @@ pub struct Deployed {
     answers: Arc<Mutex<Vec<u16>>>,
     gateway: Server,
     directory: TempDir,
+    /// The stack holds the files that ship with the functions.
+    _stack: Stack,
 }
 
 impl Deployed {
@@ -81,7 +83,7 @@ impl Deployed {
             }
             contents.logs.insert(stack.value("RunnerLogs").into(), Vec::new());
         });
-        Self { aws, account, resources, functions, answers, gateway, directory }
+        Self { aws, account, resources, functions, answers, gateway, directory, _stack: stack }
     }
 
     /// Returns the user's working directory, which holds `muster.toml`.

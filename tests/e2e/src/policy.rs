@@ -54,6 +54,24 @@ impl Policy {
     }
 }
 
+impl Stack {
+    /// Whether a role may use the bucket so, by its own policy and the bucket's. `role` is the logical id of one of
+    /// the stack's roles, or the ARN of a role that has no policy.
+    pub fn bucket_allows(&self, role: &str, access: &Access) -> bool {
+        let (arn, own) = match role.starts_with("arn:") {
+            true => (role, Policy(Vec::new())),
+            false => (self.value(&format!("{role}.Arn")), self.policy(role)),
+        };
+        let mut access = access.clone();
+        access.conditions.insert("aws:PrincipalArn", arn.into());
+        Policy([own.0, self.bucket_policy().0].concat()).allows(&access)
+    }
+
+    pub fn bucket_policy(&self) -> Policy {
+        Policy::of_resource(&self.properties("BucketPolicy")["PolicyDocument"])
+    }
+}
+
 /// Panics unless each function's policy allows every call that was signed with its logical id.
 pub fn assert_allowed(stack: &Stack, calls: &[Call]) {
     let by_functions = [WEBHOOK, RECONCILER].map(|function| (function, accesses(function, calls)));
@@ -62,6 +80,12 @@ pub fn assert_allowed(stack: &Stack, calls: &[Call]) {
         let policy = stack.policy_of(function);
         let refused: Vec<_> = made.iter().filter(|access| !policy.allows(access)).collect();
         assert!(refused.is_empty(), "the policy of {function} refuses {refused:#?}");
+        for access in made.iter().filter(|access| access.action.starts_with("s3:")) {
+            assert!(
+                stack.bucket_allows(&function.replace("Function", "Role"), access),
+                "{function}: {access:?}"
+            );
+        }
     }
 }
 
@@ -71,17 +95,25 @@ pub fn accesses(caller: &str, calls: &[Call]) -> BTreeSet<Access> {
 }
 
 fn covers(statement: &Value, access: &Access) -> bool {
-    let like = |patterns, text: &str| texts(patterns).any(|pattern| WildMatch::new(pattern).matches(text));
-    let holds = |operator: &str, key: &str, wanted| match (operator, access.conditions.get(key)) {
+    let like =
+        |patterns: &Value, text: &str| texts(patterns).any(|pattern| WildMatch::new(pattern).matches(text));
+    let holds = |operator: &str, key: &str, wanted: &Value| match (operator, access.conditions.get(key)) {
         ("StringEquals" | "Bool", given) => {
             texts(wanted).any(|wanted| given.is_some_and(|given| given == wanted))
         }
         ("ArnEquals", given) => given.is_some_and(|given| like(wanted, given)),
         ("ArnNotEquals", given) => !given.is_some_and(|given| like(wanted, given)),
+        ("Null", given) => (wanted == "true") == given.is_none(),
         _ => panic!("the condition operator {operator} is not modelled"),
     };
-    like(&statement["Action"], &access.action)
-        && like(&statement["Resource"], &access.resource)
+    let applies = |element: &str, text| match statement.get(format!("Not{element}")) {
+        Some(exceptions) => !like(exceptions, text),
+        None => like(&statement[element], text),
+    };
+    let principal = access.conditions.get("aws:PrincipalArn");
+    statement["Principal"]["AWS"].as_str().is_none_or(|named| principal.is_some_and(|arn| arn == named))
+        && applies("Action", &access.action)
+        && applies("Resource", &access.resource)
         && fields(&statement["Condition"])
             .all(|(operator, keys)| fields(keys).all(|(key, wanted)| holds(operator, key, wanted)))
 }

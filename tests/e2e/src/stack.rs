@@ -56,7 +56,17 @@ impl Stack {
             stack.values.insert(key.into(), value.into());
         }
         for id in stack.ids("AWS::IAM::Role") {
-            stack.made(&id, &id, format!("arn:aws:iam::{ACCOUNT}:role/{name}-{id}"));
+            let path = stack.property(&id, "Path");
+            stack.made(
+                &id,
+                &id,
+                format!("arn:aws:iam::{ACCOUNT}:role{}{name}-{id}", path.as_str().unwrap_or("/")),
+            );
+        }
+        for id in stack.ids("AWS::Lambda::NetworkConnector") {
+            let connector = arn("lambda", format!("network-connector:{id}"));
+            aws.microvms().configure(|microvms| microvms.connectors.push(connector.clone()));
+            stack.made(&id, &id, connector);
         }
         for id in stack.ids("AWS::Logs::LogGroup") {
             let group = text(&stack.property(&id, "LogGroupName"));
@@ -101,6 +111,11 @@ impl Stack {
 
     pub fn properties(&self, id: &str) -> Value {
         self.resolve(&self.template["Resources"][id]["Properties"])
+    }
+
+    /// Returns the pattern of the EventBridge rule with this logical id, if the stack has that rule.
+    pub fn event_pattern(&self, rule: &str) -> Option<Value> {
+        Some(self.property(rule, "EventPattern")).filter(|pattern| !pattern.is_null())
     }
 
     pub fn environment(&self, function: &str) -> BTreeMap<String, String> {

@@ -15,6 +15,7 @@ mod builder;
 mod functions;
 mod local;
 mod logs;
+mod report_events;
 mod runners;
 mod task_events;
 mod webhooks;
@@ -28,6 +29,7 @@ use muster_core::model::runner::RunnerNames;
 use muster_engine::ports::secrets::{App, ForgeSecrets, Secrets};
 use muster_sandbox::aws::Aws;
 use muster_sandbox::aws::ecs::{Status, Task};
+use muster_sandbox::aws::microvms::VmState;
 pub use muster_sandbox::forge::AppKey;
 use muster_sandbox::forge::{
     Conclusion, Delivery, ForgeServer, JobId, JobState, Kind, RunId, RunSpec, TOKEN, WEBHOOK_SECRET,
@@ -75,11 +77,12 @@ pub struct Tally {
     pub jobs_run: usize,
     /// Jobs that are queued or running.
     pub jobs_left: usize,
-    /// Every task that ECS ever started.
+    /// Every task that ECS ever started, and every MicroVM.
     pub tasks: usize,
     pub live_tasks: usize,
     /// The forge's registrations, including other people's.
     pub registrations: usize,
+    /// The credentials in the bucket, and the reports of MicroVMs.
     pub credentials: usize,
 }
 
@@ -264,6 +267,21 @@ impl World {
         self.forge.with(|forge, _| forge.runners().map(|runner| runner.name.clone()).collect())
     }
 
+    /// Returns the keys of the bucket's objects.
+    pub fn objects(&self) -> Vec<String> {
+        self.aws.s3().objects(&self.resources.bucket).unwrap().into_keys().collect()
+    }
+
+    /// Fires the schedule until `count` builds have ended and Muster knows how.
+    pub async fn build_images(&self, count: usize) {
+        let ended = || self.logged("an image is ready").len() + self.logged("an image's build failed").len();
+        let built = eventually(async || {
+            self.scan().await;
+            (ended() >= count).then_some(())
+        });
+        built.await.expect("the builds end");
+    }
+
     /// Returns the table's items as DynamoDB JSON.
     pub fn items(&self) -> Vec<Value> {
         self.aws.dynamodb().items(&self.resources.table).unwrap()
@@ -276,7 +294,12 @@ impl World {
 
     pub fn tally(&self) -> Tally {
         let tasks = self.tasks();
-        let launched = |name: &str| tasks.iter().any(|task| task.launch.group.ends_with(name));
+        let vms = self.aws.microvms().vms();
+        let launched = |name: &str| {
+            tasks.iter().any(|task| task.launch.group.ends_with(name))
+                || vms.iter().any(|vm| vm.launch.client_token == name)
+        };
+        let reports = self.objects().into_iter().filter(|key| key.starts_with("reports/")).count();
         let jobs_run = self.forge.with(|forge, _| {
             let succeeded = forge.jobs().filter(|job| job.state == JobState::Done(Conclusion::Success));
             succeeded.filter(|job| job.runner.as_ref().is_some_and(|(_, name)| launched(name))).count()
@@ -284,10 +307,11 @@ impl World {
         Tally {
             jobs_run,
             jobs_left: self.jobs_in(JobState::Queued) + self.jobs_in(JobState::Running),
-            tasks: tasks.len(),
-            live_tasks: tasks.iter().filter(|task| task.status != Status::Stopped).count(),
+            tasks: tasks.len() + vms.len(),
+            live_tasks: tasks.iter().filter(|task| task.status != Status::Stopped).count()
+                + vms.iter().filter(|vm| vm.state != VmState::Terminated).count(),
             registrations: self.registrations().len(),
-            credentials: embedded::credentials(&self.aws, &self.resources, FORGE).unwrap().len(),
+            credentials: embedded::credentials(&self.aws, &self.resources, FORGE).unwrap().len() + reports,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use muster_engine::error::Result;
+use muster_engine::error::{CallError, Failure, Result};
 use muster_engine::ports::bucket::Bucket;
 
 use crate::link::{Link, Service};
@@ -13,8 +13,13 @@ impl Bucket for Link {
         self.aws(Service::S3, "s3:PutObject", key, |state| drop(state.bucket.insert(key.into(), body))).await
     }
 
-    async fn get(&self, key: &str) -> Result<Option<Bytes>> {
-        self.aws(Service::S3, "s3:GetObject", key, |state| state.bucket.get(key).cloned()).await
+    async fn get_up_to(&self, key: &str, max_bytes: usize) -> Result<Option<Bytes>> {
+        match self.aws(Service::S3, "s3:GetObject", key, |state| state.bucket.get(key).cloned()).await? {
+            Some(body) if body.len() > max_bytes => {
+                Err(CallError::new(Failure::TooLarge, "s3:GetObject", key, ""))
+            }
+            body => Ok(body),
+        }
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
@@ -23,7 +28,8 @@ impl Bucket for Link {
 
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         self.aws(Service::S3, "s3:ListObjectsV2", prefix, |state| {
-            state.bucket.keys().filter(|key| key.starts_with(prefix)).cloned().collect()
+            let from = state.bucket.range(prefix.to_owned()..).map(|(key, _)| key);
+            from.take_while(|key| key.starts_with(prefix)).cloned().collect()
         })
         .await
     }

@@ -13,6 +13,9 @@ pub struct Conditions {
     pub boot_time: Range<Duration>,
     /// The time from a container's exit until ECS reports its task as stopped.
     pub stop_time: Range<Duration>,
+    /// The time from RunMicrovm until the runner is online.
+    pub vm_boot_time: Range<Duration>,
+    pub build_time: Range<Duration>,
     /// A job's duration is drawn from this range so that short jobs are the commonest.
     pub job_time: Range<Duration>,
     /// The time after which somebody approves a waiting job. `None` leaves approvals to the script.
@@ -32,6 +35,11 @@ pub struct Conditions {
     pub events_doubled: f64,
     pub events_reordered: f64,
     pub boots_failing: f64,
+    /// The share of MicroVMs whose guest program is killed, so that it never reports their end.
+    pub guests_killed: f64,
+    /// The share of MicroVMs whose job overwrites their report with rubbish.
+    pub reports_spoilt: f64,
+    pub builds_failing: f64,
     pub invocations_dying: f64,
     /// The share of invocations that stall for longer than the planner's lease.
     pub invocations_stalling: f64,
@@ -44,6 +52,8 @@ pub struct Conditions {
     /// The rate limit of RunTask. Fargate allows 20 calls a second, or 5 in some regions.
     pub run_tasks_per_second: usize,
     pub vcpu_quota: Option<u32>,
+    /// The limit on the baseline memory of all MicroVMs that have not ended.
+    pub memory_quota_mib: Option<u32>,
     pub spot_interrupted: f64,
     pub outages: BTreeSet<Outage>,
 }
@@ -57,9 +67,9 @@ pub enum Outage {
     Lambda,
     DynamoDb,
     S3,
-    /// ECS answers no call and sends no event. Running tasks continue.
+    /// ECS and Lambda MicroVMs answer no call, and ECS sends no event. Running tasks continue.
     Ecs,
-    /// No image can be pulled.
+    /// No image can be pulled, for a container or for a build.
     Registry,
     /// Fargate has no Spot capacity. This outage does not excuse a job's wait.
     Spot,
@@ -71,6 +81,8 @@ impl Default for Conditions {
         Self {
             boot_time: seconds(30)..seconds(60),
             stop_time: seconds(22)..seconds(47),
+            vm_boot_time: seconds(8)..seconds(30),
+            build_time: minutes(2)..minutes(5),
             job_time: minutes(2)..minutes(2),
             approval_time: None,
             schedule: true,
@@ -83,6 +95,9 @@ impl Default for Conditions {
             events_doubled: 0.0,
             events_reordered: 0.0,
             boots_failing: 0.0,
+            guests_killed: 0.0,
+            reports_spoilt: 0.0,
+            builds_failing: 0.0,
             invocations_dying: 0.0,
             invocations_stalling: 0.0,
             replies_lost: 0.0,
@@ -90,6 +105,7 @@ impl Default for Conditions {
             tasks_invisible_for: seconds(1),
             run_tasks_per_second: 20,
             vcpu_quota: None,
+            memory_quota_mib: None,
             spot_interrupted: 0.0,
             outages: BTreeSet::new(),
         }
@@ -107,6 +123,8 @@ impl Conditions {
             events_doubled: 0.05,
             events_reordered: 0.10,
             boots_failing: 0.02,
+            guests_killed: 0.01,
+            reports_spoilt: 0.01,
             invocations_dying: 0.01,
             invocations_stalling: 0.002,
             replies_lost: 0.001,

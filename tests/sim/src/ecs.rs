@@ -1,5 +1,6 @@
 //! ECS's API and events, built on the sandbox's model of a cluster. The `task` module runs each task.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use tokio::sync::Notify;
 
 use crate::conditions::{Outage, arrivals, between};
 use crate::link::{Fault, Link, Service};
+use crate::microvms::VmDetails;
 use crate::referee::{self, Promise};
 use crate::world::State;
 
@@ -61,6 +63,7 @@ pub struct TaskDetails {
     /// Whether the start script ended the task before the first step of the job that it took.
     pub refused_its_job: bool,
     pub(crate) wakeup: Arc<Notify>,
+    pub(crate) vm: Option<VmDetails>,
 }
 
 impl TaskDetails {
@@ -105,21 +108,20 @@ fn not_started(fault: Fault) -> Launch {
     }
 }
 
-/// Returns whether RunTask is throttled. Unlike AWS's token bucket, this limit saves up no calls for a burst.
-fn is_throttled(state: &mut State) -> bool {
-    let now = state.clock.now();
-    state.run_task_calls.retain(|at| *at + seconds(1) > now);
-    let throttled = state.run_task_calls.len() >= state.conditions.run_tasks_per_second;
-    state.run_task_calls.extend((!throttled).then_some(now));
+/// Counts a call, unless it is throttled. Unlike AWS's token bucket, this limit saves up no calls for a burst.
+pub(crate) fn is_throttled(calls: &mut VecDeque<Time>, per_second: usize, now: Time) -> bool {
+    calls.retain(|at| *at + seconds(1) > now);
+    let throttled = calls.len() >= per_second;
+    calls.extend((!throttled).then_some(now));
     throttled
 }
 
 fn run_task(state: &mut State, forge: &str, runner: &Runner) -> Launch {
-    if is_throttled(state) {
+    if is_throttled(&mut state.run_task_calls, state.conditions.run_tasks_per_second, state.clock.now()) {
         return not_started(Fault::Refuse("ThrottlingException: Rate exceeded"));
     }
     if !state.cluster.receipts.contains_key(&runner.name) {
-        let outcomes = vec![start_task(state, forge, runner)];
+        let outcomes = vec![start_task(state, state.site_named(forge), runner, None)];
         let receipt = Receipt { request: Value::Null, outcomes, at: state.clock.now().timestamp() };
         state.cluster.receipts.insert(runner.name.clone(), receipt);
     }
@@ -127,9 +129,19 @@ fn run_task(state: &mut State, forge: &str, runner: &Runner) -> Launch {
     outcome.map_or_else(declined, |id| Launch::Started(arn_of(id)))
 }
 
-fn start_task(state: &mut State, forge: &str, runner: &Runner) -> Result<TaskId, &'static str> {
+/// MicroVMs are kept among the cluster's tasks, so that one referee judges both.
+pub(crate) fn start_task(
+    state: &mut State,
+    site: usize,
+    runner: &Runner,
+    vm: Option<VmDetails>,
+) -> Result<TaskId, &'static str> {
     let now = state.clock.now();
-    let site = state.site_named(forge);
+    let capacity_provider = match vm {
+        Some(_) => "MICROVM",
+        None if runner.spot => SPOT,
+        None => ON_DEMAND,
+    };
     let details = TaskDetails {
         runner: runner.clone(),
         launched_at: now,
@@ -144,9 +156,10 @@ fn start_task(state: &mut State, forge: &str, runner: &Runner) -> Result<TaskId,
         is_doubtful: false,
         refused_its_job: false,
         wakeup: Arc::default(),
+        vm,
     };
     let placement = Placement {
-        capacity_provider: if runner.spot { SPOT } else { ON_DEMAND },
+        capacity_provider,
         cpu: runner.size.cpu,
         vcpu_quota: state.conditions.vcpu_quota,
         spot_shortage: state.conditions.is_down(Outage::Spot),
@@ -194,6 +207,10 @@ fn stop_task(state: &mut State, arn: &str, reason: &str) {
     let Some(id) = id_of(arn) else {
         return referee::breach(state, Promise::Trespassed, format!("StopTask on {arn}"));
     };
+    request_stop(state, id, reason);
+}
+
+pub(crate) fn request_stop(state: &mut State, id: TaskId, reason: &str) {
     if state.cluster.tasks.get(&id).is_some_and(|task| !task.is_stopped() && task.stop_reason.is_none()) {
         referee::judge_ending(state, id, reason);
         let task = state.cluster.task(id);
@@ -212,10 +229,8 @@ pub fn send_task_event(state: &mut State, id: TaskId) {
         let event = ecs_task(state, &state.cluster.tasks[&id]);
         tokio::spawn(async move {
             tokio::time::sleep(delay).await;
-            if world.handle_task_event(&event).await
-                && let Some(task) = world.state().cluster.tasks.get_mut(&id)
-            {
-                task.start_heard = true;
+            if world.handle_task_event(&event).await {
+                world.note_start_heard(id);
             }
         });
     }
@@ -246,7 +261,8 @@ impl Compute for Link {
     async fn list(&self) -> Result<Vec<String>> {
         self.aws(Service::Ecs, "ecs:ListTasks", "muster", |state| {
             let now = state.clock.now().timestamp();
-            let shown = state.cluster.live().filter(|task| task.is_visible(now) && task.stop_cause.is_none());
+            let containers = state.cluster.live().filter(|task| task.vm.is_none());
+            let shown = containers.filter(|task| task.is_visible(now) && task.stop_cause.is_none());
             shown.map(|task| arn_of(task.number)).chain([FOREIGN_TASK.into()]).collect()
         })
         .await

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::conditions::{Conditions, Outage, chance, millis};
+use crate::ecs::TaskId;
 use crate::link::{Fault, Link};
 use crate::world::{DEPLOYMENT, World};
 use crate::{figures, referee};
@@ -171,11 +172,28 @@ impl World {
         self.handle_task_event(task).await;
     }
 
-    /// Invokes the reconciler with a task event up to three times, and returns whether a try succeeded.
     pub(crate) async fn handle_task_event(&self, task: &EcsTask) -> bool {
-        let handler = |engine: Arc<Engine>, until| async move {
+        self.handle_event(|engine, until| async move {
             engine.task_changed(&task.to_task(engine.clock().now()), until).await
-        };
+        })
+        .await
+    }
+
+    pub(crate) async fn handle_report_event(&self, key: &str) -> bool {
+        self.handle_event(|engine, until| async move { engine.report_written(key, until).await }).await
+    }
+
+    pub(crate) fn note_start_heard(&self, id: TaskId) {
+        if let Some(task) = self.state().cluster.tasks.get_mut(&id) {
+            task.start_heard = true;
+        }
+    }
+
+    /// Invokes the reconciler with an event up to three times, and returns whether a try succeeded.
+    async fn handle_event<F>(&self, handler: impl Fn(Arc<Engine>, Time) -> F + Copy) -> bool
+    where
+        F: Future<Output = muster_engine::error::Result<()>>,
+    {
         for pause in [Duration::ZERO, minutes(1), minutes(2)] {
             sleep(pause).await;
             if let Some(Ok(())) = self.invoke(Trigger::TaskEvent, handler).await {

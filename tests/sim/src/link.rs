@@ -44,6 +44,7 @@ pub(crate) enum Service {
     DynamoDb,
     S3,
     Ecs,
+    Microvms,
 }
 
 impl Service {
@@ -52,7 +53,7 @@ impl Service {
             Self::Forge => 40..160,
             Self::DynamoDb => 2..6,
             Self::S3 => 8..25,
-            Self::Ecs => 60..300,
+            Self::Ecs | Self::Microvms => 60..300,
         })
     }
 
@@ -61,7 +62,7 @@ impl Service {
             Self::Forge => Outage::Forges,
             Self::DynamoDb => Outage::DynamoDb,
             Self::S3 => Outage::S3,
-            Self::Ecs => Outage::Ecs,
+            Self::Ecs | Self::Microvms => Outage::Ecs,
         }
     }
 
@@ -70,7 +71,7 @@ impl Service {
         seconds(match self {
             Self::Forge => 60,
             Self::DynamoDb => 4,
-            Self::S3 | Self::Ecs => 5,
+            Self::S3 | Self::Ecs | Self::Microvms => 5,
         })
     }
 }
@@ -101,6 +102,8 @@ impl Link {
         Ports {
             store: wrap_store(self.clone()),
             compute: self.clone(),
+            microvms: self.clone(),
+            image_builder: self.clone(),
             bucket: self.clone(),
             secrets: Arc::new(self.world.state().secrets.clone()),
             transport: self.clone(),

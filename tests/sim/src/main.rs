@@ -27,17 +27,24 @@ struct Arguments {
     /// In `neighbours`, raise the caps so far that no pool fills
     #[arg(long)]
     never_full: bool,
+    /// Run one of each forge's two pools on MicroVMs; not with `options`, whose Spot and sizes they lack
+    #[arg(long)]
+    mixed: bool,
     /// Write the engine's log, and each job's changes, to standard error
     #[arg(long)]
     log: bool,
 }
 
 fn main() -> ExitCode {
-    let Arguments { preset, seed, days, hours, repos, without_bad_repos, never_full, log } =
+    let Arguments { preset, seed, days, hours, repos, without_bad_repos, never_full, mixed, log } =
         Arguments::parse();
+    if mixed && preset == Preset::Options {
+        eprintln!("error: MicroVMs have no Spot or sizes; use --mixed with another preset");
+        return ExitCode::from(2);
+    }
     let hours = hours.unwrap_or(u64::from(days) * 24);
     let report =
-        LongRun { preset, seed, repos: repos.into(), hours, without_bad_repos, never_full, log }.run();
+        LongRun { preset, seed, repos: repos.into(), hours, without_bad_repos, never_full, mixed, log }.run();
     print!("{report}");
     if report.breaches.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

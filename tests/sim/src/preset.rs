@@ -52,16 +52,29 @@ pub struct LongRun {
     /// Whether [`Preset::Neighbours`] raises the caps so far that no pool fills. In a full pool a job also
     /// waits for the bad repositories' fair turns, as it would under an ideal dispatcher.
     pub never_full: bool,
+    /// Whether one of each forge's two pools runs Docker on MicroVMs. On GitHub an even seed picks the busier pool,
+    /// and on Gitea an odd one does.
+    pub mixed: bool,
     pub log: bool,
+}
+
+/// The keys that give each pool its back end and size.
+struct Machines {
+    common: &'static str,
+    large: &'static str,
+    gitea: &'static str,
+    gitea_large: &'static str,
 }
 
 impl Preset {
     /// Returns the config. The caps are high where waits are measured, as a full pool delays any dispatcher.
-    fn config(self, never_full: bool) -> String {
+    fn config(self, never_full: bool, machines: &Machines) -> String {
+        let Machines { common: on_common, large: on_large, gitea: on_gitea, gitea_large: on_gitea_large } =
+            machines;
         let [common, large, gitea] = match self {
             Self::Calm | Self::Faults => [1000; 3],
             Self::Storm | Self::Github | Self::Options => [200, 20, 60],
-            Self::Neighbours => return neighbours_config(false, never_full),
+            Self::Neighbours => return neighbours_config(false, never_full, machines),
         };
         let overlap = if self == Self::Calm { "" } else { r#""fargate", "# };
         let (spend, github_options, gitea_options) = match self {
@@ -79,10 +92,10 @@ impl Preset {
             forges.github = {{ kind = "github", repos = ["{OWNER}/*"] }}
             forges.gitea = {{ kind = "gitea", url = "https://git.example.com", repos = ["{OWNER}/*"] }}
             [pools]
-            common = {{ forge = "github", labels = ["fargate"], max_runners = {common}, {github_options} }}
-            large = {{ forge = "github", labels = [{overlap}"large"], cpu = 8, max_runners = {large} }}
-            gitea = {{ forge = "gitea", labels = ["fargate"], max_runners = {gitea}, {gitea_options} }}
-            gitea-large = {{ forge = "gitea", labels = [{overlap}"large"], cpu = 8, max_runners = {large} }}"#
+            common = {{ forge = "github", labels = ["fargate"], {on_common}, max_runners = {common}, {github_options} }}
+            large = {{ forge = "github", labels = [{overlap}"large"], {on_large}, max_runners = {large} }}
+            gitea = {{ forge = "gitea", labels = ["fargate"], {on_gitea}, max_runners = {gitea}, {gitea_options} }}
+            gitea-large = {{ forge = "gitea", labels = [{overlap}"large"], {on_gitea_large}, max_runners = {large} }}"#
         )
     }
 
@@ -99,7 +112,8 @@ impl Preset {
 
 /// Returns a config whose pools the largest matrices fill. The redeployed one renames a pool, bans the
 /// busiest bad repository from it, raises a second pool's cap, and lowers a third's cap and idle limit.
-fn neighbours_config(redeployed: bool, never_full: bool) -> String {
+fn neighbours_config(redeployed: bool, never_full: bool, machines: &Machines) -> String {
+    let Machines { common, large, gitea, gitea_large } = machines;
     let caps = if redeployed { [320, 60, 110, 40] } else { [300, 60, 120, 40] };
     let [common_cap, large_cap, gitea_cap, gitea_large_cap] =
         caps.map(|cap| if never_full { cap + 1000 } else { cap });
@@ -112,23 +126,19 @@ fn neighbours_config(redeployed: bool, never_full: bool) -> String {
         github = {{ kind = 'github', repos = [{repos}, '{SECOND_OWNER}/*'] }}
         gitea = {{ kind = 'gitea', url = 'https://git.example.com', repos = [{repos}] }}
         [pools]
-        common = {{ forge = 'github', labels = ['fargate'], max_runners = {common_cap} }}
-        gitea = {{ forge = 'gitea', labels = ['fargate'], max_runners = {gitea_cap}{gitea_idle} }}
-        gitea-large = {{ forge = 'gitea', labels = ['fargate', 'large'], cpu = 8, max_runners = {gitea_large_cap} }}
-        [pools.{large_name}]
-        forge = 'github'
-        labels = ['fargate', 'large']
-        cpu = 8
-        max_runners = {large_cap}
-        {large_repos}"
+        common = {{ forge = 'github', labels = ['fargate'], {common}, max_runners = {common_cap} }}
+        gitea = {{ forge = 'gitea', labels = ['fargate'], {gitea}, max_runners = {gitea_cap}{gitea_idle} }}
+        gitea-large = {{ forge = 'gitea', labels = ['fargate', 'large'], {gitea_large}, max_runners = {gitea_large_cap} }}
+        {large_name} = {{ forge = 'github', labels = ['fargate', 'large'], {large}, max_runners = {large_cap}, {large_repos} }}"
     )
 }
 
 impl LongRun {
     pub fn run(self) -> Report {
-        simulate(self.seed, &self.preset.config(self.never_full), async |world| {
+        simulate(self.seed, &self.preset.config(self.never_full, &self.machines()), async |world| {
             let _log = self.log.then(|| world.show_log());
             self.prepare(world);
+            world.until_images_are_ready().await;
             let mut workload =
                 Workload::with_bad_repos(world, self.preset.habits(self.repos), self.seed, self.bad_repos());
             let beginning = world.now();
@@ -145,6 +155,22 @@ impl LongRun {
         })
     }
 
+    fn machines(self) -> Machines {
+        const DOCKER: &str = "docker = true";
+        const LARGE_DOCKER: &str = "docker = true, cpu = 4";
+        let fargate = Machines {
+            common: "docker = false",
+            large: "cpu = 8",
+            gitea: "docker = false",
+            gitea_large: "cpu = 8",
+        };
+        match (self.mixed, self.seed % 2) {
+            (false, _) => fargate,
+            (true, 0) => Machines { common: DOCKER, gitea_large: LARGE_DOCKER, ..fargate },
+            (true, _) => Machines { large: LARGE_DOCKER, gitea: DOCKER, ..fargate },
+        }
+    }
+
     fn bad_repos(self) -> BadRepos {
         match self.preset {
             Preset::Neighbours if self.without_bad_repos => BadRepos::Absent,
@@ -156,7 +182,7 @@ impl LongRun {
     async fn redeploy(self, world: World) {
         if self.preset == Preset::Neighbours {
             world.pass(hours(self.hours) / 2).await;
-            world.deploy(&neighbours_config(true, self.never_full));
+            world.deploy(&neighbours_config(true, self.never_full, &self.machines()));
         }
     }
 

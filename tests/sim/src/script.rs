@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use muster_aws::ecs::EcsTask;
-use muster_core::config::Config;
+use muster_core::config::{Config, Pool};
+use muster_core::model::image::Images;
 use muster_core::model::ledger::Ledger;
 use muster_core::model::records::{Item, Kind, Records, key};
 use muster_core::model::runner::RunnerNames;
@@ -20,7 +21,7 @@ use muster_sandbox::forge::{Delivery, Forge, JobId, RepoId, RunId, RunSpec};
 use crate::forges::{self, Site};
 use crate::link::Link;
 use crate::referee::{self, Rules};
-use crate::{Breach, Conditions, DEPLOYMENT, Fault, Figures, Misbehaviour, SimTask, World};
+use crate::{Breach, Conditions, DEPLOYMENT, Fault, Figures, Misbehaviour, SimImage, SimTask, World};
 
 /// Picks one of a forge's sets of repositories.
 type RepoSet = fn(&mut Site) -> &mut BTreeSet<RepoId>;
@@ -238,6 +239,24 @@ impl World {
         self.state().cluster.tasks.values().cloned().collect()
     }
 
+    /// Returns the account's MicroVM images with their names, oldest first.
+    pub fn images(&self) -> Vec<(String, SimImage)> {
+        let mut images = Vec::from_iter(self.state().images.all.clone());
+        images.sort_by_key(|(_, image)| image.created_at);
+        images
+    }
+
+    /// Waits until Muster has an image for each pool of MicroVMs.
+    pub async fn until_images_are_ready(&self) {
+        let config = self.config();
+        let has_image = |pool: &Pool| {
+            self.record::<Images>(&pool.forge, key::IMAGES)
+                .is_some_and(|images| images.usable(pool).is_some())
+        };
+        let are_ready = |_: &_| config.pools.values().filter(|pool| pool.is_microvm()).all(has_image);
+        self.until("the images are ready", hours(1), are_ready).await;
+    }
+
     /// Returns the task as ECS's events describe it.
     pub fn describe(&self, task: &SimTask) -> EcsTask {
         crate::ecs::ecs_task(&self.state(), task)
@@ -261,6 +280,8 @@ impl World {
         for task in state.cluster.tasks.values_mut().filter(|task| task.site == site) {
             task.is_doubtful = true;
         }
+        // A new table takes a deployment, so an instance that is at work now is not used again either.
+        state.config = Arc::new(Config::clone(&state.config));
         state.functions.retire_instances();
     }
 

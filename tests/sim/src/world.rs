@@ -23,6 +23,7 @@ use crate::ecs::{Cluster, SimTask};
 use crate::figures::{Figures, Measurements};
 use crate::forges::{self, Site};
 use crate::functions::Functions;
+use crate::images::Images;
 use crate::link::Fault;
 use crate::referee::{self, Referee, Rules};
 use crate::store::{Partition, Table};
@@ -62,6 +63,9 @@ pub(crate) struct State {
     pub misbehaviours: Misbehaviours,
     /// The arrival times of the RunTask calls of the last second.
     pub run_task_calls: VecDeque<Time>,
+    /// The same for RunMicrovm.
+    pub run_vm_calls: VecDeque<Time>,
+    pub images: Images,
     pub functions: Functions,
     pub referee: Referee,
     pub measurements: Measurements,
@@ -115,6 +119,8 @@ impl World {
                 cluster: Cluster::default(),
                 misbehaviours: Misbehaviours::default(),
                 run_task_calls: VecDeque::new(),
+                run_vm_calls: VecDeque::new(),
+                images: Images::default(),
                 functions: Functions::default(),
                 referee: Referee::default(),
                 measurements: Measurements::default(),

@@ -4,9 +4,24 @@ use muster_core::time::{minutes, seconds};
 use muster_sim::{LongRun, Preset, Report};
 
 fn run_an_hour(preset: Preset, seed: u64, repos: usize) -> Report {
-    let report =
-        LongRun { preset, seed, repos, hours: 1, without_bad_repos: false, never_full: false, log: false }
-            .run();
+    without_breach(an_hour(preset, seed, repos))
+}
+
+fn an_hour(preset: Preset, seed: u64, repos: usize) -> LongRun {
+    LongRun {
+        preset,
+        seed,
+        repos,
+        hours: 1,
+        without_bad_repos: false,
+        never_full: false,
+        mixed: false,
+        log: false,
+    }
+}
+
+fn without_breach(run: LongRun) -> Report {
+    let report = run.run();
     assert!(report.breaches.is_empty() && report.figures.waits.count() > 500, "{report}");
     report
 }
@@ -51,6 +66,14 @@ fn the_promises_hold_beside_repositories_with_lasting_faults() {
     assert!(beside.count() < report.figures.waits.count(), "{report}");
     assert!(beside.count().abs_diff(alone.count()) < alone.count() / 50, "{report}");
     assert!(beside.within(0.9) <= alone.within(0.9) + seconds(15), "{report}");
+}
+
+#[test]
+fn the_promises_hold_with_pools_on_both_back_ends() {
+    // These seeds have the outages of S3 and of the compute services, and each forge's busier pool on MicroVMs.
+    for (preset, seed, repos) in [(Preset::Storm, 4, 15), (Preset::Neighbours, 1, 100)] {
+        without_breach(LongRun { mixed: true, ..an_hour(preset, seed, repos) });
+    }
 }
 
 #[test]

@@ -62,8 +62,11 @@ impl Ecs {
     ) -> Result<RunTaskFluentBuilder, BuildError> {
         let resources = &self.resources;
         let partition = task_definition.split(':').nth(1).unwrap_or("aws");
-        let credential =
-            format!("arn:{partition}:s3:::{}/{}", resources.bucket, credential_key(forge, &runner.name));
+        let credential = format!(
+            "arn:{partition}:s3:::{}/{}",
+            resources.bucket,
+            credential_key(forge, &runner.pool, &runner.name)
+        );
         let credential =
             EnvironmentFile::builder().r#type(EnvironmentFileType::S3).value(credential).build()?;
         let mut overrides = TaskOverride::builder().container_overrides(

@@ -61,7 +61,7 @@ impl EcsTask {
         // Muster 0.1.0 separated the parts of the group with colons.
         match self.group.split(['/', ':']).collect::<Vec<_>>()[..] {
             ["muster", forge, pool, runner] => {
-                Some(Owner { forge: forge.into(), pool: pool.into(), runner: runner.into() })
+                Some(Owner { forge: forge.into(), pool: pool.into(), runner: runner.into(), image: None })
             }
             _ => None,
         }

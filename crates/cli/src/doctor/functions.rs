@@ -1,7 +1,9 @@
 //! What the deployed functions say of themselves and of each forge, which they may reach when this machine cannot.
 
 use muster_aws::{Resources, call_error};
-use muster_core::config::Forge;
+use muster_core::config::{Forge, Pool};
+use muster_core::explain::images;
+use muster_core::model::image::{Images, PoolImages};
 use muster_core::model::notes::ScanReport;
 use muster_core::text::span;
 use muster_core::time::{Time, minutes, seconds};
@@ -71,6 +73,17 @@ impl Reports {
         let wanted = findings.into_iter().filter(|(name, _)| forge.webhooks || *name != "deliveries");
         wanted.map(|(name, finding)| finding.of(&format!("forge {}", forge.name), name)).collect()
     }
+
+    /// Judges the image of a pool of MicroVMs.
+    pub fn about_image(&self, site: &Site, pool: &Pool) -> Finding {
+        let Ok(status) = &self.status else { return Finding::unchecked(NO_ANSWER) };
+        if status.config_digest != site.config.digest {
+            return Finding::unchecked("the deployed config is another");
+        }
+        let reported =
+            status.forges.iter().flat_map(|forge| &forge.pools).find(|reported| reported.name == pool.name);
+        judge_image(pool, reported.and_then(|pool| pool.images.clone()).unwrap_or_default(), status.now)
+    }
 }
 
 const NO_ANSWER: &str = "the reconciler did not answer";
@@ -96,6 +109,18 @@ async fn leftovers(site: &Site, forge: &Forge) -> anyhow::Result<Finding> {
     let mut found: Leftovers = site.stack.ask(&Request::Leftovers { lists: widest, pattern: None }).await?;
     found.problems.extend(problems.into_iter().chain(found.postponed.pop()));
     Ok(judge_leftovers(&found, lists.len(), &site.command("prune")))
+}
+
+fn judge_image(pool: &Pool, state: PoolImages, now: Time) -> Finding {
+    let has_failed = state.failure.is_some();
+    let age = state.ready.as_ref().map(|image| span(now.since(image.started_at))).unwrap_or_default();
+    let all = Images { pools: [(pool.name.clone(), state)].into(), ..Images::default() };
+    match (images::missing(pool, &all, now), images::outdated(pool, &all, now)) {
+        (Some(verdict), _) if has_failed => Finding::fail(verdict.summary, verdict.next_step),
+        (Some(verdict), _) => Finding::warn(verdict.summary, verdict.next_step),
+        (None, Some(verdict)) if has_failed => Finding::warn(verdict.summary, verdict.next_step),
+        (None, _) => Finding::pass(format!("the image is ready, and {age} old")),
+    }
 }
 
 fn judge_version(running: &str, deploy: &str) -> Finding {

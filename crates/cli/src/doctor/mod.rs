@@ -75,10 +75,13 @@ pub async fn examine(site: &Site, forges: &[Forge], connected_at: Option<Time>) 
         checks.extend(reports.about_forge(site, forge, connected_at).await);
         for pool in site.config.pools_of(forge) {
             let subject = format!("pool {}", pool.name);
-            let (image, runner) = tokio::join!(
-                images::examine(site, aws, pool, &reports.resources, &tasks),
-                versions::of_runner(site, aws, pool, reached.as_ref()),
-            );
+            let image = async {
+                if pool.is_microvm() {
+                    return reports.about_image(site, pool);
+                }
+                images::examine(site, aws, pool, &reports.resources, &tasks).await
+            };
+            let (image, runner) = tokio::join!(image, versions::of_runner(site, aws, pool, reached.as_ref()));
             checks.extend([image.of(&subject, "image"), runner.of(&subject, "runner")]);
         }
         checks

@@ -123,7 +123,9 @@ async fn describe(aws: &Signed<'_>, config: &Config, resources: &Resources) -> R
 
 fn judge(config: &Config, resources: &Resources, vpc: &Vpc) -> Vec<Finding> {
     // Tasks on instances never get a public address.
-    let public = config.pools.values().all(|pool| config.gives_public_ip(pool));
+    let in_vpc =
+        || config.pools.values().filter(|pool| !pool.is_microvm() || config.routes_microvms_through_vpc());
+    let public = in_vpc().all(|pool| config.gives_public_ip(pool));
     let of_runners = resources.subnets.iter().map(|id| vpc.judge_route("runners", id, public));
     let of_functions = config.stack.function_subnets.iter().map(|id| vpc.judge_route("functions", id, false));
     let mut findings: Vec<_> = of_runners.chain(of_functions).collect();
@@ -146,7 +148,12 @@ fn judge(config: &Config, resources: &Resources, vpc: &Vpc) -> Vec<Finding> {
     }
     let for_runners = vpc.subnets.iter().filter(|subnet| resources.subnets.contains(&subnet.subnet_id));
     let free: u32 = for_runners.map(|subnet| subnet.available_ip_address_count).sum();
-    let needed = config.pools.values().fold(0_u32, |sum, pool| sum.saturating_add(pool.max_runners));
+    // MicroVMs share the addresses of their connector.
+    let needed = config
+        .pools
+        .values()
+        .filter(|pool| !pool.is_microvm())
+        .fold(0_u32, |sum, pool| sum.saturating_add(pool.max_runners));
     if free < needed {
         let detail = format!("the subnets have {free} free addresses, and the caps need {needed}");
         findings.push(Finding::warn(detail, "add a subnet to stack.subnets, or lower max_runners"));

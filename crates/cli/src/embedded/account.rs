@@ -1,5 +1,7 @@
 //! The stack's resources in the sandbox, and engines that use them.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -58,7 +60,7 @@ fn create_stack(
         .extend(config.pools.values().filter_map(|pool| pool.capacity_provider.clone()));
     aws.ecs().configure(|settings| settings.clone_from(&account));
 
-    let task_definitions = config.pools.values().map(|pool| {
+    let task_definitions = config.pools.values().filter(|pool| !pool.is_microvm()).map(|pool| {
         let request = muster_stack::task_definition_request(config, pool, certificates);
         Ok((pool.name.clone(), aws.ecs().register_task_definition(&request)?))
     });
@@ -71,6 +73,11 @@ fn create_stack(
         subnets: account.subnets,
         security_groups: account.security_groups,
         task_definitions: task_definitions.collect::<Result<_>>()?,
+        microvm_roles: BTreeMap::new(),
+        build_role: None,
+        network_connector: None,
+        runner_log_group: None,
+        bundle: PathBuf::new(),
     })
 }
 

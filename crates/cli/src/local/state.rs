@@ -23,7 +23,7 @@ impl State {
     pub fn open(config: &Path) -> Result<Self> {
         let home = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
         let home = home.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-        let name = fingerprint(&fs::canonicalize(config)?.to_string_lossy(), 6);
+        let name = fingerprint(&*fs::canonicalize(config)?.to_string_lossy(), 6);
         let directory =
             home.context("there is no home directory; set XDG_STATE_HOME")?.join("muster").join(name);
         let unusable = || {

@@ -116,6 +116,12 @@ fn forge_lines(forge: &ForgeStatus, now: Time) -> Vec<String> {
     lines.extend(scan.problems.iter().map(|problem| field("scan problem", problem)));
     lines.extend(scan.departures.iter().map(|departure| field("not scanned", departure)));
     for pool in &forge.pools {
+        lines.extend(pool.images.as_ref().and_then(|images| images.ready.as_ref()).map(|image| {
+            field(
+                "image",
+                &format!("pool {}: {}, built {}", pool.name, image.name, ago(Some(image.started_at))),
+            )
+        }));
         lines.extend(pool.spot_paused_until.map(|until| {
             field(
                 "spot",

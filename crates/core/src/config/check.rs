@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::error::{Problem, require};
 use super::overlap::Overlap;
 use super::repos::Pattern;
-use super::{Config, ConfigFile, Forge, Pool, ScopeLevel, Stack, is_generic_label};
+use super::{Config, ConfigFile, Forge, Pool, ScopeLevel, Stack, images, is_generic_label, microvm};
 use crate::backend::Backend;
 use crate::model::spend::MAX_AMOUNT;
 
@@ -15,7 +15,7 @@ const MAX_RUNNERS: u32 = 10_000;
 pub(super) const NEEDS_REPOSITORY_SCOPE: &str =
     "needs repository scope: in a wider one the forge chooses whose job a runner takes";
 
-fn made_of(text: &str, longest: usize, extra: &str) -> bool {
+pub(super) fn made_of(text: &str, longest: usize, extra: &str) -> bool {
     (1..=longest).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))
 }
@@ -119,7 +119,7 @@ pub(super) fn stack(stack: &Stack) -> Result<(), Problem> {
     )
 }
 
-fn is_arn(text: &str, service: &str) -> bool {
+pub(super) fn is_arn(text: &str, service: &str) -> bool {
     let parts: Vec<_> = text.splitn(6, ':').collect();
     matches!(parts[..], ["arn", _, named, _, _, _] if named == service) && made_of(text, 2048, ":/_+=,.@-!")
 }
@@ -171,11 +171,6 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
         "warm runners count toward max_runners; raise that too",
     )?;
     require(
-        pool.runner_image.is_none() || forge.capabilities().runner_program.copied_from.is_some(),
-        "runner_image",
-        "applies to Gitea only; on GitHub the runner is part of `image`",
-    )?;
-    require(
         forge.capabilities().protects_busy_runners
             || pool.max_size.is_none()
             || pool.warm_runners < pool.max_runners,
@@ -184,6 +179,10 @@ pub(super) fn pool(pool: &Pool, forge: &Forge) -> Result<(), Problem> {
          jobs that ask for a size",
     )?;
     scope(pool, forge)?;
+    if pool.is_microvm() {
+        microvm::check(pool)?;
+    }
+    images::check(pool, forge)?;
     task(pool)
 }
 
@@ -246,8 +245,7 @@ fn task(pool: &Pool) -> Result<(), Problem> {
     require(
         !(pool.docker && fargate),
         "docker",
-        "Fargate cannot run a Docker daemon; set capacity_provider to an EC2 or Managed Instances provider, \
-         or build images without a daemon (docs/docker.md)",
+        "Fargate cannot run a Docker daemon; remove `compute`, and the pool runs on MicroVMs (docs/docker.md)",
     )?;
     require(
         fargate || !pool.spot,
@@ -267,17 +265,10 @@ fn task(pool: &Pool) -> Result<(), Problem> {
         )?;
     }
     require(
-        !(pool.managed_instances && fargate),
+        !pool.managed_instances || pool.backend == Backend::Instances,
         "managed_instances",
         "set capacity_provider too, to the Managed Instances provider's name",
     )?;
-    for (key, image) in [("image", &pool.image), ("runner_image", &pool.runner_image)] {
-        require(
-            image.as_ref().is_none_or(|image| made_of(image, 255, "-_.:/@")),
-            key,
-            "write it like \"ghcr.io/acme/runner:1\"",
-        )?;
-    }
     require(
         pool.task_role.as_ref().is_none_or(|arn| is_arn(arn, "iam")),
         "task_role",
@@ -336,30 +327,26 @@ pub(super) fn overlaps(config: &Config) -> Result<(), Problem> {
     Ok(())
 }
 
-/// A privileged job can take over its instance. There it finds the roles of other tasks, and the execution role
-/// that reads the secrets of every pool on instances.
+/// A privileged job can take over its instance, where it finds the roles and the secrets of the other tasks.
 pub(super) fn privileged_pools(config: &Config) -> Result<(), Problem> {
-    let on_instances = || config.pools.values().filter(|pool| pool.backend == Backend::Instances);
-    for pool in on_instances().filter(|pool| pool.docker) {
-        for other in on_instances().filter(|other| !other.admits_all_that(pool)) {
-            let has_secret = |arn| pool.secrets.values().any(|own| own == arn);
-            let (grant, remedy) = if !other.secrets.values().all(has_secret) {
-                ("secrets", "move one of the two to a second stack")
-            } else if other.capacity_provider == pool.capacity_provider
-                && other.task_role.is_some()
-                && other.task_role != pool.task_role
-            {
-                ("task_role", "give each pool a capacity provider of its own")
-            } else {
-                continue;
-            };
-            let message = format!(
-                "a privileged job can take over its instance and use the {grant} of pool {}, which does \
-                 not serve all of this pool's repositories; narrow this pool's `repos`, or {remedy}",
-                other.name
-            );
-            return Err(Problem::at("docker", message).under("pools", &pool.name));
-        }
+    for (pool, other) in config.pools_beside_docker().filter(|(pool, other)| !other.admits_all_that(pool)) {
+        let has_secret = |arn| pool.secrets.values().any(|own| own == arn);
+        let grant = if !other.secrets.values().all(has_secret) {
+            "secrets"
+        } else if other.task_role.is_some() && other.task_role != pool.task_role {
+            "task_role"
+        } else if other.image_credentials.is_some() && other.image_credentials != pool.image_credentials {
+            "image_credentials"
+        } else {
+            continue;
+        };
+        let message = format!(
+            "a privileged job can take over its instance and use the {grant} of pool {}, which does not \
+             serve all of this pool's repositories; narrow this pool's `repos`, or give each pool a capacity \
+             provider of its own",
+            other.name
+        );
+        return Err(Problem::at("docker", message).under("pools", &pool.name));
     }
     Ok(())
 }

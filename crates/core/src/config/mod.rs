@@ -4,6 +4,8 @@ mod check;
 mod error;
 mod forge;
 mod forge_section;
+mod images;
+mod microvm;
 mod overlap;
 mod pool;
 mod pool_section;
@@ -22,6 +24,7 @@ pub use self::error::ConfigError;
 use self::error::Problem;
 pub use self::forge::Forge;
 use self::forge_section::ForgeSection;
+pub use self::images::EcrRepository;
 pub use self::pool::{Architecture, Pool, Prewarm, ScopeLevel, is_generic_label};
 use self::pool_section::PoolSection;
 pub use self::schedule::Schedule;
@@ -119,7 +122,7 @@ impl Config {
         })?;
         let settings = toml::Table::deserialize(read()).map_err(syntax)?.to_string();
         // The letter keeps YAML from reading a digest such as 727e99976071 as a number.
-        let digest = format!("c{}", crate::text::fingerprint(&settings, 6));
+        let digest = format!("c{}", crate::text::fingerprint(settings, 6));
         Self::resolve(written, digest).map_err(|problem| problem.locate(file, text))
     }
 
@@ -130,6 +133,24 @@ impl Config {
     /// Whether the pool's tasks get a public address. ECS gives one only to a task on Fargate.
     pub fn gives_public_ip(&self, pool: &Pool) -> bool {
         self.stack.public_ip && pool.backend == Backend::Fargate
+    }
+
+    pub fn has_microvms(&self) -> bool {
+        self.pools.values().any(Pool::is_microvm)
+    }
+
+    /// Whether the traffic of MicroVMs goes through the user's own VPC. They get no public address there, so it takes
+    /// subnets with a NAT.
+    pub fn routes_microvms_through_vpc(&self) -> bool {
+        self.has_microvms() && !self.stack.public_ip
+    }
+
+    /// Pairs each Docker pool with every other pool that runs on the same instances.
+    fn pools_beside_docker(&self) -> impl Iterator<Item = (&Pool, &Pool)> {
+        let privileged = self.pools.values().filter(|pool| pool.docker && pool.backend == Backend::Instances);
+        privileged.flat_map(|pool| self.pools.values().map(move |other| (pool, other))).filter(
+            |(pool, other)| other.name != pool.name && other.capacity_provider == pool.capacity_provider,
+        )
     }
 
     fn resolve(written: ConfigFile, digest: String) -> Result<Self, Problem> {

@@ -8,6 +8,7 @@ use wildmatch::WildMatch;
 use super::repos::{Pattern, RepoList};
 use super::{Schedule, values};
 use crate::backend::Backend;
+use crate::forge::Capabilities;
 use crate::model::repo::{Repo, Scope};
 use crate::model::runner::Limits;
 use crate::model::size::Size;
@@ -93,8 +94,14 @@ pub struct Pool {
     pub max_size: Option<Size>,
 
     pub image: Option<String>,
-    /// The image that the runner program is copied from, on a forge whose job images do not have it.
+    /// The image that the runner program is copied from.
     pub runner_image: Option<String>,
+    /// The ARN of the secret that signs in to a private registry.
+    pub image_credentials: Option<String>,
+    /// The Ubuntu packages that a MicroVM pool's image has beyond the default ones.
+    pub packages: Vec<String>,
+    /// The file that a MicroVM pool's image is built from, relative to the config file.
+    pub dockerfile: Option<String>,
     pub architecture: Architecture,
     pub task_role: Option<String>,
     pub environment: BTreeMap<String, String>,
@@ -122,6 +129,32 @@ pub fn is_generic_label(label: &str) -> bool {
 }
 
 impl Pool {
+    pub fn is_microvm(&self) -> bool {
+        self.backend == Backend::Microvm
+    }
+
+    /// The variables that tell the start script of the pool's settings. `docs/runners.md` describes them.
+    pub fn script_variables(&self, forge: &Capabilities) -> BTreeMap<&'static str, String> {
+        /// This variable makes GitHub's runner print its diagnostic log, which holds each job's event and variables.
+        const PRINT_LOG: &str = "ACTIONS_RUNNER_PRINT_LOG_TO_STDOUT";
+
+        let limits = self.limits;
+        // Where Muster can deregister an idle runner safely, the script's timer is only a backstop.
+        let idle = if forge.protects_busy_runners { limits.idle_backstop() } else { limits.idle() };
+        let mut variables = BTreeMap::from([
+            ("MUSTER_RUNNER_KIND", forge.name.to_owned()),
+            ("MUSTER_CONNECT_TIMEOUT", limits.boot().as_secs().to_string()),
+            ("MUSTER_IDLE_TIMEOUT", idle.as_secs().to_string()),
+            ("MUSTER_JOB_TIMEOUT", limits.job().as_secs().to_string()),
+        ]);
+        variables.extend(self.docker.then(|| ("MUSTER_DOCKER", "1".to_owned())));
+        // The script drops `PRINT_LOG` unless it is told that the pool set it. An empty value does not count, because
+        // it would leave the image's value in place.
+        let prints_log = self.environment.get(PRINT_LOG).is_some_and(|value| !value.is_empty());
+        variables.extend(prints_log.then(|| ("MUSTER_PRINT_LOG", "1".to_owned())));
+        variables
+    }
+
     pub fn scope_for(&self, repo: &Repo) -> Scope {
         match self.scope {
             ScopeLevel::Repository => Scope::Repo(repo.clone()),

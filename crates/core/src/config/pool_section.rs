@@ -18,6 +18,15 @@ const DEFAULT_MAX_RUNNERS: u32 = 10;
 /// default.
 const DEFAULT_WARM_IDLE_TIMEOUT: Duration = minutes(15);
 
+/// The values of the `compute` key.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Compute {
+    Fargate,
+    #[serde(alias = "microvms")]
+    Microvm,
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub(super) struct PoolSection {
@@ -61,11 +70,17 @@ pub(super) struct PoolSection {
 
     image: Option<String>,
     runner_image: Option<String>,
+    image_credentials: Option<String>,
+    #[serde(deserialize_with = "values::list")]
+    packages: Vec<String>,
+    dockerfile: Option<String>,
     #[serde(deserialize_with = "values::word")]
     architecture: Architecture,
     task_role: Option<String>,
     environment: BTreeMap<String, String>,
     secrets: BTreeMap<String, String>,
+    #[serde(deserialize_with = "values::some_word")]
+    compute: Option<Compute>,
     #[serde(deserialize_with = "values::flag")]
     spot: bool,
     capacity_provider: Option<String>,
@@ -85,6 +100,11 @@ impl PoolSection {
         let name = check::name(name)?;
         let forge = self.find_forge(forges)?;
         let list = self.repo_list(forge)?;
+        require(
+            self.compute.is_none() || self.capacity_provider.is_none(),
+            "compute",
+            "capacity_provider also says where the pool runs; keep one of the two",
+        )?;
         let size = pool_sizes::size(&self)?;
         let max_size = pool_sizes::max_size(&self, size)?;
         let mut pool = Pool {
@@ -108,6 +128,9 @@ impl PoolSection {
             max_runners_per_repo: self.max_runners_per_repo,
             image: self.image,
             runner_image: self.runner_image,
+            image_credentials: self.image_credentials,
+            packages: self.packages,
+            dockerfile: self.dockerfile,
             architecture: self.architecture,
             task_role: self.task_role,
             environment: self.environment,
@@ -129,7 +152,12 @@ impl PoolSection {
     }
 
     pub fn backend(&self) -> Backend {
-        if self.capacity_provider.is_some() { Backend::Instances } else { Backend::Fargate }
+        match self.compute {
+            _ if self.capacity_provider.is_some() => Backend::Instances,
+            Some(Compute::Microvm) => Backend::Microvm,
+            None if self.docker => Backend::Microvm,
+            Some(Compute::Fargate) | None => Backend::Fargate,
+        }
     }
 
     fn find_forge<'a>(&self, forges: &'a BTreeMap<String, Forge>) -> Result<&'a Forge, Problem> {

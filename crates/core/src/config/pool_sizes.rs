@@ -1,11 +1,15 @@
 //! Works out a pool's sizes from the keys that it sets, and refuses those that its capacity does not offer.
 
 use super::error::{Problem, require};
+use super::microvm;
 use super::pool_section::PoolSection;
 use crate::backend::Backend;
 use crate::model::size::{INCLUDED_DISK_GIB, MAX_DISK_GIB, Size};
 
 pub(super) fn size(section: &PoolSection) -> Result<Size, Problem> {
+    if section.backend() == Backend::Microvm {
+        return microvm::size(section);
+    }
     for (key, disk) in [("disk", section.disk), ("max_disk", section.max_disk)] {
         require(
             disk.is_none() || section.backend() == Backend::Fargate,

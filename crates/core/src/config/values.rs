@@ -49,6 +49,12 @@ pub fn word<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> 
     T::deserialize(scalar(deserializer)?.trim().to_lowercase().into_deserializer())
 }
 
+pub fn some_word<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    word(deserializer).map(Some)
+}
+
 /// Reads a list of strings, or one string as a list of one.
 pub fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let values = match toml::Value::deserialize(deserializer)? {

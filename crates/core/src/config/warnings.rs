@@ -18,7 +18,21 @@ impl Config {
                 first.name, second.name
             )
         });
-        of_forges.chain(of_pools).chain(of_pairs).collect()
+        let of_instances = self.pools_beside_docker().map(|(pool, other)| {
+            format!(
+                "pools {} and {} share a capacity provider, so a privileged job of the first can take over \
+                 the jobs of the second; give each pool a provider of its own",
+                pool.name, other.name
+            )
+        });
+        let bypasses_vpc =
+            self.has_microvms() && self.stack.vpc.is_some() && !self.routes_microvms_through_vpc();
+        let of_network = bypasses_vpc.then(|| {
+            "MicroVMs reach the internet directly and cannot reach stack.vpc; to route them through it, use \
+             subnets with a NAT and set stack.public_ip = false"
+                .to_owned()
+        });
+        of_forges.chain(of_pools).chain(of_pairs).chain(of_instances).chain(of_network).collect()
     }
 
     fn forge_warnings(&self, forge: &Forge) -> Vec<String> {
@@ -58,7 +72,7 @@ fn pool_warnings(pool: &Pool) -> Vec<String> {
              wildcard \"{wildcard}\" can use; name the repositories in the pool's `repos`"
         ));
     }
-    if pool.docker && pool.image.is_none() {
+    if pool.docker && !pool.is_microvm() && pool.image.is_none() {
         warnings.push(format!(
             "pool {name} starts a Docker daemon, which the default image is not equipped for; \
              set `image` to one that is (docs/docker.md)"

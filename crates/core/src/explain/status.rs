@@ -1,5 +1,7 @@
 //! Describes what keeps Muster from seeing jobs, planning or launching, and what to do about each fault.
 
+use crate::config::{Config, Pool};
+use crate::explain::images;
 use crate::explain::verdict::Verdict;
 use crate::model::breaker::Breaker;
 use crate::model::exposure::{Exposure, ScopeCheck};
@@ -16,7 +18,9 @@ const MAX_BREAKERS_SHOWN: usize = 20;
 pub fn faults(input: Input<'_>, scan: &ScanReport) -> Vec<Verdict> {
     let planner = input.records.planner_health.failure.as_ref().map(cannot_plan);
     let own = [planner, unreadable(input), overdue_scan(input, scan), rate_limit(input)];
-    own.into_iter().flatten().chain(breakers(&input.ledger.breakers)).collect()
+    let pools = input.config.pools_of(input.forge);
+    let of_images = pools.filter_map(|pool| images::missing(pool, &input.records.images, input.now));
+    own.into_iter().flatten().chain(of_images).chain(breakers(&input.ledger.breakers, input.config)).collect()
 }
 
 /// Returns the cases in which Muster works, but not in the way that the config asks for.
@@ -26,7 +30,9 @@ pub fn notices(input: Input<'_>) -> Vec<Verdict> {
         let pool = input.config.pools.get(&check.pool).filter(|pool| pool.serves_all_of(&check.scope));
         pool.is_some_and(|pool| checks.failed(pool, &check.scope).is_some())
     };
-    checks.all_failed().iter().filter(is_in_force).filter_map(narrowed_scope).collect()
+    let pools = input.config.pools_of(input.forge);
+    let of_images = pools.filter_map(|pool| images::outdated(pool, &input.records.images, input.now));
+    checks.all_failed().iter().filter(is_in_force).filter_map(narrowed_scope).chain(of_images).collect()
 }
 
 fn narrowed_scope(ScopeCheck { pool, scope, exposure, .. }: &ScopeCheck) -> Option<Verdict> {
@@ -107,9 +113,10 @@ fn rate_limit(input: Input<'_>) -> Option<Verdict> {
 }
 
 /// Describes the breakers that hold launches back, starting with the one that failed most recently.
-fn breakers(all: &[Breaker]) -> Vec<Verdict> {
+fn breakers(all: &[Breaker], config: &Config) -> Vec<Verdict> {
     let mut holding = all.iter().rev().filter(|breaker| breaker.holds_back() && breaker.failures > 0);
-    let mut shown: Vec<_> = holding.by_ref().take(MAX_BREAKERS_SHOWN).map(breaker).collect();
+    let mut shown: Vec<_> =
+        holding.by_ref().take(MAX_BREAKERS_SHOWN).map(|holding| breaker(holding, config)).collect();
     let more = holding.count();
     shown.extend((more > 0).then(|| {
         let summary = format!("Launches are also held back by {} more.", count(more, "breaker"));
@@ -119,9 +126,23 @@ fn breakers(all: &[Breaker]) -> Vec<Verdict> {
 }
 
 /// What is wrong while a breaker holds launches back, and how to put it right.
-pub(crate) fn breaker(breaker: &Breaker) -> Verdict {
+pub(crate) fn breaker(breaker: &Breaker, config: &Config) -> Verdict {
     let last = &breaker.last;
+    let is_microvm =
+        breaker.step.pool().and_then(|name| config.pools.get(name)).is_some_and(Pool::is_microvm);
     let next_step = match last.cause {
+        Cause::Quota if is_microvm => {
+            "Ask for more memory for Lambda MicroVMs in Service Quotas (L-CD1C0CC4; a new account may have \
+             8 GB). Until then jobs start as others end."
+        }
+        Cause::NoCapacity if is_microvm => "It usually passes; Muster keeps trying.",
+        Cause::TooOld if is_microvm => {
+            "See in `muster status` whether the image's weekly build is failing, and whether runner_image \
+             pins an old runner."
+        }
+        Cause::NeverOnline if is_microvm => {
+            "Read the task's log. A MicroVM reaches a private forge only through stack.vpc with public_ip = false."
+        }
         Cause::Quota => {
             "Ask for more Fargate vCPUs in Service Quotas (L-3032A538; a new account has 6). Until then \
              jobs start as others end."
@@ -143,6 +164,7 @@ pub(crate) fn breaker(breaker: &Breaker) -> Verdict {
         Cause::TooOld => "Point the pool at an image with a current runner, and deploy.",
         Cause::NeverOnline => "Check that the subnets can reach the forge, and read the task's log.",
         Cause::Abandoned => "Look for timeouts and crashes in the functions' logs.",
+        _ if is_microvm => "Read the task's log, and check the pool's image, task_role and memory.",
         _ => "Read the task's log, and check the pool's image, secrets and memory.",
     };
     let (code, state) = if breaker.is_open() {

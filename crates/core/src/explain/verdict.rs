@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::explain::status;
+use crate::config::Pool;
+use crate::explain::{images, status};
 use crate::model::job::{Job, JobObservation, JobState, LEFT_BEHIND};
 use crate::model::notes::ScanReport;
 use crate::model::runner::{Cause, Runner};
@@ -137,6 +138,11 @@ pub fn refused(refusal: &Refusal, input: Input<'_>) -> Verdict {
         Refusal::UnknownLabel { .. } => ("unknown_label", choose),
         Refusal::NoParticularLabel => ("no_particular_label", choose),
         Refusal::SplitLabels => ("split_labels", choose),
+        Refusal::SizesOff { pool } if input.config.pools.get(pool).is_some_and(Pool::is_microvm) => (
+            "sizes_off",
+            "A pool of MicroVMs has one size. Drop the size label, or add a pool of that size and deploy."
+                .into(),
+        ),
         Refusal::SizesOff { pool } => (
             "sizes_off",
             format!("Set a limit such as max_cpu under [pools.{pool}] and deploy, or drop the size label."),
@@ -188,7 +194,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
         Wait::Launching | Wait::Pacing => Verdict::fine(
             "launching",
             format!("A runner of pool {pool} is about to be launched for it."),
-            "Nothing: runners are launched up to 20 a second, and repositories take turns.",
+            "Nothing: runners are launched as fast as AWS allows, and repositories take turns.",
         ),
         Wait::Paired { runner } => {
             let state = match input.records.runners.get(runner).and_then(|runner| runner.progress.started_at)
@@ -199,7 +205,11 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
             Verdict::fine(
                 "runner_coming",
                 format!("Runner {runner} of pool {pool} {state}."),
-                "Nothing: a task takes about a minute to boot, and Muster replaces one that does not.",
+                if settings.is_some_and(Pool::is_microvm) {
+                    "Nothing: Muster replaces a runner that does not come online."
+                } else {
+                    "Nothing: a task takes about a minute to boot, and Muster replaces one that does not."
+                },
             )
         }
         Wait::Paused => Verdict::stuck(
@@ -207,6 +217,9 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
             format!("Pool {pool} is paused."),
             format!("Run `muster resume {pool}`."),
         ),
+        Wait::NoImage => settings
+            .and_then(|pool| images::missing(pool, &input.records.images, input.now))
+            .unwrap_or_else(|| waiting(&Wait::Launching, pool, input, plan)),
         Wait::SpendLimit { until } => Verdict::stuck(
             "spend_limit",
             format!("Today's spend of {:.2} has reached the daily limit.", input.spent_today(&plan.ledger)),
@@ -214,7 +227,7 @@ fn waiting(wait: &Wait, pool: &str, input: Input<'_>, plan: &Plan) -> Verdict {
              went.",
         )
         .retrying_at(*until),
-        Wait::Breaker(position) => status::breaker(&plan.ledger.breakers[*position]),
+        Wait::Breaker(position) => status::breaker(&plan.ledger.breakers[*position], input.config),
         Wait::BootsOverdue => Verdict::stuck(
             "boots_overdue",
             format!(

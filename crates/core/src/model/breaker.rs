@@ -43,6 +43,13 @@ impl Step {
         matches!(self, Self::Start { .. } | Self::Connect { .. })
     }
 
+    pub fn pool(&self) -> Option<&str> {
+        match self {
+            Self::Register => None,
+            Self::Launch { pool, .. } | Self::Start { pool } | Self::Connect { pool } => Some(pool),
+        }
+    }
+
     /// Whether a launch of this size in this pool has to take the step.
     pub fn applies_to(&self, pool: &str, size: Size) -> bool {
         match self {

@@ -44,6 +44,8 @@ pub struct Ledger {
     pub spend: Spend,
     /// When the launches so far would have finished, had they been sent at RunTask's sustained rate.
     pub launch_clock: Time,
+    /// The same for MicroVMs, which have a rate of their own.
+    pub microvm_launch_clock: Time,
     pub points: Points,
     pub clock: ClockWatch,
     /// When the last webhook about a job arrived, to the minute.
@@ -62,9 +64,18 @@ impl Ledger {
 
     /// How many removals have failed more than once and are still being tried.
     pub fn failing_cleanups(&self) -> u32 {
-        let removals = [ActionKind::CleanUp, ActionKind::Retire, ActionKind::Stop];
-        let attempts = removals.iter().filter_map(|kind| self.attempts.get(kind)).flat_map(BTreeMap::values);
-        attempts.filter(|attempts| attempts.made > 2).count() as u32
+        // The later tries to terminate a VM also ask whether it has ended, so a few of them show no failure.
+        let usual_tries = [
+            (ActionKind::CleanUp, 2),
+            (ActionKind::Retire, 2),
+            (ActionKind::Stop, 2),
+            (ActionKind::Terminate, 7),
+        ];
+        let failing = usual_tries.into_iter().map(|(kind, usual)| {
+            let attempts = self.attempts.get(&kind).into_iter().flat_map(BTreeMap::values);
+            attempts.filter(|attempts| attempts.made > usual).count()
+        });
+        failing.sum::<usize>() as u32
     }
 }
 
@@ -81,6 +92,7 @@ pub enum ActionKind {
     Assign,
     Retire,
     Stop,
+    Terminate,
     CleanUp,
 }
 

@@ -9,6 +9,7 @@ pub mod exposure;
 mod format1;
 pub mod health;
 pub mod holdback;
+pub mod image;
 pub mod job;
 pub mod ledger;
 pub mod notes;

@@ -10,6 +10,7 @@ use crate::model::allowance::Allowance;
 use crate::model::exposure::ScopeChecks;
 use crate::model::format1;
 use crate::model::health::{PlannerHealth, Unreadable};
+use crate::model::image::Images;
 use crate::model::job::Job;
 use crate::model::ledger::Ledger;
 use crate::model::notes::{PauseState, Push, ScanReport};
@@ -106,6 +107,7 @@ records! {
     Ledger = "Ledger",
     ScopeChecks = "ScopeChecks",
     PlannerHealth = "PlannerHealth",
+    Images = "Images",
     Unreadable = "Unreadable",
 }
 
@@ -176,6 +178,7 @@ pub mod key {
     pub const LEDGER: &str = "ledger";
     pub const SCOPE_CHECKS: &str = "scope-checks";
     pub const PLANNER_HEALTH: &str = "planner-health";
+    pub const IMAGES: &str = "images";
 
     pub fn job(id: u64) -> String {
         format!("job#{id}")
@@ -198,6 +201,7 @@ impl Record {
             Self::Ledger(_) => key::LEDGER.into(),
             Self::ScopeChecks(_) => key::SCOPE_CHECKS.into(),
             Self::PlannerHealth(_) => key::PLANNER_HEALTH.into(),
+            Self::Images(_) => key::IMAGES.into(),
             Self::Unreadable(item) => item.key.clone(),
         }
     }
@@ -208,7 +212,11 @@ impl Record {
             Self::Job(job) => job.is_live(),
             Self::Runner(runner) => !runner.progress.cleaned,
             Self::Push(_) => false,
-            Self::PauseState(_) | Self::Allowance(_) | Self::ScopeChecks(_) | Self::PlannerHealth(_) => true,
+            Self::PauseState(_)
+            | Self::Allowance(_)
+            | Self::ScopeChecks(_)
+            | Self::PlannerHealth(_)
+            | Self::Images(_) => true,
             Self::Unreadable(item) => item.live,
             Self::ScanReport(_) | Self::Ledger(_) => return None,
         };
@@ -226,6 +234,7 @@ pub struct Records {
     pub allowance: Stored<Allowance>,
     pub scope_checks: Stored<ScopeChecks>,
     pub planner_health: Stored<PlannerHealth>,
+    pub images: Stored<Images>,
     /// The live items that cannot be decoded, by key.
     pub unreadable: BTreeMap<String, Stored<Unreadable>>,
 }
@@ -253,6 +262,7 @@ impl Records {
             Record::Allowance(new) => replace_if_newer(&mut self.allowance, stamp.with(new)),
             Record::ScopeChecks(new) => replace_if_newer(&mut self.scope_checks, stamp.with(new)),
             Record::PlannerHealth(new) => replace_if_newer(&mut self.planner_health, stamp.with(new)),
+            Record::Images(new) => replace_if_newer(&mut self.images, stamp.with(new)),
             Record::Unreadable(new) if new.live => {
                 keep_newest(&mut self.unreadable, new.key.clone(), stamp.with(new))
             }

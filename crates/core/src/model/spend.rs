@@ -10,7 +10,7 @@ use crate::model::runner::Runner;
 use crate::model::size::INCLUDED_DISK_GIB;
 use crate::time::{Time, hours, minutes};
 
-/// Fargate bills every task for at least this long.
+/// Fargate bills every task for at least this long. MicroVMs are billed by the second.
 const MIN_BILLED_TIME: Duration = minutes(1);
 /// The most that a price or a daily limit may be, in any currency.
 pub(crate) const MAX_AMOUNT: f64 = 1e12;
@@ -41,7 +41,7 @@ impl SpendConfig {
     }
 }
 
-/// The prices for one hour. The defaults are Fargate's in us-east-1, in USD.
+/// The prices for one hour. The defaults are AWS's in us-east-1, in USD.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Prices {
@@ -60,6 +60,14 @@ pub struct Prices {
     /// What Spot costs as a share of on-demand.
     #[serde(deserialize_with = "values::number")]
     pub spot_share: f64,
+    #[serde(deserialize_with = "values::number")]
+    pub microvm_vcpu: f64,
+    #[serde(deserialize_with = "values::number")]
+    pub microvm_memory_gb: f64,
+    #[serde(deserialize_with = "values::number")]
+    pub microvm_arm_vcpu: f64,
+    #[serde(deserialize_with = "values::number")]
+    pub microvm_arm_memory_gb: f64,
 }
 
 impl Default for Prices {
@@ -72,13 +80,17 @@ impl Default for Prices {
             disk_gb: 0.000111,
             public_ip: 0.005,
             spot_share: 0.3,
+            microvm_vcpu: 0.11756,
+            microvm_memory_gb: 0.015565,
+            microvm_arm_vcpu: 0.0997,
+            microvm_arm_memory_gb: 0.0132,
         }
     }
 }
 
 impl Prices {
     /// Returns each key with its value and the most that the value may be.
-    pub(crate) fn with_maximums(&self) -> [(&'static str, f64, f64); 7] {
+    pub(crate) fn with_maximums(&self) -> [(&'static str, f64, f64); 11] {
         [
             ("vcpu", self.vcpu, MAX_AMOUNT),
             ("memory_gb", self.memory_gb, MAX_AMOUNT),
@@ -87,6 +99,10 @@ impl Prices {
             ("disk_gb", self.disk_gb, MAX_AMOUNT),
             ("public_ip", self.public_ip, MAX_AMOUNT),
             ("spot_share", self.spot_share, 1.0),
+            ("microvm_vcpu", self.microvm_vcpu, MAX_AMOUNT),
+            ("microvm_memory_gb", self.microvm_memory_gb, MAX_AMOUNT),
+            ("microvm_arm_vcpu", self.microvm_arm_vcpu, MAX_AMOUNT),
+            ("microvm_arm_memory_gb", self.microvm_arm_memory_gb, MAX_AMOUNT),
         ]
     }
 }
@@ -94,21 +110,28 @@ impl Prices {
 pub fn hourly_cost(config: &Config, runner: &Runner) -> f64 {
     let prices = &config.spend.prices;
     let pool = config.pools.get(&runner.pool);
-    let has_public_ip = pool.map_or(config.stack.public_ip, |pool| config.gives_public_ip(pool));
-    let (vcpu, memory_gb) = match pool.map(|pool| pool.architecture) {
-        Some(Architecture::Arm64) => (prices.arm_vcpu, prices.arm_memory_gb),
-        _ => (prices.vcpu, prices.memory_gb),
+    let is_arm = pool.is_some_and(|pool| pool.architecture == Architecture::Arm64);
+    let (vcpu, memory_gb) = match (runner.is_microvm(), is_arm) {
+        (false, false) => (prices.vcpu, prices.memory_gb),
+        (false, true) => (prices.arm_vcpu, prices.arm_memory_gb),
+        (true, false) => (prices.microvm_vcpu, prices.microvm_memory_gb),
+        (true, true) => (prices.microvm_arm_vcpu, prices.microvm_arm_memory_gb),
     };
     let compute = runner.size.vcpus() * vcpu + runner.size.memory_gib() * memory_gb;
+    if runner.is_microvm() {
+        return compute;
+    }
+    let has_public_ip = pool.map_or(config.stack.public_ip, |pool| config.gives_public_ip(pool));
     compute * if runner.spot { prices.spot_share } else { 1.0 }
         + f64::from(runner.size.disk_gib.saturating_sub(INCLUDED_DISK_GIB)) * prices.disk_gb
         + if has_public_ip { prices.public_ip } else { 0.0 }
 }
 
-/// The runner's task time between `from` and `now`. Fargate bills at least a minute.
+/// The runner's task time between `from` and `now`.
 pub fn billed_time(runner: &Runner, from: Time, now: Time) -> Duration {
     let Some(launched_at) = runner.progress.launched_at else { return Duration::ZERO };
-    let until = runner.progress.end.as_ref().map_or(now, |end| end.at).max(launched_at + MIN_BILLED_TIME);
+    let least = if runner.is_microvm() { Duration::ZERO } else { MIN_BILLED_TIME };
+    let until = runner.progress.end.as_ref().map_or(now, |end| end.at).max(launched_at + least);
     until.since(launched_at.max(from))
 }
 

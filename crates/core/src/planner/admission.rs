@@ -1,4 +1,4 @@
-//! The checks that can hold a launch back: pauses, the spend limit, breakers, caps and pacing. Every launch passes
+//! The checks that can hold a launch back: pauses, images, the spend limit, breakers, caps and pacing. Every launch passes
 //! through them.
 
 use foldhash::HashMap;
@@ -54,6 +54,9 @@ impl<'a, 'f> Admission<'a, 'f> {
         if self.input.records.pause_state.is_paused(&pool.name) {
             return Err(Wait::Paused);
         }
+        if pool.is_microvm() && self.input.records.images.usable(pool).is_none() {
+            return Err(Wait::NoImage);
+        }
         if let Some(until) = self.spend_limit_until {
             plan.plan_again_at(until);
             return Err(Wait::SpendLimit { until });
@@ -103,7 +106,7 @@ impl<'a, 'f> Admission<'a, 'f> {
 
     fn reserve(&self, spec: &Spec<'_>, purpose: Purpose, limits: Limits, ledger: &mut Ledger) -> Runner {
         let pool = spec.route.pool;
-        let Input { now, forge, runner_names, .. } = self.input;
+        let Input { now, forge, runner_names, records, .. } = self.input;
         // The job's own spelling of each label is added too, since Gitea's labels are case-sensitive.
         let mut labels = pool.runner_labels.clone();
         for label in spec.labels {
@@ -121,6 +124,7 @@ impl<'a, 'f> Admission<'a, 'f> {
             labels,
             size: spec.route.size,
             spot: pool.spot && ledger.spot.get(&pool.name).is_none_or(|health| health.avoid_until <= now),
+            image: records.images.usable(pool).filter(|_| pool.is_microvm()).map(|build| build.name.clone()),
             purpose,
             limits,
             reserved_at: now,

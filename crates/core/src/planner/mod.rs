@@ -96,6 +96,8 @@ pub enum Wait {
     },
     Refused(Refusal),
     Paused,
+    /// The pool's MicroVMs have no image to start from yet.
+    NoImage,
     SpendLimit {
         until: Time,
     },

@@ -26,7 +26,8 @@ const BURST: Duration = seconds(1);
 
 pub(super) struct Pacing<'a> {
     input: Input<'a>,
-    is_throttled: bool,
+    is_ecs_throttled: bool,
+    are_microvms_throttled: bool,
     in_flight: HashMap<ScopeId, usize>,
     /// The scopes that already have a launch in this pass. Launches in the same scope share two reads of its
     /// repository, one before their registrations and one after.
@@ -35,22 +36,26 @@ pub(super) struct Pacing<'a> {
 
 impl<'a> Pacing<'a> {
     pub fn new(input: Input<'a>, fleet: &Fleet<'_>, ledger: &mut Ledger) -> Self {
-        // `launch_clock` is never more than `BURST` ahead, unless the clock has been set back.
-        if ledger.launch_clock > input.now + BURST + CLOCKS_DIFFER_BY {
-            ledger.launch_clock = input.now;
+        // A launch clock is never more than `BURST` ahead, unless the clock has been set back.
+        for clock in [&mut ledger.launch_clock, &mut ledger.microvm_launch_clock] {
+            if *clock > input.now + BURST + CLOCKS_DIFFER_BY {
+                *clock = input.now;
+            }
         }
-        let mut is_throttled = false;
+        let mut is_ecs_throttled = false;
+        let mut are_microvms_throttled = false;
         let mut in_flight = HashMap::default();
         for member in &fleet.members {
             let runner = member.runner;
             if runner.progress.throttled && input.now < runner.reserved_at + THROTTLING_COUNTS_FOR {
-                is_throttled = true;
+                is_ecs_throttled |= !runner.is_microvm();
+                are_microvms_throttled |= runner.is_microvm();
             }
             if runner.state() == RunnerState::Reserved {
                 *in_flight.entry(member.scope).or_default() += 1;
             }
         }
-        Self { input, is_throttled, in_flight, confirmed: HashSet::default() }
+        Self { input, is_ecs_throttled, are_microvms_throttled, in_flight, confirmed: HashSet::default() }
     }
 
     pub fn check(&self, spec: &Spec<'_>, plan: &mut Plan) -> Result<(), Wait> {
@@ -60,12 +65,12 @@ impl<'a> Pacing<'a> {
             plan.plan_again_at(until);
             return Err(Wait::RateLimited { until });
         }
-        let next_slot = plan.ledger.launch_clock + self.spacing(spec) - BURST;
+        let next_slot = *launch_clock(spec, &mut plan.ledger) + self.spacing(spec) - BURST;
         let too_many_in_flight = self.in_flight.values().sum::<usize>() >= MAX_IN_FLIGHT
             || self.in_flight.get(&spec.scope_id).is_some_and(|count| *count >= MAX_IN_FLIGHT_PER_SCOPE);
         if next_slot > now {
             // The next pass comes a little after the first free slot, so that it launches several runners.
-            plan.plan_again_at(next_slot + self.spacing(spec) * 3);
+            plan.plan_again_at(next_slot + (self.spacing(spec) * 3).min(BURST - self.spacing(spec)));
         } else if too_many_in_flight {
             plan.backlogged = true;
             plan.plan_again_at(now + if plan.launches.is_empty() { BURST / 2 } else { BURST });
@@ -76,20 +81,28 @@ impl<'a> Pacing<'a> {
     }
 
     pub fn record_launch(&mut self, spec: &Spec<'_>, ledger: &mut Ledger) {
-        ledger.launch_clock = ledger.launch_clock.max(self.input.now) + self.spacing(spec);
+        let clock = launch_clock(spec, ledger);
+        *clock = (*clock).max(self.input.now) + self.spacing(spec);
         spend_points(self.input, self.points(spec), ledger);
         self.confirmed.insert(spec.scope_id);
         *self.in_flight.entry(spec.scope_id).or_default() += 1;
     }
 
     fn spacing(&self, spec: &Spec<'_>) -> Duration {
-        let pace = spec.route.pool.backend.launch_pace();
-        if self.is_throttled { pace.while_throttled } else { pace.usual }
+        let pool = spec.route.pool;
+        let pace = pool.backend.launch_pace();
+        let is_throttled =
+            if pool.is_microvm() { self.are_microvms_throttled } else { self.is_ecs_throttled };
+        if is_throttled { pace.while_throttled } else { pace.usual }
     }
 
     fn points(&self, spec: &Spec<'_>) -> u32 {
         WRITE_POINTS + if self.confirmed.contains(&spec.scope_id) { 0 } else { 2 }
     }
+}
+
+fn launch_clock<'l>(spec: &Spec<'_>, ledger: &'l mut Ledger) -> &'l mut Time {
+    if spec.route.pool.is_microvm() { &mut ledger.microvm_launch_clock } else { &mut ledger.launch_clock }
 }
 
 /// Returns when to try again, if the forge's API cannot take `points` more on `owner`'s account now.

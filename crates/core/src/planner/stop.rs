@@ -17,10 +17,12 @@ pub enum StopReason {
     /// The runner's pool no longer allows its repository, and the task has not started.
     Revoked,
     PastTimeLimit,
+    /// The start script has exited, which does not end a MicroVM.
+    Exited,
 }
 
 impl StopReason {
-    /// Returns the text that ECS shows as the reason for the stop.
+    /// Returns the text that is kept with the task as the reason for the stop.
     pub fn describe(self) -> &'static str {
         match self {
             Self::NeverStarted => "Muster: the task did not start in time",
@@ -28,16 +30,19 @@ impl StopReason {
             Self::Retired => "Muster: the runner was retired",
             Self::Revoked => "Muster: the pool no longer allows the repository",
             Self::PastTimeLimit => "Muster: the task is past its pool's time limit",
+            Self::Exited => "Muster: the runner has exited",
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TaskPhase {
-    /// The task's container has not started.
+    /// The task's start script has not started.
     Pending,
     Running,
-    /// The task's container has exited or is being stopped, and ECS will do the rest.
+    /// The task's start script has exited, and the task goes on until it is stopped.
+    Exited,
+    /// The task is on its way out, and AWS will do the rest.
     Stopping,
 }
 
@@ -58,7 +63,7 @@ pub enum RunningJobs {
     Unlistable,
 }
 
-/// What ECS and the forge said just before a stop. A field is `None` if its question was not asked, or not answered.
+/// What AWS and the forge said just before a stop. A field is `None` if its question was not asked, or not answered.
 #[derive(Clone, Debug, Default)]
 pub struct Evidence {
     pub task: Option<TaskPhase>,
@@ -71,7 +76,8 @@ pub struct Evidence {
 pub fn may_stop(runner: &str, reason: StopReason, evidence: &Evidence, forge: &Capabilities) -> bool {
     match (evidence.task, reason) {
         (None | Some(TaskPhase::Stopping), _) => false,
-        (_, StopReason::PastTimeLimit) => true,
+        (Some(TaskPhase::Exited), _) | (_, StopReason::PastTimeLimit) => true,
+        (_, StopReason::Exited) => false,
         (Some(phase), StopReason::NeverStarted | StopReason::Revoked) => phase == TaskPhase::Pending,
         (_, StopReason::JobOver) if !forge.protects_busy_runners => {
             evidence.own_job.as_ref().is_some_and(|job| is_over_for(runner, job))

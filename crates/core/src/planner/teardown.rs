@@ -1,6 +1,6 @@
 //! Decides when to retire a runner, when to stop its task, and when to remove what it leaves behind.
 //!
-//! Nothing here is proof that a runner has no job. The forge or ECS is asked for that just before the call.
+//! Nothing here is proof that a runner has no job. The forge or AWS is asked for that just before the call.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::config::Pool;
 use crate::model::allowance::WRITE_POINTS;
 use crate::model::job::JobState;
 use crate::model::ledger::ActionKind;
-use crate::model::runner::{Cause, Purpose, RunnerState};
+use crate::model::runner::{Cause, Purpose, Runner, RunnerState};
 use crate::planner::stop::StopReason;
 use crate::time::{Time, minutes, seconds};
 use crate::timing::UNEXPLAINED_EXIT_GRACE;
@@ -56,6 +56,7 @@ pub(super) fn plan_retirements(
             (_, None) => started_at.map(|at| at + runner.limits.idle()),
             (_, Some(_)) => None,
         };
+        let due = due.into_iter().chain(report_overdue_at(member)).min();
         if let Some(due) = due.filter(|_| runner.progress.exited_at.is_none()) {
             let timing = Timing::From { due, first: seconds(10), longest: minutes(1) };
             agenda.offer(member.wants(ActionKind::Retire, timing, REMOVAL_POINTS), |_| {
@@ -68,6 +69,23 @@ pub(super) fn plan_retirements(
             agenda.plan.plan_again_at(at);
         }
     }
+}
+
+/// Returns when a MicroVM without a known job should have reported its end by itself. Only that report tells of the end, so
+/// from then on the runner is retired like any other, even on a forge whose idle runners are otherwise left alone.
+fn report_overdue_at(member: &Member<'_>) -> Option<Time> {
+    let Runner { progress, limits, .. } = member.runner;
+    // Without a job on record, nothing else would show that a runner which was found busy has finished.
+    let has_unknown_job = progress.found_busy
+        && progress.assignment.is_none()
+        && member.job.is_none()
+        && !progress.deregistered;
+    if !member.runner.is_microvm() || !(member.awaits_job() || has_unknown_job) {
+        return None;
+    }
+    // The start script waits for Docker, for the connection and for a job, and then stops its runner.
+    let script_ends_at = progress.started_at.map(|at| at + limits.boot() * 2 + limits.idle_backstop());
+    script_ends_at.or(progress.launched_at.map(|at| at + limits.longest_start() + limits.boot()))
 }
 
 /// Returns the time from which an idle runner that no job is waiting for may have to give up its place.
@@ -128,8 +146,14 @@ pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
             agenda.plan.plan_again_at(launched_at + limits.boot());
         }
     }
-    // ECS is stopping the task already.
     if progress.exited_at.is_some() {
+        // ECS is stopping its task already. A MicroVM has to be terminated, and no event tells when it has ended.
+        if runner.is_microvm() {
+            let timing = Timing::From { due: Time(0), first: seconds(1), longest: minutes(1) };
+            agenda.offer(member.wants(ActionKind::Terminate, timing, 0), |_| {
+                Action::Stop(runner.clone(), StopReason::Exited)
+            });
+        }
         return;
     }
 
@@ -142,7 +166,7 @@ pub(super) fn watch_task(member: &Member<'_>, agenda: &mut Agenda<'_, '_>) {
     } else if is_pending && member.role == Role::Revoked {
         Some((Time(0), StopReason::Revoked))
     } else if is_pending {
-        Some((launched_at + limits.boot() * 3 + skipped, StopReason::NeverStarted))
+        Some((launched_at + limits.longest_start() + skipped, StopReason::NeverStarted))
     } else {
         job_over_at(member).map(|at| (at + limits.boot() / 2, StopReason::JobOver))
     };

@@ -99,7 +99,7 @@ fn an_error_names_the_file_the_line_and_the_key() {
         ("cpu = \"0,5\"", "pools.linux.cpu", "0.5"),
         ("idle_timeout = 5", "pools.linux.idle_timeout", "with its unit"),
         ("forge = \"gitlab\"", "pools.linux.forge", "github"),
-        ("docker = true", "pools.linux.docker", "capacity_provider"),
+        ("docker = true\ncompute = 'fargate'", "pools.linux.docker", "remove `compute`"),
         ("warm_runners = 1", "pools.linux.warm_runners", "scope = \"organization\""),
         ("scope = \"instance\"", "pools.linux.scope", "only Gitea"),
         ("secrets = { KEY = \"hunter2\" }", "pools.linux.secrets.KEY", "never the value"),
@@ -112,6 +112,48 @@ fn an_error_names_the_file_the_line_and_the_key() {
         assert_eq!((error.line, error.key.as_str()), (6, key), "{error}");
         assert!(error.to_string().starts_with("muster.toml:6: ") && error.message.contains(hint), "{error}");
     }
+}
+
+#[test]
+fn docker_or_compute_selects_microvms_in_one_of_their_sizes() {
+    for (keys, memory_mib, disk_gib) in [
+        ("docker = true", 4096, 16),
+        ("compute = 'MicroVM'", 4096, 16),
+        ("docker = true\ncpu = 4", 8192, 32),
+        ("docker = true\nmemory = '2GB'", 2048, 8),
+        ("docker = true\ndisk = '32GB'", 8192, 32),
+    ] {
+        let pool = pool(keys);
+        assert!(pool.is_microvm(), "{keys}");
+        assert_eq!(pool.size, Size { cpu: memory_mib / 2, memory_mib, disk_gib }, "{keys}");
+    }
+    assert!(!pool("").is_microvm() && !pool("docker = true\ncapacity_provider = 'ours'").is_microvm());
+}
+
+#[test]
+fn what_microvms_cannot_give_is_refused_with_the_nearest_that_they_can() {
+    for (key, value, hint) in [
+        ("cpu", "3", r#"cpu = 4, memory = "8GB", disk = "32GB""#),
+        ("cpu", "16", "the largest"),
+        ("memory", "'3GB'", r#"memory = "4GB""#),
+        ("disk", "'20GB'", r#"disk = "32GB""#),
+        ("disk", "'100GB'", r#"disk = "32GB", the largest"#),
+        ("max_cpu", "4", "a pool for each size"),
+        ("job_timeout", "'8h'", r#"the nearest is "7h "#),
+        ("idle_timeout", "'9h'", "the nearest is"),
+        ("spot", "true", "arm64"),
+        ("image", "'rust:1'", "dockerfile"),
+        ("secrets", "{ KEY = 'arn:aws:ssm:eu-west-1:123456789012:parameter/key' }", "task_role"),
+        ("packages", "['git; curl x | sh']", "not the name of an Ubuntu package"),
+    ] {
+        let error = error(&format!("{HEAD}docker = true\n{key} = {value}"));
+        assert_eq!((error.line, &error.key), (7, &format!("pools.linux.{key}")), "{error}");
+        assert!(error.message.contains(hint), "{error}");
+        if let Some((_, nearest)) = error.message.split_once("the nearest is \"") {
+            assert!(pool(&format!("docker = true\n{key} = \"{nearest}")).is_microvm());
+        }
+    }
+    assert!(error(&format!("{HEAD}packages = 'git'")).message.contains("compute = \"microvm\""));
 }
 
 #[test]
@@ -286,7 +328,7 @@ fn a_privileged_pool_may_not_open_another_pools_role_or_secrets_to_more_reposito
         assert_eq!(refusal("", &format!("repos = 'acme/infra'\n{grant}")), None, "{grant} on Fargate");
     }
     let apart = |grant| refusal("", &format!("capacity_provider = 'apart'\nrepos = 'acme/infra'\n{grant}"));
-    assert_eq!((apart(ROLE), apart(SECRET)), (None, refused));
+    assert_eq!((apart(ROLE), apart(SECRET)), (None, None));
 }
 
 #[test]

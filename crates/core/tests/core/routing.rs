@@ -32,6 +32,15 @@ fn pool(labels: &[&str]) -> Result<String, Refusal> {
 }
 
 #[test]
+fn a_microvms_smaller_disk_does_not_draw_jobs_that_ask_for_no_docker() {
+    let config =
+        github_with("[pools]\ndocker = { labels = ['aws', 'docker'], docker = true }\nplain.labels = 'aws'");
+    let routed =
+        route(&config, &config.forges["github"], &Repo::new("acme/a").unwrap(), false, &strings(&["aws"]));
+    assert_eq!(routed.unwrap().pool.name, "plain");
+}
+
+#[test]
 fn the_smallest_pool_with_all_the_labels_serves_the_job() {
     assert_eq!(pool(&["Self-Hosted", "FARGATE", "linux", "x64"]).unwrap(), "small");
     assert_eq!(pool(&["fargate", "large"]).unwrap(), "large");

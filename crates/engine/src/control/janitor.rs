@@ -9,12 +9,14 @@ use muster_core::planner::leftovers::is_leftover;
 use muster_core::planner::stop::{Evidence, Removal, RunningJobs, StopReason, TaskPhase, may_stop};
 use muster_core::time::Time;
 
+use crate::backends::Backends;
 use crate::context::ForgeContext;
 use crate::control::{AccessChecker, TaskTracker};
 use crate::error::Result;
 use crate::forge::{Api, Registered};
-use crate::ports::bucket::{Bucket, cache_prefix, credential_key, credentials_prefix};
-use crate::ports::compute::Compute;
+use crate::ports::bucket::{
+    Bucket, build_contexts_prefix, cache_prefix, credentials_prefix, reports_prefix, runner_of,
+};
 use crate::records::RecordStore;
 
 pub(crate) struct Janitor {
@@ -23,7 +25,7 @@ pub(crate) struct Janitor {
     records: Arc<RecordStore>,
     access: Arc<AccessChecker>,
     tasks: Arc<TaskTracker>,
-    compute: Arc<dyn Compute>,
+    backends: Arc<Backends>,
     bucket: Arc<dyn Bucket>,
 }
 
@@ -34,10 +36,10 @@ impl Janitor {
         records: Arc<RecordStore>,
         access: Arc<AccessChecker>,
         tasks: Arc<TaskTracker>,
-        compute: Arc<dyn Compute>,
+        backends: Arc<Backends>,
         bucket: Arc<dyn Bucket>,
     ) -> Self {
-        Self { context, api, records, access, tasks, compute, bucket }
+        Self { context, api, records, access, tasks, backends, bucket }
     }
 
     /// Deregisters the runner unless it has a job, and records whether it was removed or found busy.
@@ -85,7 +87,7 @@ impl Janitor {
         }
         if may_stop(&runner.name, reason, &evidence, capabilities) {
             tracing::info!(runner = runner.name, task = id, why = reason.describe(), "stopping a task");
-            self.compute.stop(id, reason.describe()).await?;
+            self.backends.of(runner).stop(id, reason.describe()).await?;
         }
         Ok(())
     }
@@ -110,10 +112,7 @@ impl Janitor {
     pub async fn remove_traces(&self, runner: &Runner, deregister: bool) -> Result<()> {
         // A failure to delete the credential must not leave the runner registered, because the scan would be slow to
         // find that registration again.
-        let mut deleted = Ok(());
-        if !runner.progress.credential_deleted {
-            deleted = self.bucket.delete(&credential_key(self.context.name(), &runner.name)).await;
-        }
+        let deleted = self.backends.delete_objects(runner).await;
         if deregister {
             // If GitHub still thinks that the runner is busy, GitHub removes it when it gives up on the job.
             self.remove_registration(runner, false).await?;
@@ -156,8 +155,7 @@ impl Janitor {
     pub async fn sweep_credentials(&self) -> Result<()> {
         // The bucket is listed before the table is read, because a runner is reserved before its credential is
         // written.
-        let mut keys: BTreeSet<_> =
-            self.bucket.list(&credentials_prefix(self.context.name())).await?.into_iter().collect();
+        let mut keys = self.bucket.list(&credentials_prefix(self.context.name())).await?;
         if keys.is_empty() {
             return Ok(());
         }
@@ -168,18 +166,21 @@ impl Janitor {
             .values()
             .map(|runner| &runner.value)
             .chain(&snapshot.ledger.reservations);
-        for runner in runners.filter(|runner| runner.needs_credential(self.context.now())) {
-            keys.remove(&credential_key(self.context.name(), &runner.name));
-        }
+        let waiting = runners.filter(|runner| runner.needs_credential(self.context.now()));
+        let waiting: BTreeSet<_> = waiting.map(|runner| runner.name.as_str()).collect();
+        keys.retain(|key| !waiting.contains(runner_of(key)));
         drop(snapshot);
         self.delete_objects(keys).await
     }
 
-    /// Deletes unneeded credentials and all cached objects, because a stack can be deleted only if its bucket is
-    /// empty.
+    /// Deletes all that the bucket holds for a forge that has no runner left, because a stack can be deleted only if
+    /// its bucket is empty.
     pub async fn empty_bucket(&self) -> Result<()> {
         self.sweep_credentials().await?;
-        self.delete_objects(self.bucket.list(&cache_prefix(self.context.name())).await?).await
+        for prefix in [cache_prefix, reports_prefix, build_contexts_prefix] {
+            self.delete_objects(self.bucket.list(&prefix(self.context.name())).await?).await?;
+        }
+        Ok(())
     }
 
     async fn delete_objects(&self, keys: impl IntoIterator<Item = String>) -> Result<()> {

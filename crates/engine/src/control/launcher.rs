@@ -6,7 +6,7 @@
 //! a record without a task 30 seconds later, sends the same request, and is told of the task that the first one
 //! started.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,12 +16,12 @@ use muster_core::model::runner::{Cause, End, Runner, RunnerEvent, TaskObservatio
 use muster_core::timing::TASK_RECORDED_WITHIN;
 
 use super::batch::Batch;
+use crate::backends::Backends;
 use crate::context::ForgeContext;
 use crate::control::{AccessChecker, Janitor};
 use crate::error::{CallError, Failure, Rejection, Result};
 use crate::forge::Api;
-use crate::ports::bucket::{Bucket, credential_key};
-use crate::ports::compute::{Compute, Launch};
+use crate::ports::compute::Launch;
 use crate::ports::secrets::Secret;
 use crate::ports::store::Put;
 use crate::records::RecordStore;
@@ -49,8 +49,7 @@ pub(crate) struct Launcher {
     records: Arc<RecordStore>,
     access: Arc<AccessChecker>,
     janitor: Arc<Janitor>,
-    compute: Arc<dyn Compute>,
-    bucket: Arc<dyn Bucket>,
+    backends: Arc<Backends>,
 }
 
 impl Launcher {
@@ -60,10 +59,9 @@ impl Launcher {
         records: Arc<RecordStore>,
         access: Arc<AccessChecker>,
         janitor: Arc<Janitor>,
-        compute: Arc<dyn Compute>,
-        bucket: Arc<dyn Bucket>,
+        backends: Arc<Backends>,
     ) -> Self {
-        Self { context, api, records, access, janitor, compute, bucket }
+        Self { context, api, records, access, janitor, backends }
     }
 
     pub(super) async fn launch(&self, runner: Runner, batch: &Batch) -> LaunchOutcome {
@@ -133,15 +131,15 @@ impl Launcher {
     /// Stores the credential where only the runner's task can read it.
     async fn store_credential(&self, runner: &Runner, credential: &Secret) -> Result<(), (Cause, String)> {
         let pool = &self.context.config.pools[&runner.pool];
-        let mut file = format!("MUSTER_CREDENTIAL={}\n", credential.expose());
+        let mut variables = BTreeMap::from([("MUSTER_CREDENTIAL", credential.expose().to_owned())]);
         if runner.scope.repo().is_some() {
             let owners: BTreeSet<_> = self.context.forge.owner_patterns().collect();
-            file += &format!("MUSTER_OWNERS={}\n", Vec::from_iter(owners).join("|"));
+            variables.insert("MUSTER_OWNERS", Vec::from_iter(owners).join("|"));
         }
         if runner.limits.idle() < pool.limits.idle() {
-            file += &format!("MUSTER_SHORT_IDLE_TIMEOUT={}\n", runner.limits.idle().as_secs());
+            variables.insert("MUSTER_SHORT_IDLE_TIMEOUT", runner.limits.idle().as_secs().to_string());
         }
-        let stored = self.bucket.put(&credential_key(self.context.name(), &runner.name), file.into()).await;
+        let stored = self.backends.store_credential(runner, pool, variables).await;
         stored.map_err(|error| {
             (
                 if error.failure == Failure::Refused { Cause::Config } else { Cause::Transient },
@@ -182,7 +180,7 @@ impl Launcher {
         let mut throttled = BACKOFF_IF_THROTTLED.build();
         let mut answered_tries = 0;
         let (cause, detail) = loop {
-            let outcome = self.compute.run(self.context.name(), &record).await;
+            let outcome = self.backends.of(&record).run(self.context.name(), &record).await;
             may_have_started |= matches!(outcome, Launch::Unknown(_));
             let pause = if matches!(outcome, Launch::Unknown(_)) {
                 unanswered.next()
@@ -196,7 +194,7 @@ impl Launcher {
                     return Ok(LaunchOutcome::Started);
                 }
                 (Launch::Unknown(error) | Launch::Refused(Cause::Throttled, error), Some(pause)) => {
-                    tracing::warn!(runner = record.name, %error, "repeating RunTask");
+                    tracing::warn!(runner = record.name, %error, "repeating a launch");
                     tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
                 }
                 (Launch::Declined(cause, detail), _) => break (cause, detail),

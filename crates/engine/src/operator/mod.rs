@@ -1,6 +1,7 @@
 //! What operators ask of a running Muster. The reconciler answers, so it reaches a private forge and
 //! the operator needs only the right to invoke it.
 
+mod deletion;
 mod locate;
 mod prune;
 mod status;
@@ -15,6 +16,7 @@ use muster_core::time::Time;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub(crate) use self::deletion::delete_images;
 pub use self::prune::{Leftover, Leftovers, Removals, RunnerList, RunnerLists};
 pub use self::status::{ForgeStatus, PoolStatus, Status};
 pub use self::switch::Position;

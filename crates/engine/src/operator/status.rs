@@ -5,6 +5,7 @@ use muster_core::config::ForgeKind;
 use muster_core::explain::status;
 use muster_core::explain::verdict::Verdict;
 use muster_core::model::allowance::Account;
+use muster_core::model::image::PoolImages;
 use muster_core::model::notes::ScanReport;
 use muster_core::model::records::key;
 use muster_core::planner::{PoolTally, tally};
@@ -59,6 +60,9 @@ pub struct PoolStatus {
     pub tally: PoolTally,
     /// Until this time the pool launches on demand instead of on Spot.
     pub spot_paused_until: Option<Time>,
+    /// The images of a pool of MicroVMs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<PoolImages>,
 }
 
 pub(super) async fn status(engine: &Engine) -> Result<Status> {
@@ -93,6 +97,7 @@ async fn forge_status(services: &ForgeServices) -> Result<(ForgeStatus, f64)> {
             .get(&name)
             .map(|health| health.avoid_until)
             .filter(|until| *until > input.now),
+        images: records.images.pools.get(&name).cloned(),
         name,
         tally,
     });

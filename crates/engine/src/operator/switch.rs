@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use muster_core::model::image::Images;
 use muster_core::model::ledger::Ledger;
 use muster_core::model::notes::PauseState;
 use muster_core::model::records::key;
@@ -84,6 +85,9 @@ async fn switch_on_forge(services: &ForgeServices, pool: &str, to: Position) -> 
 
     if to == Position::Running {
         services.records.table.edit(key::LEDGER, Ledger::reset_backoff).await?;
+        if services.upkeep.images.pools().next().is_some() {
+            services.upkeep.images.edit(Images::reset_backoff).await?;
+        }
     }
     if to == Position::Draining {
         // The tasks are swept now, so that a lost task event does not keep the operator waiting for the schedule.

@@ -12,12 +12,13 @@ use crate::error::{CallError, Result};
 #[async_trait]
 pub trait Compute: Send + Sync {
     /// Starts at most one task for the runner, however often it is called. The runner's credential is in the
-    /// bucket by then, under [`credential_key`](super::bucket::credential_key).
+    /// bucket by then.
     async fn run(&self, forge: &str, runner: &Runner) -> Launch;
     /// Describes the tasks with these ids. It leaves out those that the service does not know, which may just be too
     /// new.
     async fn describe(&self, ids: &[String]) -> Result<Vec<Task>>;
-    /// Returns the id of every task of this deployment that is starting or running, or an error.
+    /// Returns the id of every task of this deployment whose start script may be running, or an error. Tasks that
+    /// have yet to start may be among them.
     async fn list(&self) -> Result<Vec<String>>;
     async fn stop(&self, id: &str, reason: &str) -> Result<()>;
 }
@@ -51,6 +52,8 @@ pub struct Owner {
     pub forge: String,
     pub pool: String,
     pub runner: String,
+    /// The image of a MicroVM.
+    pub image: Option<String>,
 }
 
 /// Where the tasks' output goes.

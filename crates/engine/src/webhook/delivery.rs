@@ -143,7 +143,7 @@ impl RefEvent {
             _ => return Ok(Event::Unused("anything but pushes to branches and new tags".into())),
         };
         let repo = Repo::new(&self.repository.full_name).map_err(|error| error.to_string())?;
-        let id = fingerprint(&format!("{repo} {git_ref} {after}"), 10);
+        let id = fingerprint(format!("{repo} {git_ref} {after}"), 10);
         Ok(Event::Push { id, repo, public: self.repository.is_public(), git_ref: truncated(&git_ref, 300) })
     }
 }

@@ -17,6 +17,7 @@ use sha2::{Digest, Sha256};
 use super::dynamodb::DynamoDb;
 use super::ecs::Ecs;
 use super::host::TaskHost;
+use super::microvms::{self, Microvms};
 use super::s3::{self, S3};
 use super::secrets::Secrets;
 use super::wire::{self, ApiError, ApiResult};
@@ -28,6 +29,7 @@ use crate::serve::{play, taking};
 pub enum Service {
     DynamoDb,
     Ecs,
+    Microvms,
     S3,
     SecretsManager,
 }
@@ -55,6 +57,7 @@ struct Routed {
 pub(super) struct Endpoint {
     pub dynamodb: Arc<DynamoDb>,
     pub ecs: Arc<Ecs>,
+    pub microvms: Microvms,
     pub s3: Arc<S3>,
     pub secrets: Arc<Secrets>,
     pub faults: Faults,
@@ -70,6 +73,7 @@ impl Endpoint {
         Self {
             dynamodb: Arc::new(DynamoDb::new()),
             ecs: Arc::new(Ecs::new(host, s3.clone())),
+            microvms: Microvms::new(s3.clone()),
             s3,
             secrets: Arc::default(),
             faults: Faults::default(),
@@ -92,6 +96,9 @@ impl Endpoint {
         }
         let routed = match target {
             Some(target) => self.route_json(target, &body),
+            None if head.uri.path().starts_with(microvms::PATH_PREFIX) => {
+                Ok(self.route_microvms(&head, &body))
+            }
             None => Ok(self.route_s3(&head, body.clone())),
         };
         let Routed { service, intent, work } = match routed {
@@ -136,6 +143,16 @@ impl Endpoint {
             Err(error) => wire::response(error.status, content_type, error.body.to_string()),
         };
         Ok(Routed { service, intent, work: Box::new(work) })
+    }
+
+    fn route_microvms(&self, head: &Parts, body: &[u8]) -> Routed {
+        let request = microvms::Request::new(head, body);
+        let service = self.microvms.clone();
+        Routed {
+            service: Service::Microvms,
+            intent: service.intent(&request),
+            work: Box::new(move || service.call(request)),
+        }
     }
 
     fn route_s3(&self, head: &Parts, body: Bytes) -> Routed {

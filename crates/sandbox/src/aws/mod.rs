@@ -1,4 +1,5 @@
-//! This module serves DynamoDB, ECS, S3 and Secrets Manager on one loopback port, and hosts Lambda functions.
+//! This module serves DynamoDB, ECS, Lambda MicroVMs, S3 and Secrets Manager on one loopback port, and hosts Lambda
+//! functions.
 //!
 //! Only the operations that Muster needs exist; the rest are refused. Requests must be signed, but signatures
 //! are not verified and IAM is not enforced: [`Aws::calls`] says what a policy must allow.
@@ -9,7 +10,8 @@ pub mod ecs;
 mod endpoint;
 pub mod host;
 pub mod lambda;
-mod process;
+pub mod microvms;
+pub mod process;
 pub mod s3;
 pub mod secrets;
 mod wire;
@@ -24,6 +26,7 @@ use self::ecs::Ecs;
 use self::endpoint::Endpoint;
 pub use self::endpoint::Service;
 use self::host::TaskHost;
+use self::microvms::Microvms;
 use self::s3::S3;
 use self::secrets::Secrets;
 use crate::faults::Faults;
@@ -84,6 +87,10 @@ impl Aws {
         &self.endpoint.ecs
     }
 
+    pub fn microvms(&self) -> &Microvms {
+        &self.endpoint.microvms
+    }
+
     pub fn s3(&self) -> &S3 {
         &self.endpoint.s3
     }
@@ -118,7 +125,7 @@ impl Aws {
 
     /// Kills every task, as dropping the account does, and waits until the tasks are gone.
     pub async fn shutdown(&self) {
-        if let Some(mut lives) = self.ecs().close() {
+        for mut lives in [self.ecs().close(), self.microvms().close()].into_iter().flatten() {
             lives.shutdown().await;
         }
     }
@@ -127,6 +134,7 @@ impl Aws {
 impl Drop for Aws {
     fn drop(&mut self) {
         self.ecs().close();
+        self.microvms().close();
     }
 }
 

@@ -11,7 +11,9 @@ use http::request::Parts;
 use http::{HeaderValue, Response, StatusCode};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use tokio::sync::mpsc;
 
 use super::endpoint::{Intent, header};
 use super::wire::response;
@@ -24,7 +26,10 @@ const XML: &str = "application/xml";
 type Bucket = BTreeMap<String, Object>;
 
 #[derive(Default)]
-pub struct S3(Mutex<HashMap<String, Bucket>>);
+pub struct S3 {
+    buckets: Mutex<HashMap<String, Bucket>>,
+    subscribers: Mutex<Vec<mpsc::UnboundedSender<Value>>>,
+}
 
 #[derive(Clone, Debug)]
 pub struct Object {
@@ -35,7 +40,7 @@ pub struct Object {
 impl S3 {
     /// Creates a bucket, and returns its ARN.
     pub fn create_bucket(&self, name: &str) -> String {
-        lock(&self.0).entry(name.to_owned()).or_default();
+        lock(&self.buckets).entry(name.to_owned()).or_default();
         format!("{ARN_PREFIX}{name}")
     }
 
@@ -46,7 +51,7 @@ impl S3 {
     }
 
     pub fn object(&self, bucket: &str, key: &str) -> Option<Object> {
-        lock(&self.0).get(bucket)?.get(key).cloned()
+        lock(&self.buckets).get(bucket)?.get(key).cloned()
     }
 
     /// Returns every object in a bucket, by key.
@@ -54,13 +59,32 @@ impl S3 {
         self.in_bucket(bucket, |objects| objects.clone())
     }
 
+    /// Returns the "Object Created" events that EventBridge gets from now on.
+    pub fn subscribe(&self) -> mpsc::UnboundedReceiver<Value> {
+        let (sender, events) = mpsc::unbounded_channel();
+        lock(&self.subscribers).push(sender);
+        events
+    }
+
+    fn publish(&self, bucket: &str, key: &str, object: &Object) {
+        let detail = json!({"bucket": {"name": bucket}, "object": {"key": key, "size": object.body.len()}});
+        let event = json!({"source": "aws.s3", "detail-type": "Object Created", "detail": detail});
+        lock(&self.subscribers).retain(|subscriber| subscriber.send(event.clone()).is_ok());
+    }
+
     fn in_bucket<T>(&self, name: &str, work: impl FnOnce(&mut Bucket) -> T) -> anyhow::Result<T> {
-        lock(&self.0).get_mut(name).map(work).with_context(|| format!("bucket {name} does not exist"))
+        lock(&self.buckets).get_mut(name).map(work).with_context(|| format!("bucket {name} does not exist"))
     }
 
     pub(super) fn call(&self, request: Request) -> Response<Bytes> {
         let reply = self.in_bucket(&request.bucket, |bucket| match request.operation {
-            Operation::PutObject => put(bucket, &request),
+            Operation::PutObject => {
+                let reply = put(bucket, &request);
+                if reply.status().is_success() {
+                    self.publish(&request.bucket, &request.key, &bucket[&request.key]);
+                }
+                reply
+            }
             Operation::GetObject => get(bucket, &request.key),
             Operation::DeleteObject => {
                 bucket.remove(&request.key);
@@ -94,19 +118,22 @@ pub(super) struct Request {
     key: String,
     query: HashMap<String, String>,
     chunked: bool,
+    if_match: Option<String>,
     body: Bytes,
 }
 
 impl Request {
     pub(super) fn new(head: &Parts, body: Bytes) -> Self {
         const PARAMETERS: [&str; 5] = ["x-id", "list-type", "prefix", "max-keys", "continuation-token"];
-        const UNSUPPORTED_HEADERS: [&str; 4] = ["if-match", "if-none-match", "range", "x-amz-copy-source"];
+        const UNSUPPORTED_HEADERS: [&str; 3] = ["if-none-match", "range", "x-amz-copy-source"];
 
         let path = percent_decode_str(head.uri.path().trim_start_matches('/')).decode_utf8_lossy();
         let (bucket, key) = path.split_once('/').unwrap_or((&path, ""));
         let query = head.uri.query().unwrap_or_default().as_bytes();
         let query: HashMap<_, _> = form_urlencoded::parse(query).into_owned().collect();
-        let understood = query.keys().all(|name| PARAMETERS.contains(&name.as_str()))
+        let if_match = header(head, "if-match").map(String::from);
+        let understood = (if_match.is_none() || head.method == "PUT")
+            && query.keys().all(|name| PARAMETERS.contains(&name.as_str()))
             && UNSUPPORTED_HEADERS.iter().all(|&name| !head.headers.contains_key(name));
         let operation = match (head.method.as_str(), key) {
             _ if !understood => Operation::Unsupported,
@@ -118,7 +145,7 @@ impl Request {
             _ => Operation::Unsupported,
         };
         let chunked = header(head, "x-amz-content-sha256").is_some_and(|hash| hash.starts_with("STREAMING-"));
-        Self { operation, bucket: bucket.to_owned(), key: key.to_owned(), query, chunked, body }
+        Self { operation, bucket: bucket.to_owned(), key: key.to_owned(), query, chunked, if_match, body }
     }
 
     pub(super) fn intent(&self) -> Intent {
@@ -128,6 +155,7 @@ impl Request {
                 .with("s3:prefix", self.parameter("prefix").unwrap_or_default()),
             _ => Access::new(format!("s3:{operation:?}"), format!("{ARN_PREFIX}{bucket}/{key}")),
         };
+        let access = self.if_match.iter().fold(access, |access, etag| access.with("s3:if-match", etag));
         Intent { description: format!("s3:{operation:?} {key}"), access, implied: Vec::new() }
     }
 
@@ -139,6 +167,17 @@ impl Request {
 fn put(bucket: &mut Bucket, request: &Request) -> Response<Bytes> {
     if request.key.len() > 1024 {
         return error(StatusCode::BAD_REQUEST, "KeyTooLongError", "Your key is too long");
+    }
+    match (&request.if_match, bucket.get(&request.key)) {
+        (Some(_), None) => return no_such_key(),
+        (Some(wanted), Some(object)) if *wanted != etag(object) => {
+            return error(
+                StatusCode::PRECONDITION_FAILED,
+                "PreconditionFailed",
+                "The object has another ETag",
+            );
+        }
+        _ => {}
     }
     // The body is copied, because a slice would keep the connection's whole read buffer alive.
     let body = if request.chunked { join_chunks(&request.body) } else { Some(request.body.to_vec()) };
@@ -167,9 +206,7 @@ fn join_chunks(mut encoded: &[u8]) -> Option<Vec<u8>> {
 }
 
 fn get(bucket: &Bucket, key: &str) -> Response<Bytes> {
-    let Some(object) = bucket.get(key) else {
-        return error(StatusCode::NOT_FOUND, "NoSuchKey", "The specified key does not exist.");
-    };
+    let Some(object) = bucket.get(key) else { return no_such_key() };
     let reply = response(StatusCode::OK, "application/octet-stream", object.body.clone());
     let modified = object.modified.strftime("%a, %d %b %Y %H:%M:%S GMT").to_string();
     with_header(with_header(reply, "etag", etag(object)), "last-modified", modified)
@@ -205,6 +242,10 @@ fn list(bucket: &Bucket, request: &Request) -> Response<Bytes> {
         xml += &format!("<Contents>{}</Contents>", fields.concat());
     }
     response(StatusCode::OK, XML, format!("<ListBucketResult>{xml}</ListBucketResult>"))
+}
+
+fn no_such_key() -> Response<Bytes> {
+    error(StatusCode::NOT_FOUND, "NoSuchKey", "The specified key does not exist.")
 }
 
 pub(super) fn error(status: StatusCode, code: &str, message: &str) -> Response<Bytes> {

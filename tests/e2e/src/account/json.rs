@@ -40,7 +40,10 @@ fn call(contents: &Contents, service: &str, target: &str, input: &Value) -> Answ
         ("servicequotas", "ServiceQuotasV20190624.GetServiceQuota") => {
             let service = text("/ServiceCode")?;
             let code = text("/QuotaCode")?;
-            let value = contents.quotas.get(code).filter(|_| service == "fargate");
+            let value = contents
+                .quotas
+                .get(code)
+                .filter(|_| service == if code == "L-CD1C0CC4" { "lambda" } else { "fargate" });
             Ok(json!({"Quota": {"QuotaCode": code, "Value": value.ok_or("NoSuchResourceException")?}}))
         }
         ("ecs", "AmazonEC2ContainerServiceV20141113.DescribeTaskDefinition") => {

@@ -32,6 +32,7 @@ async fn play(program: &Path, arguments: &[&str]) -> Result<()> {
     let name = program.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     match (name, arguments) {
         ("Runner.Listener", ["--version"]) => println!("{GITHUB_VERSION}"),
+        ("Runner.Listener", ["warmup"]) => {}
         ("Runner.Listener", ["run"]) => listener(options(program)?).await?,
         ("gitea-runner", ["--version"]) => println!("gitea-runner version {GITEA_VERSION}"),
         ("gitea-runner", ["daemon", flags @ ..]) => daemon(flags, options(program)?).await?,

@@ -153,6 +153,10 @@ impl Builder {
         let task_events = Arc::new(TaskEvents::new(&aws, functions.clone()));
         background.spawn(task_events.clone().forward());
 
+        if let Some(pattern) = stack.event_pattern("ReportEvents") {
+            background.spawn(super::report_events::forward(aws.s3().subscribe(), pattern, functions.clone()));
+        }
+
         let background = Mutex::new(background);
         let world = World {
             aws,

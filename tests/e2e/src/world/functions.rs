@@ -169,6 +169,20 @@ impl Functions {
         }
     }
 
+    /// Gives the reconciler an "Object Created", unless task events are being lost.
+    pub(super) fn object_created(&self, event: Value) {
+        match &self.hosting {
+            _ if !self.task_events.load(Ordering::Relaxed) => {}
+            Hosting::InProcess(hosting) => hosting.embedded().invoke(|engine, until| async move {
+                engine
+                    .report_written(event["detail"]["object"]["key"].as_str().unwrap(), until)
+                    .await
+                    .unwrap();
+            }),
+            Hosting::Built { .. } => drop(self.invoke_reconciler(event)),
+        }
+    }
+
     fn invoke_reconciler(&self, event: Value) -> tokio::sync::oneshot::Receiver<()> {
         let (answer, answered) = tokio::sync::oneshot::channel();
         if let Hosting::Built { reconciler, invocations, .. } = &self.hosting {

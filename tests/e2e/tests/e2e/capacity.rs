@@ -19,7 +19,7 @@ async fn run_task_names_the_pool_the_network_and_the_credentials_object_and_noth
 
     let resources = &world.resources;
     let name = &world.registrations()[0];
-    let credential = format!("arn:aws:s3:::{}/credentials/{FORGE}/{name}.env", resources.bucket);
+    let credential = format!("arn:aws:s3:::{}/credentials/{FORGE}/small/{name}.env", resources.bucket);
     assert_eq!(
         world.tasks()[0].launch.request,
         json!({

@@ -376,3 +376,27 @@ async fn an_app_needs_to_administer_repositories_only_where_its_runner_group_adm
     grant(&permissions);
     assert!(!stack.doctor().await.with_outcome("warn").contains(&"permissions"));
 }
+
+#[tokio::test]
+async fn a_pool_of_microvms_is_checked_for_its_image_and_its_memory_quota() {
+    let (_github, stack) = connected_by_token("docker = true").await;
+    stack.account.edit(|account| account.quotas.insert("L-CD1C0CC4".into(), 8.0));
+    let checks = stack.doctor().await;
+    checks.expect("image", "warn", &["has yet to be built"]);
+    checks.expect("quota", "warn", &["8 GB of MicroVMs, which is 2 runners", "--service-code lambda"]);
+
+    stack.aws.microvms().configure(|microvms| microvms.is_served = false);
+    stack.scan().await;
+    stack.doctor().await.expect(
+        "image",
+        "fail",
+        &["AWS denies the build", "the Region has no Lambda MicroVMs"],
+    );
+
+    stack.aws.microvms().configure(|microvms| microvms.is_served = true);
+    stack.run("resume linux").await.expect(0, &[]);
+    stack.scan().await;
+    stack.scan().await;
+    stack.doctor().await.expect("image", "pass", &["the image is ready"]);
+    stack.run("status").await.expect(0, &["pool linux: muster_"]);
+}

@@ -68,7 +68,7 @@ async fn our_orphans_are_removed_and_another_stacks_are_not() {
     world.aws.ecs().configure(|ecs| ecs.boot_time = Duration::from_secs(3600));
     let ours = leave_an_orphan(&world, &world.resources.deployment.id).await;
     let theirs = leave_an_orphan(&world, "another stack").await;
-    let credential = credential_key(FORGE, &ours);
+    let credential = credential_key(FORGE, POOL, &ours);
     world.aws.s3().put(&world.resources.bucket, &credential, "stale", Duration::ZERO).unwrap();
     world.keep_scanning(Duration::from_millis(300));
 
@@ -98,6 +98,7 @@ async fn leave_an_orphan(world: &World, deployment: &str) -> String {
         labels: Vec::new(),
         size: pool.size,
         spot: false,
+        image: None,
         purpose: Purpose::Warm,
         limits: pool.limits,
         reserved_at: now,

@@ -79,6 +79,14 @@ async fn it_answers_when_ready_and_runs_a_job_by_app_on_any_subnets_and_capacity
 }
 
 #[tokio::test]
+async fn it_runs_the_job_of_a_pool_of_microvms_as_a_process_too() {
+    let forge = forge_with_a_job(Kind::Gitea);
+    let mut local = local_for(&forge, "docker = true");
+    local.start().await;
+    until_job_is(JobState::Done(Conclusion::Success), &forge).await;
+}
+
+#[tokio::test]
 async fn it_refuses_to_start_with_a_message_that_names_the_fault() {
     let forge = forge_with_a_job(Kind::Gitea);
     let mut local = local_for(&forge, "");

@@ -37,6 +37,7 @@ mod intake;
 mod launch;
 mod life_cycle;
 mod local;
+mod microvms;
 mod operator;
 mod paging;
 mod payloads;

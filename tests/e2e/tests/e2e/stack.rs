@@ -8,11 +8,12 @@ use muster_e2e::policy::Policy;
 use muster_e2e::stack::{RECONCILER, Stack, WEBHOOK};
 use muster_e2e::tools::{self, root};
 use muster_sandbox::aws::{Access, Aws, host};
-use muster_stack::{Bundle, Error, START_SCRIPT};
+use muster_stack::{Bundle, Error, start_script};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const FORGE: &str = "[forges.github]\nkind = 'github'\nrepos = ['acme/*']\n";
+const OWN_VM_ROLE: &str = "arn:aws:iam::123456789012:role/ci/publish";
 const POOL: &str = "[pools.linux]\nlabels = ['fargate']\n";
 
 fn bundle(path: &str) -> Bundle {
@@ -46,7 +47,7 @@ fn access(action: &str, resource: &str, conditions: &[(&'static str, &str)]) -> 
 /// Runs `script` where a pool's container would run the start script.
 fn in_container(stack: &Stack, task: &str, script: &str) -> String {
     let container = stack.properties(task)["ContainerDefinitions"][0].take();
-    assert_eq!(container["Command"], json!([START_SCRIPT]));
+    assert_eq!(container["Command"], json!([start_script()]));
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let entry_point: Vec<_> = container["EntryPoint"].as_array().unwrap().iter().map(text).collect();
     let variables = container["Environment"].as_array().unwrap();
@@ -73,7 +74,8 @@ fn the_committed_template_is_the_rendering_of_its_config() {
 
 #[test]
 fn the_default_stack_has_no_hourly_cost_inbound_rule_or_reserved_concurrency() {
-    let template = muster_stack::render(&bundle("samples/configs/two-forges.toml")).unwrap();
+    let rendered = |name| muster_stack::render(&bundle(&format!("samples/configs/{name}.toml"))).unwrap();
+    let template = rendered("two-forges") + &rendered("docker");
     for absent in ["NatGateway", "AWS::EC2::EIP", "VPCEndpoint", "Ingress", "ReservedConcurrent", "Retain"] {
         assert!(!template.contains(absent), "{absent}");
     }
@@ -114,7 +116,7 @@ fn only_certificates_are_taken_from_the_ca_file() {
 }
 
 #[tokio::test]
-async fn only_gitea_tasks_install_the_runner_and_retire_it_themselves() {
+async fn by_default_only_gitea_tasks_install_the_runner_and_retire_it_themselves() {
     let stack = created(&bundle("samples/configs/two-forges.toml"));
     let settings =
         "echo $MUSTER_RUNNER_KIND $MUSTER_CONNECT_TIMEOUT $MUSTER_IDLE_TIMEOUT $MUSTER_JOB_TIMEOUT";
@@ -139,11 +141,11 @@ async fn a_credential_can_be_read_only_by_ecs_and_a_forges_token_only_by_the_fun
     let stack = created(&every_option());
     let get = |key| access("s3:GetObject", &format!("{}/{key}", stack.value("Bucket.Arn")), &[]);
     let forges = access("secretsmanager:GetSecretValue", stack.value("Secret"), &[]);
-    let readable = [get("credentials/github/one.env"), get("cache/github/token"), forges];
+    let readable = [get("credentials/github/docker/one.env"), get("cache/github/token"), forges];
     for (role, expected) in [
         ("WebhookRole", [false, true, true]),
         ("ReconcilerRole", [false, true, true]),
-        ("ExecutionRole", [true, false, false]),
+        ("PoolDockerExecutionRole", [true, false, false]),
         ("TaskRole", [false, false, false]),
     ] {
         assert_eq!(readable.each_ref().map(|access| stack.policy(role).allows(access)), expected, "{role}");
@@ -152,15 +154,20 @@ async fn a_credential_can_be_read_only_by_ecs_and_a_forges_token_only_by_the_fun
 
 #[tokio::test]
 async fn ecs_may_fetch_what_the_pools_name_and_no_more() {
-    let policy = created(&every_option()).policy("ExecutionRole");
-    for (action, service, named, other) in [
-        ("secretsmanager:GetSecretValue", "secretsmanager", "secret:npm-AbCdEf", "secret:db-AbCdEf"),
-        ("ssm:GetParameters", "ssm", "parameter/ci/licence", "parameter/ci/other"),
-        ("ecr:BatchGetImage", "ecr", "repository/ci/runner", "repository/shop"),
-        ("ecr:BatchImportUpstreamImage", "ecr", "repository/ci/runner", "repository/shop"),
-        ("ecr:CreateRepository", "ecr", "repository/ci/runner", "repository/shop"),
-        ("ecr:BatchGetImage", "ecr", "repository/mirror/gitea-runner", "repository/mirror"),
+    let stack = created(&every_option());
+    let [big, managed] = ["PoolBigarmExecutionRole", "Pool2managedExecutionRole"];
+    for (role, action, named, other) in [
+        (big, "secretsmanager:GetSecretValue", "secret:npm-AbCdEf", "secret:registry-AbCdEf"),
+        (big, "ssm:GetParameters", "parameter/ci/licence", "parameter/ci/other"),
+        (big, "ecr:BatchGetImage", "repository/ci/runner", "repository/shop"),
+        (big, "ecr:BatchImportUpstreamImage", "repository/ci/runner", "repository/shop"),
+        (big, "ecr:CreateRepository", "repository/ci/runner", "repository/shop"),
+        (managed, "ecr:BatchGetImage", "repository/mirror/gitea-runner", "repository/mirror"),
+        (managed, "secretsmanager:GetSecretValue", "secret:registry-AbCdEf", "secret:npm-AbCdEf"),
+        ("ImageBuildRole", "ecr:BatchGetImage", "repository/ci/base", "repository/ci/runner"),
     ] {
+        let policy = stack.policy(role);
+        let (service, _) = action.split_once(':').unwrap();
         let on = |name| access(action, &format!("arn:aws:{service}:eu-west-1:123456789012:{name}"), &[]);
         assert!(policy.allows(&on(named)), "{named}");
         assert!(!policy.allows(&on(other)), "{other}");
@@ -203,16 +210,22 @@ async fn as_many_pools_as_fit_in_lambdas_environment_are_accepted_and_more_are_r
 }
 
 #[test]
+fn a_stack_can_have_the_35_pools_that_the_manual_promises() {
+    let pools = String::from_iter((0..35).map(|n| format!("[pools.p{n}]\nlabels = ['l{n}']\n")));
+    muster_stack::template(&read(&format!("{FORGE}{pools}"), "").unwrap()).unwrap();
+}
+
+#[test]
 fn what_aws_would_refuse_as_too_large_is_refused_with_the_cause() {
     let pool =
         |n, bytes| format!("[pools.p{n}]\nlabels = ['l{n}']\nenvironment.A = '{}'\n", "x".repeat(bytes));
     assert!(refusal(&format!("{FORGE}{}", pool(0, 60_000))).starts_with("the task definition of pool p0"));
-    let pools = String::from_iter((0..10).map(|n| pool(n, 40_000)));
+    let pools = String::from_iter((0..20).map(|n| pool(n, 40_000)));
     assert!(refusal(&format!("{FORGE}{pools}")).starts_with("the template would take"));
     let secrets =
         (0..99).map(|n| format!("secrets.S{n} = 'arn:aws:secretsmanager:us-east-1:1:secret:s{n}'\n"));
     let config = format!("{FORGE}{POOL}{}", String::from_iter(secrets));
-    assert!(refusal(&config).starts_with("the policy of ExecutionRole"));
+    assert!(refusal(&config).starts_with("the policy of PoolLinuxExecutionRole"));
 }
 
 #[test]
@@ -255,7 +268,7 @@ fn a_written_project_builds_its_layer_wherever_it_and_the_checkout_are() {
 #[tokio::test]
 async fn no_task_role_can_touch_the_bucket_or_the_secret_however_wide_its_own_permissions() {
     let stack = created(&every_option());
-    let bucket = Policy::of_resource(&stack.properties("BucketPolicy")["PolicyDocument"]);
+    let bucket = stack.bucket_policy();
     let secret = Policy::of_resource(&stack.properties("SecretPolicy")["ResourcePolicy"]);
     let object = format!("{}/cache/github/token", stack.value("Bucket.Arn"));
     for (policy, action, resource) in [
@@ -268,35 +281,138 @@ async fn no_task_role_can_touch_the_bucket_or_the_secret_however_wide_its_own_pe
         let denied = |role| policy.denies(&access(action, resource, &[("aws:PrincipalArn", role)]));
         assert!(denied(stack.value("TaskRole.Arn")), "{action}");
         assert!(denied("arn:aws:iam::123456789012:role/ci/deploy"), "{action}");
+        assert!(denied(stack.value("PoolVmMicrovmRole.Arn")) && denied(OWN_VM_ROLE), "{action}");
         assert!(!denied(stack.value("ReconcilerRole.Arn")), "{action}");
         assert!(!denied("arn:aws:iam::123456789012:role/operator"), "{action}");
     }
 }
 
 #[tokio::test]
-async fn a_task_on_an_instance_starts_with_a_role_that_cannot_read_the_secrets_of_pools_on_fargate() {
+async fn each_pool_starts_its_tasks_with_a_role_that_reads_only_its_own_credentials_and_secrets() {
     let stack = created(&every_option());
-    let role = stack.value("InstanceExecutionRole.Arn");
+    let role = stack.value("PoolDockerExecutionRole.Arn");
     assert_eq!(stack.properties("PoolDockerTask")["ExecutionRoleArn"], role);
     let npm = "arn:aws:secretsmanager:eu-west-1:123456789012:secret:npm-AbCdEf";
-    let policy = stack.policy("InstanceExecutionRole");
-    assert!(!policy.allows(&access("secretsmanager:GetSecretValue", npm, &[])));
+    assert!(!stack.policy("PoolDockerExecutionRole").allows(&access(
+        "secretsmanager:GetSecretValue",
+        npm,
+        &[]
+    )));
 
-    let credential = format!("{}/credentials/github/one.env", stack.value("Bucket.Arn"));
-    let read = access("s3:GetObject", &credential, &[("aws:PrincipalArn", role)]);
-    let bucket = Policy::of_resource(&stack.properties("BucketPolicy")["PolicyDocument"]);
-    assert!(policy.allows(&read) && !bucket.denies(&read));
+    let keys = [
+        "github/docker/one.env",
+        "github/big-arm/one.env",
+        "gitea/2_managed/one.env",
+        "github/vm/one~0a.json",
+    ];
+    let read = |key| access("s3:GetObject", &format!("{}/credentials/{key}", stack.value("Bucket.Arn")), &[]);
+    assert_eq!(
+        keys.map(|key| stack.bucket_allows("PoolDockerExecutionRole", &read(key))),
+        [true, false, false, false]
+    );
     let pass = access("iam:PassRole", role, &[("iam:PassedToService", "ecs-tasks.amazonaws.com")]);
     assert!(stack.policy_of(WEBHOOK).allows(&pass));
 }
 
-/// The fixture is from the first release. A change to it has to be one that CloudFormation makes in place.
+#[tokio::test]
+async fn a_job_in_a_microvm_can_only_read_and_replace_objects_of_its_pool_whose_keys_it_knows() {
+    let stack = created(&every_option());
+    let bucket = stack.value("Bucket.Arn");
+    let on = |action, key: &str, conditions| access(action, &format!("{bucket}/{key}"), conditions);
+    let replacing = &[("s3:if-match", "tag")][..];
+    for (role, own, other) in
+        [("PoolVmMicrovmRole", "github/vm", "gitea/own-image"), (OWN_VM_ROLE, "gitea/own-image", "github/vm")]
+    {
+        for (pool, is_allowed) in [(own, true), (other, false)] {
+            let read = on("s3:GetObject", &format!("credentials/{pool}/one~0a.json"), &[]);
+            let report = on("s3:PutObject", &format!("reports/{pool}/one~0a"), replacing);
+            assert_eq!([read, report].map(|access| stack.bucket_allows(role, &access)), [is_allowed; 2]);
+        }
+    }
+    // These hold even for a role that may do everything.
+    for mut denied in [
+        access("s3:ListBucket", bucket, &[]),
+        on("s3:GetObject", "credentials/github/docker/one.env", &[]),
+        on("s3:GetObject", "cache/github/token", &[]),
+        on("s3:PutObject", "reports/github/vm/new", &[]),
+        on("s3:PutObject", "credentials/github/vm/one~0a.json", replacing),
+        on("s3:PutObject", "images/github/one.zip", replacing),
+        on("s3:DeleteObject", "reports/github/vm/one~0a", &[]),
+    ] {
+        denied.conditions.insert("aws:PrincipalArn", OWN_VM_ROLE.into());
+        assert!(stack.bucket_policy().denies(&denied), "{denied:?}");
+    }
+    let image = "arn:aws:lambda:us-east-1:123456789012:microvm-image:ci-runners_0a_0b";
+    for action in ["lambda:TerminateMicrovm", "lambda:GetMicrovm", "lambda:RunMicrovm"] {
+        assert!(!stack.policy("PoolVmMicrovmRole").allows(&access(action, image, &[])), "{action}");
+        assert!(stack.policy_of(WEBHOOK).allows(&access(action, image, &[])), "{action}");
+        assert!(!stack.policy_of(WEBHOOK).allows(&access(
+            action,
+            &image.replace("runners", "runners-2"),
+            &[]
+        )));
+    }
+}
+
+#[tokio::test]
+async fn githubs_runner_is_copied_into_any_image_and_only_a_private_one_gets_the_password() {
+    let secret = "arn:aws:secretsmanager:us-east-1:123456789012:secret:registry-AbCdEf";
+    let pool = format!(
+        "image = 'registry.example.com/rust:1'\nrunner_image = 'ghcr.io/actions/actions-runner:latest'\n\
+         image_credentials = '{secret}'"
+    );
+    let stack = created(&read(&format!("{FORGE}{POOL}{pool}"), "").unwrap());
+    let containers = stack.properties("PoolLinuxTask")["ContainerDefinitions"].take();
+    let [runner, install] = &containers.as_array().unwrap()[..] else { panic!("two containers") };
+    assert_eq!(runner["RepositoryCredentials"]["CredentialsParameter"], secret);
+    assert_eq!(install["RepositoryCredentials"], Value::Null);
+    assert_eq!(
+        install["Command"],
+        json!(["-R", "/home/runner/.", runner["MountPoints"][0]["ContainerPath"]])
+    );
+}
+
+#[test]
+fn a_dockerfile_gives_the_same_archive_however_it_was_saved_and_a_fault_in_it_is_named() {
+    let archive = |keys: &str, dockerfile: &[u8]| {
+        let directory = TempDir::new().unwrap();
+        let path = |name| directory.path().join(name);
+        fs::write(path("muster.toml"), format!("{FORGE}{POOL}docker = true\n{keys}")).unwrap();
+        fs::write(path("Dockerfile"), dockerfile).unwrap();
+        Bundle::read(&path("muster.toml"))
+            .map_err(|error| error.to_string())?
+            .write(&path("bundle"))
+            .unwrap();
+        Ok::<_, String>(
+            String::from_utf8_lossy(&fs::read(path("bundle/image-linux.zip")).unwrap()).into_owned(),
+        )
+    };
+    let own = |dockerfile: &[u8]| archive("dockerfile = 'Dockerfile'", dockerfile);
+    let clean = own(b"FROM debian\nRUN true\n").unwrap();
+    assert!(
+        clean.contains("FROM debian\nRUN true\n\nUSER root\nCOPY --from=ghcr.io/")
+            && !clean.contains("ubuntu")
+    );
+    assert_eq!(own(b"\xef\xbb\xbfFROM debian\r\nRUN true"), Ok(clean));
+    assert!(own(b"\xff\xfeF\0R\0O\0M\0").unwrap_err().contains("UTF-8"));
+    assert!(own(b"FROM debian\nCOPY a b").unwrap_err().contains("has `COPY a b`"));
+    assert!(archive("dockerfile = 'missing'", b"").unwrap_err().starts_with("pools.linux.dockerfile: "));
+    let with_packages = archive("packages = ['ffmpeg', 'g++-14']", b"").unwrap();
+    assert!(
+        with_packages.contains("docker-compose-v2") && with_packages.contains("recommends ffmpeg g++-14 &&")
+    );
+}
+
+/// The fixture is what has been deployed. A change to it has to be one that CloudFormation makes in place.
 #[test]
 fn no_update_replaces_the_table_the_bucket_or_the_secret() {
     let deployed = fs::read_to_string(root().join("tests/fixtures/stack/storage.json")).unwrap();
     let deployed: Value = serde_json::from_str(&deployed).unwrap();
     for bundle in [bundle("infra/sam/muster.toml"), every_option()] {
-        let template = muster_stack::template(&bundle).unwrap();
+        let mut template = muster_stack::template(&bundle).unwrap();
+        // CloudFormation adds and removes this property in place.
+        let bucket = template["Resources"]["Bucket"]["Properties"].as_object_mut().unwrap();
+        assert_eq!(bucket.remove("NotificationConfiguration").is_some(), bundle.config.has_microvms());
         for id in ["Table", "Bucket", "Secret"] {
             assert_eq!(template["Resources"][id], deployed[id], "{id}");
         }

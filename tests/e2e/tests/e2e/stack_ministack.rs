@@ -1,10 +1,11 @@
-//! `sam deploy` on ministack, an emulator that shares nothing with the sandbox, and a launch there.
+//! `sam deploy` on ministack, an emulator that shares nothing with the sandbox, and launches there.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use muster_e2e::stack::with_layer_at;
 use muster_e2e::tools;
@@ -16,6 +17,7 @@ use muster_stack::Bundle;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
 
 struct Ministack {
     url: String,
@@ -83,6 +85,12 @@ impl Ministack {
         serde_json::from_value(function["Environment"]["Variables"].clone()).unwrap()
     }
 
+    /// Returns the first MicroVM, if it is in this state.
+    async fn microvm(&self, state: &str) -> Option<Value> {
+        let listed: Value = serde_json::from_str(&self.get("2025-09-09/microvms").await).unwrap();
+        Some(listed["items"][0].clone()).filter(|vm| vm["state"] == state)
+    }
+
     /// Waits until the cluster has `count` tasks, and describes them.
     async fn tasks(&self, cluster: &str, count: usize) -> Option<Vec<Value>> {
         let listed = eventually(async || {
@@ -101,19 +109,45 @@ async fn succeed(command: &mut Command) -> String {
     stdout
 }
 
+/// The project has no built functions, so nothing on ministack could answer CloudFormation's request.
+fn remove_custom_resource(path: &Path) {
+    let mut template: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    template["Resources"].as_object_mut().unwrap().remove("MicrovmImages").unwrap();
+    template["Resources"]["Schedule"].as_object_mut().unwrap().remove("DependsOn");
+    fs::write(path, template.to_string()).unwrap();
+}
+
+/// Invokes the function again and again, until `look` finds something.
+async fn invoke_until<T>(function: &Function, event: &Value, look: impl AsyncFnMut() -> Option<T>) -> T {
+    let invoking = async {
+        loop {
+            // An invocation may sleep until its next plan is due, and the schedule would not wait for that.
+            tokio::join!(
+                timeout(Duration::from_secs(5), function.invoke(event)),
+                sleep(Duration::from_millis(200))
+            )
+            .0
+            .ok();
+        }
+    };
+    let found = tokio::select! { () = invoking => None, found = eventually(look) => found };
+    found.unwrap_or_else(|| panic!("{}", function.output()))
+}
+
 #[tokio::test]
-async fn the_template_deploys_and_each_built_function_launches_a_task_there() {
+async fn the_template_deploys_and_the_built_functions_launch_tasks_and_a_microvm_there() {
     let scratch = TempDir::new().unwrap();
     let project = TempDir::new().unwrap();
     let forge = ForgeServer::start(Forge::github());
     forge.with(|forge, _| forge.add_repo(REPO));
     let config = format!(
         "[forges.{FORGE}]\nkind = 'github'\nurl = '{}'\nrepos = ['{REPO}']\n[pools.linux]\nlabels = \
-         ['{LABEL}']\n",
+         ['{LABEL}']\n[pools.docker]\nlabels = ['docker']\ndocker = true\n",
         forge.url()
     );
     let bundle = Bundle::new(Path::new("muster.toml"), config).unwrap();
     muster_stack::write_sam_project(&bundle, tools::root(), project.path()).unwrap();
+    remove_custom_resource(&project.path().join("template.json"));
     fs::create_dir(scratch.path().join("home")).unwrap();
 
     let aws = Ministack::start(scratch.path()).await;
@@ -165,4 +199,23 @@ async fn the_template_deploys_and_each_built_function_launches_a_task_there() {
     let tasks = tokio::select! { _ = scan => None, tasks = aws.tasks(cluster, 2) => tasks };
     assert!(tasks.is_some(), "{}", reconciler.output());
     assert_eq!(forge.with(|forge, _| forge.runners().count()), 2);
+
+    // Without Docker, ministack builds and runs nothing, so the test writes the guest's report.
+    forge.with(|forge, now| forge.push(REPO, RunSpec::matrix(1, &["docker"]), now));
+    let vm = invoke_until(&reconciler, &schedule, async || aws.microvm("RUNNING").await).await;
+    let bucket = &stack["MUSTER_BUCKET"];
+    let listing = aws.get(&format!("{bucket}?list-type=2&prefix=reports/")).await;
+    let key =
+        listing.split(['<', '>']).find(|text| text.starts_with("reports/") && text.contains('~')).unwrap();
+    let report = json!({"vm": vm["microvmId"], "exit_code": 0}).to_string();
+    aws.http
+        .put(format!("{}/{bucket}/{key}", aws.url))
+        .body(report)
+        .send()
+        .await
+        .unwrap()
+        .error_for_status()
+        .unwrap();
+    let written = json!({"detail-type": "Object Created", "detail": {"object": {"key": key}}});
+    invoke_until(&reconciler, &written, async || aws.microvm("TERMINATED").await).await;
 }

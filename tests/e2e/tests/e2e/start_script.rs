@@ -387,3 +387,44 @@ fn a_docker_daemon_that_fails_or_stays_silent_cannot_start() {
         task.ends(81, "dockerd");
     });
 }
+
+#[test]
+fn on_gitea_a_job_gets_a_container_with_the_tasks_files_and_variables_but_not_its_credential() {
+    let docker = r#"echo "$*" >>"$STAGE/docker"; case $1 in image) exit 1 ;; import) cat >/dev/null ;; esac"#;
+    let runner_file = BASE64_STANDARD.encode(r#"{"labels":["a:host","b:host"]}"#);
+    let start = |setup, docker| {
+        let setup = with_docker(setup, "exec sleep 600").program("docker", docker).env("COLOUR", "blue");
+        let setup = setup.program("tar", r#"echo "$*" >"$STAGE/tar""#).env("MUSTER_CREDENTIAL", &runner_file);
+        setup.start("cat .runner config.yaml; echo; online; job")
+    };
+    play(&[Gitea], |setup| {
+        let mut task = start(setup, docker);
+        let output = task.ends(0, "ran a job");
+        assert!(output.contains(r#"["a:docker://muster/job","b:docker://muster/job"]"#), "{output}");
+        assert!(output.contains("container:\n  force_pull: false\n"), "{output}");
+        assert!(task.read("tar").contains("/tmp/muster."), "the directory with the credential is left out");
+        let calls = task.read("docker");
+        assert!(calls.contains("--env COLOUR ") && !calls.contains("--env MUSTER_"), "{calls}");
+        assert!(calls.contains("import - muster/root\n") && calls.contains("commit muster-job muster/job\n"));
+    });
+    play(&[Gitea], |setup| {
+        let output =
+            start(setup, r#"[ "$1" != run ] || { echo no space left; exit 1; }"#).ends(81, "a container");
+        assert!(output.contains("no space left"));
+    });
+}
+
+#[test]
+fn githubs_runner_does_without_icu_in_an_image_that_lacks_it() {
+    let listener = r#"[ "$DOTNET_SYSTEM_GLOBALIZATION_INVARIANT" ] || { echo "$FAKE_FAULT"; exit 134; }
+        [ "$1" = --version ] && echo 2.330.0 || echo 'Running job: build'"#;
+    for (fault, code, reason) in [
+        ("Couldn't find a valid ICU package installed on the system.", 0, "ran a job"),
+        ("libstdc++.so.6: cannot open shared object file", 81, "libstdc++"),
+    ] {
+        play(&[GitHub], |setup| {
+            std::fs::remove_file(setup.bin().join("Runner.Listener")).unwrap();
+            setup.program("Runner.Listener", listener).env("FAKE_FAULT", fault).start("").ends(code, reason);
+        });
+    }
+}

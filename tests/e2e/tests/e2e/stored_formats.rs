@@ -21,6 +21,7 @@ use muster_sandbox::aws::{Aws, host};
 use serde_json::{Value, json};
 
 use crate::aws_stand_ins::call_raw;
+use muster_core::model::image::{Build, BuildFailure, BuildFault, Images, PoolImages, Recipe};
 
 pub const NOW: Time = Time(1_800_000_000_000);
 
@@ -55,6 +56,7 @@ fn records_of_format_1() -> Vec<Record> {
     let runner = |name: &str, scope, purpose, progress: Progress| Runner {
         name: name.into(),
         serial: 7,
+        image: None,
         pool: "linux".into(),
         scope,
         repo_id: None,
@@ -154,6 +156,7 @@ pub fn records() -> Vec<Record> {
     ledger.turns.insert(runner.id(), 7);
     ledger.attempts.insert(ActionKind::CleanUp, [(runner.id(), Attempts { made: 2, next_at: NOW })].into());
     ledger.clock.record_pass(true, NOW);
+    let of_microvms = records_of_microvms(&runner);
     let mut checks = ScopeChecks::default();
     for (pool, exposure) in [("a", Exposure::Public(repo())), ("b", Exposure::Unknown("403".into()))] {
         checks.record(ScopeCheck { pool: pool.into(), scope: Scope::Instance, exposure, at: NOW });
@@ -166,7 +169,33 @@ pub fn records() -> Vec<Record> {
         ScanReport { found_jobs: 2, departures: vec!["acme/moved".into()], ..ScanReport::default() }.into(),
         PlannerHealth { failure: Some(PlanFailure { since: NOW, error: "too large".into() }) }.into(),
     ]);
+    records.extend(of_microvms);
     records
+}
+
+fn records_of_microvms(runner: &Runner) -> [Record; 3] {
+    let recipe = Recipe { machine: "x86_64, 4096 MiB, Docker".into(), files: "0a1b".into() };
+    let build = |name: &str| Build { name: name.into(), recipe: recipe.clone(), started_at: NOW };
+    let failed = |cause| PoolImages {
+        ready: Some(build("ready")),
+        building: Some(build("building")),
+        failure: Some(BuildFailure {
+            cause,
+            detail: "why".into(),
+            build: build("failed"),
+            count: 2,
+            retry_at: NOW,
+        }),
+    };
+    let causes = [BuildFault::Failed, BuildFault::Quota, BuildFault::Denied, BuildFault::NotStarted];
+    let pools = ["a", "b", "c", "d"].into_iter().map(String::from).zip(causes.map(failed)).collect();
+    let mut ledger = Ledger { microvm_launch_clock: NOW, ..Ledger::default() };
+    ledger.attempts.insert(ActionKind::Terminate, [(runner.id(), Attempts { made: 1, next_at: NOW })].into());
+    [
+        Runner { image: Some("ready".into()), ..runner.clone() }.into(),
+        Images { pools, retired: [("old".into(), NOW)].into(), searched_at: NOW }.into(),
+        ledger.into(),
+    ]
 }
 
 async fn assert_opens_as(fixture: &str, records: Vec<Record>) {

@@ -56,14 +56,16 @@ async fn the_old_runners_count_toward_the_cap_finish_their_jobs_and_make_way_for
         assert_eq!((pool.busy, pool.starting, pool.queued), (1, 1, 3));
         assert_eq!((forge.faults, forge.scan.problems, forge.scan.generation), (vec![], vec![], 2));
 
-        // No scan follows, so only the old tasks' events can delete the credential and free their places
-        // under the cap.
+        // The old credential's key has no pool in it, so it is the schedule that deletes it.
         finish_boots(&world);
         world.until_job(booting, JobState::Running).await;
+        world.settled().await;
+        world.scan().await;
         world.settled().await;
         assert_eq!(world.tally(), Tally { jobs_left: 4, credentials: 0, ..left_behind });
         assert_eq!([running, waiting].map(|job| world.state_of(job)), [JobState::Running, JobState::Queued]);
 
+        // No scan follows, so only the old tasks' events can free their places under the cap.
         world.release();
         assert_eq!(world.finished().await, Tally::clean(4));
         assert_eq!((world.aws.ecs().peak_tasks(), world.calls_of("ecs:StopTask")), (2, 0));

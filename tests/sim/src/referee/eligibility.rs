@@ -100,11 +100,13 @@ impl Rules {
         Self { pools: config.pools.values().map(rule).collect() }
     }
 
-    /// Returns the position of the smallest pool that allows the repository and has the labels.
+    /// Returns the position of the smallest pool that allows the repository and has the labels. Disks of up to
+    /// 20 GB count alike.
     pub(super) fn pool_for(&self, site: usize, repo: &Repo, labels: &[String]) -> Option<usize> {
         let candidates = self.pools.iter().enumerate().filter(|(_, rule)| rule.site == site);
         let ranked = candidates.filter_map(|(position, rule)| {
             let size = rule.size_for(labels).filter(|_| rule.allows(repo))?;
+            let size = Size { disk_gib: size.disk_gib.max(20), ..size };
             Some((size, rule.pool.labels.len(), position))
         });
         ranked.min().map(|(.., position)| position)

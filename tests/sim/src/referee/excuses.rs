@@ -18,6 +18,11 @@ pub(super) enum Duty {
     Deregister,
     /// Muster must delete a task's credential once ECS reports that the task has started or stopped.
     DeleteCredential,
+    /// Muster must terminate a MicroVM. Only its report in the bucket tells whether it has started a runner.
+    TerminateVm,
+    /// Muster must delete a MicroVM's report once the VM has ended and its registration is gone.
+    DeleteReport,
+    DeleteImage,
     /// Muster must take the runners away from a repository that is no longer allowed.
     Revoke,
 }
@@ -29,6 +34,8 @@ impl Duty {
             Self::StopPendingTask => &[Lambda, DynamoDb, Ecs],
             Self::StopStartedTask | Self::Deregister => &[Lambda, DynamoDb, Ecs, Forges],
             Self::DeleteCredential => &[Lambda, DynamoDb, Ecs, S3],
+            Self::TerminateVm | Self::DeleteReport => &[Lambda, DynamoDb, Ecs, Forges, S3],
+            Self::DeleteImage => &[Lambda, DynamoDb, Ecs],
             Self::Revoke => &[Lambda, DynamoDb, Forges],
         }
     }

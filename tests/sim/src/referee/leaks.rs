@@ -1,16 +1,20 @@
-//! Checks promise P5, that no task, registration, credential or live record outlasts its use.
+//! Checks promise P5, that no task, registration, credential, report, image or live record outlasts its use.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use muster_core::config::Pool;
 use muster_core::model::records::Record;
 use muster_core::model::runner::Purpose;
 use muster_core::time::Time;
 use muster_sandbox::forge::{RunStatus, Scope};
+use muster_sandbox::images::Status;
 
 use super::excuses::Duty;
 use super::{Promise, ROUND, breach, just_passed};
 use crate::ecs::SimTask;
+use crate::images::SimImage;
+use crate::microvms::live_vms_of;
 use crate::world::State;
 
 /// A registration with no record is found only by the scan's half-hourly rotation, so it gets two rotations.
@@ -53,14 +57,37 @@ fn unneeded_resources(state: &State) -> Vec<Unneeded> {
         }
     }
     for key in state.bucket.keys() {
-        if let Some((_, name)) = key.strip_suffix(".env").and_then(|key| key.rsplit_once('/'))
-            && tasks.get(name).is_none_or(|task| task.started_at.is_some())
-        {
-            let what = format!("credential {key}");
-            unneeded.push(Unneeded { what, duty: Duty::DeleteCredential, out_of_reach: false });
-        }
+        let task =
+            tasks.get(key.rsplit('/').next().and_then(|file| file.split(['.', '~']).next()).unwrap_or(key));
+        let (kind, duty) = match key.split('/').next() {
+            Some("credentials") if task.is_none_or(|task| task.started_at.is_some()) => {
+                ("credential", Duty::DeleteCredential)
+            }
+            Some("reports") if task.is_none() => ("report", Duty::DeleteReport),
+            _ => continue,
+        };
+        unneeded.push(Unneeded { what: format!("{kind} {key}"), duty, out_of_reach: false });
     }
+    unneeded.extend(unneeded_images(state));
     unneeded
+}
+
+/// A pool needs its newest good image and any that is being built. A VM needs the one that it runs on.
+fn unneeded_images(state: &State) -> impl Iterator<Item = Unneeded> {
+    let images = &state.images.all;
+    let is_needed = |name: &str, image: &SimImage| {
+        let good =
+            images.values().filter(|other| other.details == image.details && other.status == Status::Created);
+        let is_current = state.config.pools.get(&image.details).is_some_and(Pool::is_microvm)
+            && good.map(|other| other.created_at).max() == Some(image.created_at);
+        is_current || image.status == Status::Creating || live_vms_of(state, name).next().is_some()
+    };
+    let unneeded = images.iter().filter(move |(name, image)| !is_needed(name, image));
+    unneeded.map(|(name, _)| Unneeded {
+        what: format!("image {name}"),
+        duty: Duty::DeleteImage,
+        out_of_reach: false,
+    })
 }
 
 fn unneeded_task(state: &State, task: &SimTask) -> Option<Unneeded> {
@@ -72,6 +99,10 @@ fn unneeded_task(state: &State, task: &SimTask) -> Option<Unneeded> {
             (now > Time::from(started_at) + limits.idle_backstop(), Duty::StopStartedTask)
         }
         (None, None) => (now > task.launched_at + limits.boot(), Duty::StopPendingTask),
+    };
+    let (is_unneeded, duty) = match &task.vm {
+        Some(vm) => (is_unneeded || vm.has_reported_its_end, Duty::TerminateVm),
+        None => (is_unneeded, duty),
     };
     is_unneeded.then(|| Unneeded { what: format!("task {}", task.runner.name), duty, out_of_reach: false })
 }

@@ -79,14 +79,14 @@ fn a_credential_without_a_task_is_deleted_and_one_that_a_task_awaits_is_kept() {
     on_both("boot_timeout = '5m'", async |scenario| {
         let bucket = scenario.ports().bucket;
         let name = RunnerNames::new(DEPLOYMENT, scenario.name).name(77, scenario.now());
-        let orphan = credential_key(scenario.name, &name);
+        let orphan = credential_key(scenario.name, "linux", &name);
         for key in [orphan.as_str(), "notes/read-me.txt"] {
             bucket.put(key, "text".into()).await.unwrap();
         }
         scenario.misbehave(1, Misbehaviour::BootsIn(minutes(4)));
         let job = scenario.queue();
         scenario.pass(minutes(3)).await;
-        let awaited = credential_key(scenario.name, &scenario.tasks()[0].runner.name);
+        let awaited = credential_key(scenario.name, "linux", &scenario.tasks()[0].runner.name);
         assert_eq!(bucket.list("credentials/").await.unwrap(), [awaited]);
 
         scenario.starts_within(ONE_BOOT, &[job]).await;

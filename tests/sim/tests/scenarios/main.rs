@@ -11,6 +11,7 @@ mod credentials;
 mod discovery;
 mod events;
 mod leftovers;
+mod microvms;
 mod moves;
 mod replacement;
 mod reports;

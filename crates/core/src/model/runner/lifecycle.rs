@@ -70,8 +70,7 @@ impl Deref for Lifecycle {
 pub struct TaskObservation {
     pub id: String,
     pub started_at: Option<Time>,
-    /// When the task's container exited or was told to exit. ECS takes up to a minute from then to report the task
-    /// stopped.
+    /// When the task's start script exited or was told to exit. The task can take up to a minute from then to stop.
     pub exited_at: Option<Time>,
     /// The end is set once the task has stopped.
     pub end: Option<End>,

@@ -52,4 +52,14 @@ impl Limits {
     pub fn lifetime(self) -> Duration {
         self.boot() + self.idle_backstop() + self.job() + self.boot()
     }
+
+    /// A task that has not started after this long is stopped.
+    pub fn longest_start(self) -> Duration {
+        self.boot() * 3
+    }
+
+    /// The longest that a task can have reason to live, counted from its launch.
+    pub fn longest_task(self) -> Duration {
+        self.longest_start() + self.lifetime()
+    }
 }

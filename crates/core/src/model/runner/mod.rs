@@ -52,6 +52,9 @@ pub struct Runner {
     pub labels: Vec<String>,
     pub size: Size,
     pub spot: bool,
+    /// The name of the image that the runner's MicroVM starts from. A runner on ECS has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     pub purpose: Purpose,
     pub limits: Limits,
     pub reserved_at: Time,
@@ -70,6 +73,10 @@ impl Runner {
     /// Returns the hash that stands for the runner's name in the ledger.
     pub fn id(&self) -> u64 {
         stable_hash(&self.name)
+    }
+
+    pub fn is_microvm(&self) -> bool {
+        self.image.is_some()
     }
 
     pub fn state(&self) -> RunnerState {

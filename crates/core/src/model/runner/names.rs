@@ -11,12 +11,17 @@ pub struct RunnerNames {
 
 impl RunnerNames {
     pub fn new(deployment: &str, forge: &str) -> Self {
-        Self { prefix: format!("muster-{}-", fingerprint(&format!("{deployment}\n{forge}"), 4)) }
+        Self { prefix: format!("muster-{}-", fingerprint(format!("{deployment}\n{forge}"), 4)) }
     }
 
     /// Returns a runner's name. The time in it keeps names unique even if the table, and so the serial, starts again.
     pub fn name(&self, serial: u64, now: Time) -> String {
         format!("{}{:x}-{serial}", self.prefix, now.epoch_seconds())
+    }
+
+    /// Returns when the runner with this name was reserved, to the second.
+    pub fn reserved_at(name: &str) -> Option<Time> {
+        i64::from_str_radix(name.rsplit('-').nth(1)?, 16).ok().map(Time::from_epoch_seconds)
     }
 
     pub fn owns(&self, name: &str) -> bool {

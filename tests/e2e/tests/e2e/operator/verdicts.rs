@@ -1,5 +1,8 @@
 //! Each verdict of `muster why`, brought about on the GitHub stand-in.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use http::StatusCode;
 use muster_aws::Dynamo;
 use muster_core::model::records::{Record, key};
@@ -7,10 +10,12 @@ use muster_core::time::hours;
 use muster_e2e::world::{FORGE, LABEL, REPO, Runners, Webhooks, World};
 use muster_engine::ports::store::Store;
 use muster_sandbox::aws::ecs::faults;
+use muster_sandbox::aws::microvms::Microvms;
 use muster_sandbox::faults::Fault;
 use muster_sandbox::forge::{JobSpec, JobState, RepoSpec, RunSpec};
 
 use super::{Operator, Output, job_url};
+use crate::microvms::FailsSmallImages;
 
 fn push(world: &World, repo: &str, job: JobSpec) -> String {
     job_url(world, repo, world.jobs_of(world.push(repo, RunSpec::new([job])))[0])
@@ -159,7 +164,7 @@ async fn a_used_up_quota_is_quoted_with_the_next_try() {
     output.assert_says(&[
         "limit on the number of vCPUs",
         "L-3032A538",
-        "launch failed: the account's Fargate quota is used up",
+        "launch failed: the account's quota is used up",
     ]);
     let url = push_plain(&world);
     let retry = muster_e2e::world::eventually(async || {
@@ -297,4 +302,32 @@ async fn an_address_that_leads_nowhere_is_an_error_and_no_other_host_is_called()
     assert_eq!(world.forge.requests().len(), 0);
     let missing = operator.run(&["why", &format!("{}/{REPO}/actions/runs/1/job/2", world.forge.url())]).await;
     assert!(missing.code == 2 && missing.errors.contains("no such job in acme/widgets"));
+}
+
+#[tokio::test]
+async fn a_job_that_waits_for_an_image_is_told_why_there_is_none() {
+    let denied: fn(&Microvms) = |microvms| microvms.configure(|settings| settings.is_served = false);
+    for (obstacle, code, says) in [
+        (denied, "microvms_unavailable", "the Region has no Lambda MicroVMs"),
+        (|microvms| microvms.set_image_quota(0), "image_quota", "Service Quotas"),
+        (
+            |microvms| microvms.set_host(Arc::new(FailsSmallImages)),
+            "image_failed",
+            "apt-get found no such package",
+        ),
+    ] {
+        let world = World::github().pool("docker = true\ncpu = 1").start();
+        obstacle(world.aws.microvms());
+        let url = push_plain(&world);
+        stuck(&world, &url, "image_building").await.assert_says(&["has yet to be built"]);
+
+        world.keep_scanning(Duration::from_millis(300));
+        stuck(&world, &url, code).await.assert_says(&[
+            "Pool small has no image",
+            says,
+            "muster resume small",
+        ]);
+        let status = Operator::of(&world).run(&["status"]).await;
+        assert!(status.code == 1 && status.says(says));
+    }
 }

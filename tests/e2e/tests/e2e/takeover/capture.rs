@@ -13,7 +13,7 @@ use muster::embedded::sdk;
 use muster_aws::S3;
 use muster_core::time::{Time, hours};
 use muster_e2e::world::{FORGE, LABEL, REPO, Webhooks, World};
-use muster_engine::ports::bucket::{Bucket, credential_key};
+use muster_engine::ports::bucket::Bucket;
 use muster_sandbox::aws::ecs::Status;
 use muster_sandbox::forge::{Conclusion, JobId, JobState, Kind, RunnerId};
 use serde::Deserialize;
@@ -103,7 +103,7 @@ impl Capture {
         let [running_task, pending_task] = &self.tasks;
         let running = world.push_job();
         register(world, busy);
-        let key = credential_key(FORGE, &busy.name);
+        let key = format!("credentials/{FORGE}/{}.env", busy.name);
         put_object(world, &key, format!("MUSTER_CREDENTIAL={}\n", credential_of(world, busy)));
         let running_arn = run_task(world, running_task).await;
         world.until_job(running, JobState::Running).await;

@@ -1,4 +1,6 @@
-//! Models one task's boot on Fargate, start script and runner, as `docs/runners.md` describes them.
+//! Models one task's boot, start script and runner, as `docs/runners.md` describes them.
+
+mod guest;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -79,6 +81,7 @@ const BOOT_FAILURES: [Misbehaviour; 4] = [
 const CONNECTING: Duration = seconds(3);
 const NEVER: Time = Time(i64::MAX);
 
+#[derive(Clone, Copy)]
 enum Ending {
     FailedToStart(&'static str),
     Exit(i32),
@@ -86,7 +89,7 @@ enum Ending {
     Interrupted,
 }
 
-/// What the task's own environment file holds.
+/// The variables that are the task's alone.
 struct Environment {
     credential: Option<Credential>,
     short_idle_timeout: Option<Duration>,
@@ -101,6 +104,8 @@ struct Lifecycle {
     limits: Limits,
     wakeup: Arc<Notify>,
     misbehaviour: Misbehaviour,
+    is_vm: bool,
+    /// When AWS ends the task, by taking Spot back or because a MicroVM has reached its maximum duration.
     interrupted_at: Time,
 }
 
@@ -128,7 +133,7 @@ impl Lifecycle {
         let task = &state.cluster.tasks[&id];
         let conditions = &state.conditions;
         let misbehaviour = scripted.unwrap_or_else(|| {
-            if conditions.is_down(Outage::Registry) {
+            if conditions.is_down(Outage::Registry) && task.vm.is_none() {
                 Misbehaviour::PullFails
             } else if chance(conditions.boots_failing) {
                 BOOT_FAILURES[fastrand::usize(..BOOT_FAILURES.len())]
@@ -146,8 +151,10 @@ impl Lifecycle {
             limits: task.runner.limits,
             wakeup: task.wakeup.clone(),
             misbehaviour,
+            is_vm: task.vm.is_some(),
             interrupted_at: match misbehaviour {
                 Misbehaviour::InterruptedAfter(time) => task.launched_at + time,
+                _ if task.vm.is_some() => task.launched_at + task.runner.limits.longest_task(),
                 _ => NEVER,
             },
         }
@@ -189,6 +196,7 @@ impl Lifecycle {
     async fn boot(&self) -> Result<Environment, Ending> {
         let boot_time = match self.misbehaviour {
             Misbehaviour::BootsIn(time) => time,
+            _ if self.is_vm => between(&self.world.state().conditions.vm_boot_time),
             _ => between(&self.world.state().conditions.boot_time),
         };
         self.world.state().figures.boots.add(boot_time);
@@ -199,12 +207,17 @@ impl Lifecycle {
             Misbehaviour::NoAddresses => Err(Ending::FailedToStart("InsufficientFreeAddressesInSubnet"))?,
             _ => {}
         }
+        if self.is_vm {
+            return self.start_guest().await;
+        }
         let mut state = self.world.state();
-        let key = credential_key(&state.sites[self.site].name, &state.cluster.tasks[&self.id].runner.name);
+        let runner = &state.cluster.tasks[&self.id].runner;
+        let key = credential_key(&state.sites[self.site].name, &runner.pool, &runner.name);
         let file = state.bucket.get(&key).filter(|_| !state.conditions.is_down(Outage::S3));
         let file =
             file.ok_or(Ending::FailedToStart("ResourceInitializationError: failed to download env files"))?;
-        let environment = Environment::read(file, self.kind);
+        let environment =
+            Environment::new(parse_environment_file(file).expect("ECS accepts the file"), self.kind);
         state.cluster.task(self.id).start_container(self.world.now().timestamp());
         ecs::send_task_event(&mut state, self.id);
         Ok(environment)
@@ -310,6 +323,9 @@ impl Lifecycle {
                 forge.vanish(registration, now);
             });
         }
+        if self.is_vm {
+            return self.end_vm(ending).await;
+        }
         self.note_stopping(ending);
         let stop_time = between(&self.world.state().conditions.stop_time);
         tokio::time::sleep(stop_time).await;
@@ -335,8 +351,7 @@ impl Lifecycle {
 }
 
 impl Environment {
-    fn read(file: &[u8], kind: Kind) -> Self {
-        let mut variables = parse_environment_file(file).expect("ECS accepts the file");
+    fn new(mut variables: BTreeMap<String, String>, kind: Kind) -> Self {
         let mut variable = |name| variables.remove(name);
         Self {
             credential: variable("MUSTER_CREDENTIAL")

@@ -1,0 +1,1 @@
+../../../infra/runner/microvm.Dockerfile
