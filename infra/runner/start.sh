@@ -142,6 +142,7 @@ EOF
 
 # Gitea's runner starts `services:` only for a job that is in a container, so every job gets one.
 use_job_container() {
+  grace=25
   sed 's|:host"|:docker://muster/job"|g' .runner >.runner.new && mv .runner.new .runner
   # The workspace has the same path inside and outside, so that a step's `docker run -v "$PWD":/src` finds it.
   cat >>config.yaml <<EOF
@@ -193,7 +194,14 @@ after() {
 
 start_docker() {
   after "$MUSTER_CONNECT_TIMEOUT" no_docker
-  ($sudo "${MUSTER_DOCKERD:-dockerd}" --pidfile "$dir/docker.pid" >>"$dir/docker.log" 2>&1 3>&-; echo docker-exit >&3) &
+  {
+    # In a MicroVM that has just started, the daemon can fail until the network has settled.
+    for _ in 1 2 3; do
+      $sudo "${MUSTER_DOCKERD:-dockerd}" --pidfile "$dir/docker.pid" >>"$dir/docker.log" 2>&1 3>&-
+      sleep 0.7
+    done
+    echo docker-exit >&3
+  } &
   {
     until docker info >/dev/null 2>&1; do sleep 0.2; done
     if [ "$kind" != gitea ] || make_job_image >>"$dir/docker.log" 2>&1; then echo docker-up; else echo no-job-image; fi >&3
@@ -275,6 +283,12 @@ worker_status() {
 signal_runner() { [ "$pid" ] && kill "-$1" "$pid" 2>/dev/null; }
 kill_runner() { signal_runner KILL; }
 
+end_steps() {
+  signal_heirs TERM MUSTER_RUNNER_DIR
+  # shellcheck disable=SC2046 # Each id is an argument.
+  [ "${MUSTER_DOCKER-}" != 1 ] || docker kill $(docker ps --quiet) >/dev/null 2>&1 &
+}
+
 # stop CODE REASON [GRACE [FUNCTION]]: asks the runner to end, and fixes what its end will mean.
 stop() {
   verdict=$1 reason=$2
@@ -282,7 +296,7 @@ stop() {
   signal_runner "$stop_signal"
   signal_runner CONT
   # Gitea's runner would wait for its job. With the steps gone, it reports a failure and ends.
-  [ "$kind $phase" = 'gitea busy' ] && signal_heirs TERM MUSTER_RUNNER_DIR
+  [ "$kind $phase" = 'gitea busy' ] && end_steps
   after "${3:-$grace}" "${4:-kill_runner}"
 }
 

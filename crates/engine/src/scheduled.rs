@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::{join, join3};
+use muster_core::model::image::Images;
 use muster_core::model::notes::{PauseState, ScanReport};
 use muster_core::model::records::key;
 use muster_core::planner::{Input, PoolTally, tally};
@@ -45,7 +46,7 @@ impl ScheduledRun {
         let images = snapshot.records().images.clone();
         drop(snapshot);
         if is_drained {
-            self.janitor.empty_bucket().await?;
+            self.empty_for_deletion().await?;
             if self.tasks.sweep_tasks().await? == Change::Unchanged {
                 return Ok(Metrics::default());
             }
@@ -65,6 +66,20 @@ impl ScheduledRun {
             .await?
             .and(found)
             .and(Metrics { failed_cleanups: failed_sweeps + failed_removals, ..Metrics::default() }))
+    }
+
+    /// Deletes what would block the deletion of a drained stack, or outlast it. A stack without a pool of MicroVMs has
+    /// no custom resource to delete the images of its earlier ones.
+    pub async fn empty_for_deletion(&self) -> Result<()> {
+        self.janitor.empty_bucket().await?;
+        let has_images = !self.records.snapshot().await?.records().images.is_empty();
+        if has_images
+            && !self.context.config.has_microvms()
+            && self.upkeep.images.delete_all().await?.is_empty()
+        {
+            self.upkeep.images.edit(|images| *images = Images::default()).await?;
+        }
+        Ok(())
     }
 
     pub async fn is_drained(&self) -> Result<bool> {

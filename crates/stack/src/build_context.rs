@@ -51,6 +51,7 @@ pub fn dockerfile(config: &Config, pool: &Pool, own: Option<&str>) -> String {
         Some(format!("COPY --from={runner_image} {} {TOOLS_DIRECTORY}/", program.path_in_runner_image)),
         Some(format!("COPY guest/ {guest}/\nRUN chmod +x {guest}/dockerd.sh")),
         docker,
+        config.routes_microvms_through_vpc().then(|| "ENV MUSTER_IPV4_ONLY=1".into()),
         Some(format!("ENV HOME=/root MUSTER_RUNNER_KIND={}", forge.name)),
         Some("ENV MUSTER_HOOK_ADDRESS=0.0.0.0 MUSTER_METADATA_URL=http://169.254.169.254".into()),
         Some("ENV MUSTER_SYSRQ_TRIGGER=/proc/sysrq-trigger".into()),

@@ -20,8 +20,9 @@ if ! iptables -t nat -nL >/dev/null 2>&1 && legacy=$(command -v iptables-legacy)
   update-alternatives --set iptables "$legacy"
 fi
 
-# A link-local service may answer with a TTL of 1, which would not survive the hop to a container.
-iptables -t mangle -A PREROUTING -s "$MUSTER_RESOLVER" -j TTL --ttl-set 64 2>/dev/null
+# Firecracker answers with a TTL of 1, which would not survive the hop to a container. This range has the resolver, and
+# the metadata service with the role's keys.
+iptables -t mangle -A PREROUTING -s "$MUSTER_RESOLVER/30" -j TTL --ttl-set 64
 
 # A MicroVM's outbound UDP is blocked, so containers can ask only AWS's own resolver.
 exec dockerd --dns "$MUSTER_RESOLVER" "$@"

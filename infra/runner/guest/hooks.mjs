@@ -10,6 +10,9 @@ import { createServer } from "node:http";
 import { json } from "node:stream/consumers";
 import { fileURLToPath } from "node:url";
 
+// A step that stops its own server with `pkill node` must not end this process.
+process.title = "muster-hooks";
+
 const HOOKS = "/aws/lambda-microvms/runtime/v1/";
 const [DONE, BAD_REQUEST, NOT_FOUND, CONFLICT, FAILED, LATER] = [200, 400, 404, 409, 500, 503];
 

@@ -3,12 +3,15 @@
 //
 // Muster takes a VM whose report is empty to have no job, so the runner starts only after the report names this VM.
 
-import { spawn } from "node:child_process";
+import { spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
 import { writeFile } from "node:fs/promises";
 import { json } from "node:stream/consumers";
 import { fileURLToPath } from "node:url";
 import { retried, S3 } from "./s3.mjs";
+
+// A step that stops its own server with `pkill node` must not end this process.
+process.title = "muster-task";
 
 // These are exit codes of the start script.
 const [CANNOT_START, SIGNALLED, DIED] = [81, 85, 86];
@@ -62,7 +65,14 @@ async function runStartScript(variables) {
   return Number(code ?? DIED);
 }
 
+/** A VPC's connector carries only IPv4, and clients that try IPv6 first would wait on each connection. */
+function rejectIpv6() {
+  const rule = "-I OUTPUT -d 2000::/3 -p tcp --syn -j REJECT --reject-with tcp-reset";
+  spawnSync("ip6tables", rule.split(" "), { stdio: "inherit" });
+}
+
 async function runTask() {
+  if (process.env.MUSTER_IPV4_ONLY) rejectIpv6();
   const credential = await retried(SECONDS_TO_START, () => s3.get(payload.credential));
   if (!(await retried(SECONDS_TO_START, () => report({ vm: launch.microvmId })))) {
     throw new Error("another VM has this launch");

@@ -27,7 +27,8 @@ use tokio::net::TcpStream;
 use crate::tools;
 use crate::world::binaries;
 
-const FAKES: [&str; 7] = ["docker", "dockerd", "iptables", "mount", "sudo", "tar", "update-alternatives"];
+const FAKES: [&str; 8] =
+    ["docker", "dockerd", "ip6tables", "iptables", "mount", "sudo", "tar", "update-alternatives"];
 /// The start of a TLS handshake, which AWS has been seen to send to the hooks' port.
 const STRAY_BYTES: &[u8] = b"\x16\x03\x01\x02\x00\x01\x00\x01\xfc\x03\x03";
 
@@ -118,7 +119,8 @@ impl GuestHost {
 
         let dockerfile = String::from_utf8_lossy(&recipe.files["Dockerfile"]);
         let settings = dockerfile.split_whitespace().filter_map(|word| word.split_once('='));
-        let settings = settings.filter(|(name, _)| ["MUSTER_RUNNER_KIND", "MUSTER_DOCKER"].contains(name));
+        let settings = settings
+            .filter(|(name, _)| ["MUSTER_RUNNER_KIND", "MUSTER_DOCKER", "MUSTER_IPV4_ONLY"].contains(name));
         let mut environment = self.environment.clone();
         environment.extend(settings.map(|(name, value)| (name.into(), value.into())));
         environment.insert("MUSTER_HOOK_PORT".into(), port.to_string());

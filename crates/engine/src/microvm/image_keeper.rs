@@ -151,7 +151,8 @@ impl ImageKeeper {
         outcome
     }
 
-    /// Retires the images that no record has, and returns the names of all this forge's images.
+    /// Retires the images that no record has, and returns the names of this forge's images. Those that are being
+    /// built are left out, because any VM of theirs is the build's own.
     pub async fn retire_strays(&self) -> Result<Vec<String>> {
         // AWS is asked before the table, because a build is on record before it is started.
         let mut listed = self.builder.names(&self.names.stack_prefix).await?;
@@ -164,7 +165,9 @@ impl ImageKeeper {
             }
         };
         self.edit(retire).await?;
-        listed.retain(|name| self.names.is_own(name));
+        let snapshot = self.records.snapshot().await?;
+        let building = || snapshot.records().images.pools.values().flat_map(|pool| &pool.building);
+        listed.retain(|name| self.names.is_own(name) && building().all(|build| build.name != *name));
         Ok(listed)
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use muster_core::time::seconds;
 use muster_core::timing::TASK_RECORDED_WITHIN;
 
 use super::VmTaskId;
@@ -12,11 +13,12 @@ use crate::context::ForgeContext;
 use crate::error::Result;
 use crate::ports::bucket::{Bucket, reports_prefix, runner_of};
 use crate::ports::compute::Compute;
-use crate::ports::microvms::Microvms;
+use crate::ports::microvms::{Microvms, Vm};
 use crate::records::RecordStore;
 
 /// A VM that is younger than this may still be on its way to a record.
 const STRAY_AFTER: Duration = TASK_RECORDED_WITHIN;
+const LIST_TIMEOUT: Duration = seconds(10);
 
 pub(crate) struct StrayFinder {
     context: Arc<ForgeContext>,
@@ -40,7 +42,7 @@ impl StrayFinder {
     /// Terminates the image's VMs that neither a record nor a report names. Such a VM has started no runner, since
     /// its guest would first have written its report. Returns how many are left because they are too new.
     pub async fn terminate_stray_vms(&self, image: &str) -> Result<usize> {
-        let mut vms = self.microvms.list(image).await?;
+        let mut vms = self.live_vms(image).await?;
         if vms.is_empty() {
             return Ok(0);
         }
@@ -64,6 +66,22 @@ impl StrayFinder {
             self.microvms.terminate(&vm.id).await?;
         }
         Ok(vms.len())
+    }
+
+    /// The service lists the VMs that have ended too, so the list can be long and is easily throttled. Then it is left
+    /// for the next search, which is safe because every VM has a maximum duration.
+    async fn live_vms(&self, image: &str) -> Result<Vec<Vm>> {
+        let why = match tokio::time::timeout(LIST_TIMEOUT, self.microvms.list(image)).await {
+            Ok(Err(error)) if error.status != Some(403) => error.to_string(),
+            Ok(outcome) => return outcome,
+            Err(elapsed) => elapsed.to_string(),
+        };
+        tracing::warn!(image, error = why, "could not list an image's MicroVMs");
+        Ok(Vec::new())
+    }
+
+    pub async fn has_reports(&self) -> Result<bool> {
+        Ok(!self.bucket.list(&reports_prefix(self.context.name())).await?.is_empty())
     }
 
     /// Deletes the reports of runners that are over. One that names a live VM stays, so that the VM can be adopted.

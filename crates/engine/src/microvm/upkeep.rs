@@ -39,11 +39,15 @@ impl Upkeep {
             return 0;
         }
         let now = self.context.now();
-        let is_search_due = !(known.searched_at..known.searched_at + SEARCH_EVERY).contains(&now);
+        let mut is_search_due = !(known.searched_at..known.searched_at + SEARCH_EVERY).contains(&now);
         let has_retired = !known.retired.is_empty();
         match self.images.advance(known).await {
             Ok(Change::Unchanged) => {}
-            Ok(Change::Changed) => waker.wake(),
+            Ok(Change::Changed) => {
+                // A search passes over an image while it is being built.
+                is_search_due = true;
+                waker.wake();
+            }
             Err(error) => tracing::error!(%error, "could not keep the images up"),
         }
         let deleted = if has_retired { self.images.delete_retired().await } else { Ok(()) };
@@ -55,10 +59,12 @@ impl Upkeep {
     /// Looks for the VMs, reports and images that no record has. A search that fails, or that leaves a VM in doubt, is
     /// made again the next minute.
     async fn search(&self, waker: &Waker) -> Result<()> {
-        if self.tasks.sweep_microvms().await? == Change::Changed {
-            waker.wake();
+        if self.strays.has_reports().await? {
+            if self.tasks.sweep_microvms().await? == Change::Changed {
+                waker.wake();
+            }
+            self.strays.delete_stray_reports().await?;
         }
-        self.strays.delete_stray_reports().await?;
         let mut doubtful_vms = 0;
         for image in self.images.retire_strays().await? {
             doubtful_vms += self.strays.terminate_stray_vms(&image).await?;

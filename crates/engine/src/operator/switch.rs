@@ -95,7 +95,7 @@ async fn switch_on_forge(services: &ForgeServices, pool: &str, to: Position) -> 
     }
     services.control_loop.run_until_idle(services.context.now() + PLAN_FOR).await;
     if to == Position::Draining && services.scheduled_run.is_drained().await? {
-        services.janitor.empty_bucket().await?;
+        services.scheduled_run.empty_for_deletion().await?;
     }
     Ok(())
 }

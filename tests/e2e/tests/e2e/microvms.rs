@@ -81,10 +81,18 @@ async fn one_line_of_config_runs_a_job_on_githubs_real_runner_and_leaves_only_th
     assert!(host.log().contains("muster: the image passed its check"));
     assert!(host.fake_calls().contains("docker run --rm --network muster-check"));
 
-    let step = "docker info && printf %s \"$TEXT\" >$OUT/text && env >$OUT/environment";
+    let step = "docker info && printf %s \"$TEXT\" >$OUT/text && env >$OUT/environment && \
+        grep -lsF FAKE_CALLS=$FAKE_CALLS /proc/[0-9]*/environ | sed s/environ/comm/ | xargs grep -hs . >$OUT/processes || true";
     world.push(REPO, RunSpec::new([JobSpec::new("build", &[LABEL]).steps(&[step])]));
     assert_eq!(world.finished().await, Tally::clean(1));
     assert_eq!(fs::read_to_string(out.path().join("text")).unwrap(), "it's $A\nb");
+    let processes = fs::read_to_string(out.path().join("processes")).unwrap();
+    assert!(
+        processes.contains("muster-hooks")
+            && processes.contains("muster-task")
+            && !processes.contains("node"),
+        "{processes}"
+    );
     assert_eq!(host.log().matches("muster: ran a job").count(), 1);
     assert_eq!(world.logged("task stopped")[0]["cause"], "RanJob");
     assert!(world.objects().iter().all(|key| key.starts_with("cache/")), "{:?}", world.objects());
@@ -136,9 +144,11 @@ async fn an_image_that_cannot_start_a_container_fails_its_build() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_burst_gets_one_vm_for_each_job_through_throttling_shortages_and_lost_replies() {
+async fn a_burst_in_a_vpc_gets_one_vm_for_each_job_through_throttling_shortages_and_lost_replies() {
     let host = GuestHost::new();
-    let world = with_image(World::github().pool("compute = 'microvm'"), &host).await;
+    let vpc =
+        "[stack]\nvpc = 'vpc-0123456789abcdef0'\nsubnets = 'subnet-0123456789abcdef0'\npublic_ip = false";
+    let world = with_image(World::github().pool("compute = 'microvm'").config(vpc), &host).await;
     world.aws.microvms().configure(|microvms| microvms.launches_per_second = 1);
     world.aws.faults().inject("lambda:RunMicrovm", 1, Fault::LoseReply);
     world.aws.faults().inject("lambda:RunMicrovm", 1, capacity_failure());
@@ -148,7 +158,9 @@ async fn a_burst_gets_one_vm_for_each_job_through_throttling_shortages_and_lost_
     let exchanges = world.aws.microvms().exchanges();
     assert!(exchanges.iter().any(|exchange| exchange.error_type == Some("ThrottlingException")));
     assert_eq!(check_against_model(&json!(exchanges))[0], "");
-    assert_eq!(host.fake_calls(), "");
+    let connector = world.stack.value("MicrovmConnector.Arn");
+    assert!(world.aws.microvms().vms().iter().all(|vm| vm.launch.egress_network_connectors == [connector]));
+    assert_eq!(Vec::from_iter(host.fake_calls().lines().map(|call| &call[..9])), ["ip6tables"; 3]);
 }
 
 /// Sends the built reconciler CloudFormation's request, and returns the response that it uploads.

@@ -415,6 +415,20 @@ fn on_gitea_a_job_gets_a_container_with_the_tasks_files_and_variables_but_not_it
 }
 
 #[test]
+fn dockerd_gets_another_try_and_a_gitea_jobs_containers_are_killed_at_its_time_limit() {
+    let dockerd =
+        r#"[ -e "$STAGE/tried" ] || { touch "$STAGE/tried"; exit 1; }; touch "$STAGE/up"; exec sleep 600"#;
+    let docker = r#"case $1 in info) test -e "$STAGE/up" ;; ps) echo a b ;; kill) echo "$*" >"$STAGE/cue.killed" ;; esac"#;
+    play(&[Gitea], |setup| {
+        let setup = with_docker(setup, dockerd).program("docker", docker).program("tar", "");
+        let mut task = setup.start("trap : TERM; online; job; await killed; echo reported");
+        task.pass(JOB_TIMEOUT);
+        assert!(task.ends(84, "time limit").contains("reported"));
+        assert_eq!(task.read("cue.killed"), "kill a b\n");
+    });
+}
+
+#[test]
 fn githubs_runner_does_without_icu_in_an_image_that_lacks_it() {
     let listener = r#"[ "$DOTNET_SYSTEM_GLOBALIZATION_INVARIANT" ] || { echo "$FAKE_FAULT"; exit 134; }
         [ "$1" = --version ] && echo 2.330.0 || echo 'Running job: build'"#;

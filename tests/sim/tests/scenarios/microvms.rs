@@ -5,6 +5,7 @@ use muster_core::planner::Wait;
 use muster_core::time::{Time, hours, minutes, seconds};
 use muster_sandbox::images::Status;
 use muster_sim::{Fault, Misbehaviour};
+use serde_json::{Value, json};
 
 use crate::scenario::{GITHUB, ONE_BOOT, REPO, Scenario, assert_says, config, on, on_both};
 
@@ -140,6 +141,30 @@ fn an_image_is_rebuilt_on_a_change_and_the_old_one_goes_after_its_last_vm() {
 }
 
 #[test]
+fn a_drain_deletes_the_image_of_a_pool_that_has_just_been_removed() {
+    on(GITHUB, DOCKER, async |scenario| {
+        scenario.until_images_are_ready().await;
+        scenario.stop_schedule();
+        scenario.pass(minutes(1)).await;
+        scenario.deploy(&config(GITHUB, ""));
+        scenario.ask::<Value>(json!({"command": "switch", "pool": null, "to": "draining"})).await;
+        scenario.until("no image is left", seconds(30), |_| scenario.images().is_empty()).await;
+    });
+}
+
+#[test]
+fn a_list_of_vms_that_is_throttled_is_no_failed_cleanup_and_waits_for_the_next_search() {
+    on(GITHUB, DOCKER, async |scenario| {
+        scenario.until_images_are_ready().await;
+        scenario.record_calls();
+        scenario.inject_always("lambda:ListMicrovms", Fault::Refuse("ThrottlingException: Rate exceeded"));
+        scenario.pass(minutes(18)).await;
+        assert_eq!(scenario.next_metrics().await.failed_cleanups, 0);
+        assert!((3..=4).contains(&scenario.calls("lambda:ListMicrovms").len()));
+    });
+}
+
+#[test]
 fn a_weekly_build_that_fails_keeps_the_last_good_image_and_raises_the_alarm() {
     on(GITHUB, DOCKER, async |scenario| {
         scenario.until_images_are_ready().await;
@@ -207,7 +232,7 @@ fn an_idle_pool_makes_few_calls() {
         scenario.until_images_are_ready().await;
         scenario.record_calls();
         scenario.pass(hours(1)).await;
-        assert!(scenario.calls("s3:ListObjectsV2 reports/").len() <= 24);
+        assert!(scenario.calls("s3:ListObjectsV2 reports/").len() <= 12);
         assert!(scenario.calls("dynamodb:PutItem images").len() <= 12);
         assert_eq!(scenario.calls("lambda:RunMicrovm"), []);
     });
