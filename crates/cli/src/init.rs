@@ -185,13 +185,13 @@ memory = "4GB"
 max_runners = {max_runners}
 # Public repositories are refused, since a fork's pull request would run in your account.
 # allow_public = true
-# For docker build, container: and services:. Jobs then run on Lambda MicroVMs.
-# docker = true
 # An image with your own tools, in place of the forge's default.
 # image = "ghcr.io/acme/runner:1"
 # Cheaper, but AWS may end a job part of the way through.
 # spot = true
 # job_timeout = "6h"
+
+# For docker build, container: and services:, add a pool with `docker = true`; see docs/docker.md.
 "#,
         stack = Value::from(args.stack.as_str()),
         region = optional("region", &args.region, "eu-west-1"),

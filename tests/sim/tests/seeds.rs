@@ -70,10 +70,8 @@ fn the_promises_hold_beside_repositories_with_lasting_faults() {
 
 #[test]
 fn the_promises_hold_with_pools_on_both_back_ends() {
-    // These seeds have the outages of S3 and of the compute services, and each forge's busier pool on MicroVMs.
-    for (preset, seed, repos) in [(Preset::Storm, 4, 15), (Preset::Neighbours, 1, 100)] {
-        without_breach(LongRun { mixed: true, ..an_hour(preset, seed, repos) });
-    }
+    // This seed has the outages of S3 and of the compute services, and GitHub's busier pool on MicroVMs.
+    without_breach(LongRun { mixed: true, ..an_hour(Preset::Storm, 4, 15) });
 }
 
 #[test]

@@ -150,8 +150,8 @@ impl Endpoint {
         let service = self.microvms.clone();
         Routed {
             service: Service::Microvms,
-            intent: service.intent(&request),
-            work: Box::new(move || service.call(request)),
+            intent: request.intent(&service),
+            work: Box::new(move || request.answer(&service)),
         }
     }
 

@@ -134,14 +134,12 @@ impl Request {
         }
         Ok(page)
     }
-}
 
-impl Microvms {
-    pub(in crate::aws) fn intent(&self, request: &Request) -> Intent {
-        let Request { operation, identifier, body, .. } = request;
+    pub(in crate::aws) fn intent(&self, service: &Microvms) -> Intent {
+        let Self { operation, identifier, body, .. } = self;
         let resource = match operation {
             Operation::RunMicrovm => body["imageIdentifier"].as_str().map(String::from),
-            Operation::GetMicrovm | Operation::TerminateMicrovm => lock(&self.state)
+            Operation::GetMicrovm | Operation::TerminateMicrovm => lock(&service.state)
                 .vms
                 .iter()
                 .find(|vm| vm.id == *identifier)
@@ -159,8 +157,8 @@ impl Microvms {
         }
     }
 
-    pub(in crate::aws) fn call(&self, request: Request) -> Response<Bytes> {
-        let (status, error_type, reply) = match (self.carry_out(&request), request.operation) {
+    pub(in crate::aws) fn answer(self, service: &Microvms) -> Response<Bytes> {
+        let (status, error_type, reply) = match (self.carry_out(service), self.operation) {
             (Ok(reply), Operation::CreateMicrovmImage) => (StatusCode::CREATED, None, reply),
             (Ok(reply), _) => (StatusCode::OK, None, reply),
             (Err(Error(status, name, message)), _) if message.is_empty() => (status, Some(name), json!({})),
@@ -170,27 +168,27 @@ impl Microvms {
         if let Some(name) = error_type {
             response.headers_mut().insert("x-amzn-errortype", HeaderValue::from_static(name));
         }
-        let Request { method, uri, body, .. } = request;
+        let Self { method, uri, body, .. } = self;
         let exchange = Exchange { method, uri, request: body, status: status.as_u16(), error_type, reply };
-        lock(&self.state).exchanges.push(exchange);
+        lock(&service.state).exchanges.push(exchange);
         response
     }
 
-    fn carry_out(&self, request: &Request) -> Outcome {
-        if !lock(&self.state).settings.is_served {
+    fn carry_out(&self, service: &Microvms) -> Outcome {
+        if !lock(&service.state).settings.is_served {
             return Err(Error(StatusCode::FORBIDDEN, "AccessDeniedException", String::new()));
         }
-        let Request { identifier, body, .. } = request;
-        match request.operation {
-            Operation::RunMicrovm => self.run_vm(body),
-            Operation::GetMicrovm => self.get_vm(identifier),
-            Operation::TerminateMicrovm => self.terminate_vm(identifier),
-            Operation::ListMicrovms => request.page(&self.list_vms(request.parameter("imageIdentifier"))),
-            Operation::CreateMicrovmImage => self.create_image(body),
-            Operation::GetMicrovmImage => self.get_image(image_name(identifier)?),
-            Operation::DeleteMicrovmImage => self.delete_image(image_name(identifier)?),
-            Operation::ListMicrovmImages => request.page(&self.list_images(request.parameter("nameFilter"))),
-            Operation::ListMicrovmImageBuilds => request.page(&[self.build_of(image_name(identifier)?)?]),
+        let Self { identifier, body, .. } = self;
+        match self.operation {
+            Operation::RunMicrovm => service.run_vm(body),
+            Operation::GetMicrovm => service.get_vm(identifier),
+            Operation::TerminateMicrovm => service.terminate_vm(identifier),
+            Operation::ListMicrovms => self.page(&service.list_vms(self.parameter("imageIdentifier"))),
+            Operation::CreateMicrovmImage => service.create_image(body),
+            Operation::GetMicrovmImage => service.get_image(image_name(identifier)?),
+            Operation::DeleteMicrovmImage => service.delete_image(image_name(identifier)?),
+            Operation::ListMicrovmImages => self.page(&service.list_images(self.parameter("nameFilter"))),
+            Operation::ListMicrovmImageBuilds => self.page(&[service.build_of(image_name(identifier)?)?]),
             Operation::Unsupported => Err(invalid("The sandbox does not implement this request")),
         }
     }
